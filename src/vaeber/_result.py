@@ -1,0 +1,51 @@
+"""The base of every result: a read-only mapping whose keys are also attributes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+
+class Result(Mapping[str, Any]):
+    """Subclasses annotate their fields. The first field is the headline value, `float(result)`."""
+
+    def __init__(self, **fields: Any) -> None:
+        object.__setattr__(self, "__dict__", fields)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.__dict__[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__dict__)
+
+    def __len__(self) -> int:
+        return len(self.__dict__)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is read-only")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is read-only")
+
+    def __float__(self) -> float:
+        return float(next(iter(self.values())))
+
+    def __eq__(self, other: object) -> bool:
+        return _same(self, other) if isinstance(other, Mapping) else NotImplemented
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as plain numbers, strings and lists, ready for `json.dumps`."""
+        return {key: _plain(value) for key, value in self.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(entry) for key, entry in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _same(left: Any, right: Any) -> bool:
+    if isinstance(left, Mapping) and isinstance(right, Mapping):
+        return left.keys() == right.keys() and all(_same(left[key], right[key]) for key in left)
+    floats = all(np.asarray(side).dtype.kind == "f" for side in (left, right))
+    return np.array_equal(left, right, equal_nan=floats)

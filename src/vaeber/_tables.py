@@ -1,0 +1,187 @@
+"""Rows of numbers from any container, read a block at a time so that no input is copied whole."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from vaeber._arrays import is_instance, real_array, widen
+from vaeber._types import Array
+
+_BLOCK_CELLS = 2**20
+# The backends read these in place, with any strides.
+_READABLE = frozenset(np.dtype(code) for code in "dfbBhHiIlLqQ?")
+
+
+class Table:
+    """An n x d matrix. `read(start, stop)` gives rows in a form that the backends take.
+
+    `array` is the whole matrix where it needs no conversion, and `names` its column names if any.
+    """
+
+    __slots__ = ("array", "d", "n", "names", "read")
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        read: Callable[[int, int], Array],
+        array: Array | None = None,
+        names: tuple[str, ...] | None = None,
+    ) -> None:
+        self.n, self.d = shape
+        self.read, self.array, self.names = read, array, names
+
+    def blocks(self, most: int | None = None) -> Iterator[tuple[int, Array]]:
+        """Consecutive blocks of at most `most` rows, each with the number of its first row."""
+        size = most or self.n
+        if self.array is None:
+            # A power of two, so that blocks end where the native tasks end and sums keep their bits.
+            size = min(size, max(32, _BLOCK_CELLS >> (self.d - 1).bit_length()))
+        for start in range(0, self.n, size):
+            yield start, self.read(start, min(start + size, self.n))
+
+    def between(self, start: int, stop: int) -> "Table":
+        """A range of the rows."""
+        array = None if self.array is None else self.array[start:stop]
+        return Table((stop - start, self.d), lambda a, b: self.read(start + a, start + b), array)
+
+    def whole(self) -> Array:
+        """All rows at once, for callers that need random access."""
+        return self.read(0, self.n)
+
+    def take(self, rows: Sequence[int]) -> Array:
+        """A copy of a few rows."""
+        return np.concatenate([self.read(row, row + 1) for row in rows])
+
+
+def as_table(
+    value: Any,
+    name: str,
+    width: int | None = None,
+    columns: Sequence[str] | None = None,
+    first_row: int = 0,
+) -> Table:
+    """`value` as a Table. A flat value is one column, or one row if it has `width` > 1 entries.
+
+    A data frame with named columns is narrowed to `columns`, in their order.
+    """
+    if not isinstance(value, (list, np.ndarray)):
+        table = _from_container(value, name, columns, first_row)
+        if table is not None:
+            return table
+    array = real_array(value, name, first_row)
+    if array.ndim == 1:
+        array = array[None] if len(array) == width else array[:, None]
+    elif array.ndim != 2:
+        advice = "; flatten each row with .reshape(n, -1)" if array.ndim else ""
+        raise ValueError(f"{name} must have one or two dimensions, got shape {array.shape}{advice}")
+    if type(array) is np.ndarray and array.dtype in _READABLE:
+        return Table(array.shape, lambda start, stop: array[start:stop], array)
+    return Table(array.shape, lambda start, stop: widen(array[start:stop]))
+
+
+def tables(
+    value: Any, name: str, width: int | None = None, columns: Sequence[str] | None = None
+) -> Iterator[tuple[int, Table]]:
+    """The non-empty tables of `value`, each with the number of its first row.
+
+    An iterator of two-dimensional chunks gives one table a chunk, and anything else gives one.
+    """
+    first_row = 0
+    shape = (0, 0)
+    for chunk in _chunks(value) if hasattr(value, "__next__") else (value,):
+        table = as_table(chunk, name, width, columns, first_row)
+        if table.n and first_row and table.d != shape[1]:
+            raise ValueError(
+                f"rows of {name} have unequal length: "
+                f"row 0 has {shape[1]} columns and row {first_row} has {table.d}"
+            )
+        if not first_row:
+            shape = (table.n, table.d)
+            columns = columns or table.names
+        if table.n and table.d:
+            if width is not None and table.d != width:
+                raise ValueError(f"{name} must have {width} columns, got shape {shape}")
+            yield first_row, table
+            first_row += table.n
+    if not first_row:
+        raise ValueError(f"{name} is empty: its shape is {shape}")
+
+
+def _chunks(items: Iterator[Any]) -> Iterator[Any]:
+    for first in items:
+        nested = isinstance(first, (list, tuple)) and first and isinstance(first[0], (list, tuple))
+        if nested or len(getattr(first, "shape", ())) == 2:
+            yield from chain([first], items)
+        else:
+            yield [first, *items]
+
+
+def _from_container(
+    value: Any, name: str, columns: Sequence[str] | None, first_row: int
+) -> Table | None:
+    if is_instance(value, "scipy.sparse", "spmatrix", "sparray") and value.ndim == 2:
+        rows = value.tocsr()
+        return Table(rows.shape, lambda a, b: widen(real_array(rows[a:b].toarray(), name)))
+    if is_instance(value, "torch", "Tensor") and value.ndim == 2 and value.element_size() == 2:
+        return Table(tuple(value.shape), lambda a, b: widen(real_array(value[a:b], name)))
+    if is_instance(value, "pandas", "DataFrame"):
+        labels, to_numpy = list(value.columns), _pandas_rows
+    elif is_instance(value, "polars", "DataFrame"):
+        labels, to_numpy = value.columns, _polars_rows
+    elif is_instance(value, "pyarrow", "Table", "RecordBatch"):
+        labels, to_numpy = value.column_names, _arrow_rows
+    else:
+        return None
+    names = tuple(labels) if all(isinstance(label, str) for label in labels) else None
+    if names is not None and columns is not None and names != tuple(columns):
+        _require_columns(names, columns, name)
+        names = tuple(columns)
+        value = value[list(names)] if to_numpy is _pandas_rows else value.select(list(names))
+
+    def read(start: int, stop: int) -> Array:
+        return widen(real_array(to_numpy(value, start, stop, name), name, first_row + start))
+
+    return Table(value.shape, read, names=names)
+
+
+def _require_columns(names: Sequence[str], wanted: Sequence[str], name: str) -> None:
+    counts = Counter(names)
+    for column in wanted:
+        if counts[column] != 1:
+            found = "no column" if not counts[column] else "more than one column"
+            raise ValueError(f"{name} has {found} named {column!r}")
+
+
+def _not_numeric(name: str, column: object, dtype: object) -> TypeError:
+    return TypeError(f"{name} must hold real numbers, but column {column!r} has type {dtype}")
+
+
+def _pandas_rows(frame: Any, start: int, stop: int, name: str) -> Any:
+    rows = frame.iloc[start:stop]
+    if all(dtype.kind in "fiub" for dtype in set(rows.dtypes)):
+        return rows.to_numpy(np.float64, na_value=np.nan)
+    for column, dtype in rows.dtypes.items():
+        if dtype.kind not in "fiub" and dtype != object:
+            raise _not_numeric(name, column, dtype)
+    return rows.to_numpy(object)
+
+
+def _polars_rows(frame: Any, start: int, stop: int, name: str) -> Any:
+    for column, dtype in frame.schema.items():
+        if not dtype.is_numeric() and dtype.to_python() is not bool:
+            raise _not_numeric(name, column, dtype)
+    return frame[start:stop].cast(sys.modules["polars"].Float64).to_numpy()
+
+
+def _arrow_rows(frame: Any, start: int, stop: int, name: str) -> Any:
+    types = sys.modules["pyarrow"].types
+    numeric = (types.is_floating, types.is_integer, types.is_boolean, types.is_decimal)
+    for field in frame.schema:
+        if not any(test(field.type) for test in numeric):
+            raise _not_numeric(name, field.name, field.type)
+    columns = frame.slice(start, stop - start).columns
+    return np.stack([np.asarray(column.cast("float64", safe=False)) for column in columns]).T

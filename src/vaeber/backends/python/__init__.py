@@ -1,0 +1,34 @@
+"""The Python backend: NumPy only, and written to be read as the specification of the C core."""
+
+from typing import Literal
+
+import numpy as np
+
+from vaeber._types import Floats
+from vaeber.backends.protocol import LinearModel
+from vaeber.backends.python import normal
+from vaeber.backends.python.engine import PythonEngine
+from vaeber.backends.python.learner import PythonLearner
+from vaeber.backends.python.linear import LiteralScorer
+from vaeber.network import Network
+
+
+class PythonBackend:
+    """Ignores thread counts."""
+
+    name: Literal["native", "python"] = "python"
+
+    def ndtri(self, p: Floats, threads: int) -> Floats:
+        return normal.ndtri(p)
+
+    def normal_stream(self, start: int, count: int, threads: int) -> Floats:
+        return normal.stream(start + np.arange(count))
+
+    def linear(self, model: LinearModel, threads: int) -> LiteralScorer:
+        return LiteralScorer(model)
+
+    def engine(self, network: Network) -> PythonEngine:
+        return PythonEngine(network)
+
+    def learner(self, network: Network) -> PythonLearner:
+        return PythonLearner(network)

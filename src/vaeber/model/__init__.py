@@ -1,0 +1,1 @@
+"""Neural models: evaluation, import, storage and comparison."""

@@ -1,0 +1,214 @@
+"""`VAE`: an immutable neural model and everything that it can compute."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from vaeber import _checks, backends
+from vaeber._arrays import require_finite
+from vaeber._tables import tables
+from vaeber._types import Array, BackendName, NanPolicy, Noise
+from vaeber.backends.protocol import Draws, Engine, Estimator, Objective
+from vaeber.backends.python.functions import sigmoid
+from vaeber.model.draws import plan_draws
+from vaeber.model.gradient import MAX_GRADIENT_DRAWS, GradientResult, mean_gradient
+from vaeber.model.results import ElboResult, LogLikelihoodResult
+from vaeber.model.scoring import Scoring, block_rows, model_tables
+from vaeber.network import Network
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class VAE(Network):
+    """A variational autoencoder of dense layers, computed in its weights' dtype.
+
+    Args:
+        encoder: q(z | x), or None for a model that has only a decoder.
+        decoder: Layers from z to logits (Bernoulli) or to the mean (Gaussian).
+        likelihood: `Bernoulli()` or `Gaussian(scale)`.
+        prior: p(z), by default the standard normal.
+        scaler: Applied to x before the networks. Densities stay in raw units.
+        feature_names: With these, data frames are matched by column name.
+    """
+
+    def __repr__(self) -> str:
+        widths = "-".join(map(str, [self.latent_dim, *(layer.outputs for layer in self.decoder)]))
+        return (
+            f"VAE(decoder {widths}, {type(self.likelihood).__name__}, {self.dtype}, "
+            f"{self.n_parameters:,} parameters{'' if self.encoder else ', no encoder'})"
+        )
+
+    def elbo(
+        self,
+        x: Any,
+        n_samples: int = 64,
+        seed: int = 0,
+        estimator: Literal["A", "B"] | None = None,
+        n_threads: int | None = None,
+        backend: BackendName = "auto",
+        *,
+        mu: Any = None,
+        logvar: Any = None,
+        noise: Noise = "sobol",
+        replicates: int | None = None,
+        nan_policy: NanPolicy = "raise",
+        check: bool = False,
+        progress: bool = False,
+    ) -> ElboResult:
+        """An unbiased estimate of each row's evidence lower bound.
+
+        Args:
+            x: Rows in raw units: an array, a data frame, a sparse matrix or an iterator of chunks.
+            n_samples: Draws of z for each row.
+            seed: With a row's values, fixes its noise, however rows are batched.
+            estimator: "B" (Eq. 7) takes the KL in closed form, and "A" (Eq. 6) samples it.
+                By default B, or A under a mixture prior.
+            n_threads: By default, what OpenMP, the CPU affinity and the cgroup quota allow.
+            backend: "native", "python", or "auto" for the native one where it was built.
+            mu: With `logvar`, a precomputed posterior that stands in for the encoder.
+            logvar: See `mu`.
+            noise: Shifted "sobol" points, or pseudo-"random" draws.
+            replicates: Independent runs among the draws, whose spread gives `mc_error`. 1 is the
+                most accurate but gives no error bar; 8 gives a tight one even for a single row.
+            nan_policy: "raise", "propagate" or "omit", as in `Vaeber`.
+            check: Recompute a spread of rows on the Python backend, and raise if they differ.
+            progress: Show a progress bar (needs tqdm).
+        """
+        if estimator is not None:
+            _checks.choice(estimator, "estimator", ("A", "B"))
+        draws = plan_draws(self, estimator, n_samples, seed, noise, replicates)
+        scoring = self._scoring(draws, nan_policy, backend, n_threads, check)
+        return ElboResult(**scoring.fields(x, mu, logvar, progress))
+
+    def log_likelihood(
+        self,
+        x: Any,
+        n_samples: int = 5000,
+        seed: int = 0,
+        n_threads: int | None = None,
+        backend: BackendName = "auto",
+        *,
+        mu: Any = None,
+        logvar: Any = None,
+        noise: Noise = "sobol",
+        replicates: int | None = None,
+        nan_policy: NanPolicy = "raise",
+        check: bool = False,
+        progress: bool = False,
+    ) -> LogLikelihoodResult:
+        """The importance-weighted estimate of log p(x) (Burda et al. 2016). Arguments as in `elbo`.
+
+        It is biased low: its expectation rises from the ELBO toward log p(x) with `n_samples`.
+        """
+        draws = plan_draws(self, "importance", n_samples, seed, noise, replicates)
+        scoring = self._scoring(draws, nan_policy, backend, n_threads, check)
+        return LogLikelihoodResult(**scoring.fields(x, mu, logvar, progress))
+
+    def gradient(
+        self,
+        x: Any,
+        n_samples: int = 1,
+        seed: int = 0,
+        estimator: Estimator | None = None,
+        n_threads: int | None = None,
+        backend: BackendName = "auto",
+        *,
+        noise: Noise = "sobol",
+        kl_weight: float = 1.0,
+    ) -> GradientResult:
+        """The exact gradient in `parameters` of what `elbo` gives for the same arguments.
+
+        Pass a new `seed` at each optimiser step. `estimator="importance"` differentiates
+        `log_likelihood` instead, and `kl_weight` scales log q - log p in either.
+        """
+        self.require_encoder()
+        count = _checks.count(n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
+        draws = plan_draws(self, estimator, count, seed, noise)
+        objective = Objective("bound", draws, _checks.non_negative(kl_weight, "kl_weight"))
+        learner = backends.select(backend).learner(self)
+        return mean_gradient(self, learner, x, objective, _checks.threads(n_threads))
+
+    def encode(
+        self, x: Any, *, backend: BackendName = "auto", n_threads: int | None = None
+    ) -> tuple[Array, Array]:
+        """mu and logvar of q(z | x). A row with a missing cell gives NaN."""
+        self.require_encoder()
+        engine, threads = self._engine(backend), _checks.threads(n_threads)
+        parts = [
+            engine.encode(block, threads)
+            for _, table in model_tables(self, x)
+            for _, block in table.blocks(block_rows(self, 1))
+        ]
+        mu, logvar = map(np.concatenate, zip(*parts, strict=True))
+        return mu, logvar
+
+    def decode(
+        self, z: Any, *, backend: BackendName = "auto", n_threads: int | None = None
+    ) -> Array:
+        """The mean of p(x | z) in raw units: probabilities under a Bernoulli likelihood."""
+        latents = np.concatenate([table.whole() for _, table in tables(z, "z", self.latent_dim)])
+        require_finite(latents, "z")
+        return self._unscale(self._decode(latents, backend, n_threads)[0])
+
+    def reconstruct(
+        self, x: Any, *, backend: BackendName = "auto", n_threads: int | None = None
+    ) -> Array:
+        """`decode` at the posterior mean of each row. A row with a missing cell gives NaN."""
+        mu, _ = self.encode(x, backend=backend, n_threads=n_threads)
+        return self._unscale(self._decode(mu, backend, n_threads)[0])
+
+    def sample(
+        self,
+        n: int,
+        seed: int = 0,
+        *,
+        mean: bool = False,
+        backend: BackendName = "auto",
+        n_threads: int | None = None,
+    ) -> Array:
+        """n rows from the model, in raw units. With `mean`, the means of p(x | z) for n drawn z."""
+        random = np.random.default_rng(_checks.seed(seed))
+        z = self.prior.sample(_checks.count(n, "n"), self.latent_dim, random)
+        centre, logvar = self._decode(z, backend, n_threads)
+        return self._unscale(centre if mean else draw_rows(centre, logvar, random))
+
+    @cached_property
+    def _engines(self) -> dict[str, Engine]:
+        return {}
+
+    def _engine(self, name: BackendName) -> Engine:
+        backend = backends.select(name)
+        if backend.name not in self._engines:
+            self._engines[backend.name] = backend.engine(self)
+        return self._engines[backend.name]
+
+    def _scoring(
+        self,
+        draws: Draws,
+        nan_policy: NanPolicy = "raise",
+        backend: BackendName = "auto",
+        n_threads: int | None = None,
+        check: bool = False,
+    ) -> Scoring:
+        check = check and backends.select(backend).name == "native"
+        threads = _checks.threads(n_threads)
+        return Scoring(self, self._engine(backend), draws, nan_policy, threads, check)
+
+    def _decode(
+        self, z: Array, backend: BackendName, n_threads: int | None
+    ) -> tuple[Array, Array | None]:
+        """The mean of p(x | z) and a Gaussian's logvar, in scaled units."""
+        latents = np.ascontiguousarray(z, self.dtype)
+        output, logvar = self._engine(backend).decode(latents, _checks.threads(n_threads))
+        return sigmoid(output) if self.is_bernoulli else output, logvar
+
+    def _unscale(self, rows: Array) -> Array:
+        return self.scaler.invert(rows) if self.scaler else rows
+
+
+def draw_rows(mean: Array, logvar: Array | None, random: "np.random.Generator") -> Array:
+    """A draw from Bernoulli(mean), or from N(mean, exp(logvar))."""
+    if logvar is None:
+        return np.asarray(random.random(mean.shape, mean.dtype) < mean, mean.dtype)
+    return np.asarray(mean + np.exp(logvar / 2) * random.standard_normal(mean.shape, mean.dtype))
