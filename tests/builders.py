@@ -1,5 +1,7 @@
 """Seeded random models and rows for the tests."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from vaeber import VAE, Bernoulli, Dense, Encoder, Gaussian, ScaleHead
@@ -29,7 +31,7 @@ def random_model(
         return Dense(weight.astype(dtype), bias, activation, alpha=0.3)
 
     def stack(*widths):
-        return [dense(a, b, activation) for a, b in zip(widths, widths[1:], strict=False)]
+        return [dense(a, b, activation) for a, b in pairwise(widths)]
 
     top, bottom = (d, *hidden)[-1], (m, *hidden[::-1])[-1]
     encoder = Encoder(stack(d, *hidden), dense(top, m), ScaleHead(dense(top, m), kind, clip))

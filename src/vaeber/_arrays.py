@@ -1,9 +1,9 @@
 """Turns array-like arguments into NumPy arrays of real numbers, or says why they are not."""
 
 import sys
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set, Sized
 from numbers import Number
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -74,7 +74,7 @@ def _from_sequence(items: Any, name: str) -> Array:
     try:
         return np.asarray(items)
     except ValueError:
-        lengths = [len(item) if np.iterable(item) else "no" for item in items]
+        lengths = [len(item) if isinstance(item, Sized) else "no" for item in items]
         for row, length in enumerate(lengths):
             if length != lengths[0]:
                 raise ValueError(
@@ -109,7 +109,7 @@ def _from_objects(cells: Array, name: str, first_row: int) -> Floats:
                 f"{cell!r:.40}{locate(index, first_row)}"
             )
         try:
-            numbers[index] = cell
+            numbers[index] = cast(float, cell)
         except OverflowError:
             raise ValueError(
                 f"{name} holds a number too large for float64{locate(index, first_row)}"

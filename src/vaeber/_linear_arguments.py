@@ -81,7 +81,7 @@ def _decoder(decoder: Any, m: int, d: int) -> tuple[Floats, Floats]:
     bias = widen(real_array(_entry(decoder, "decoder", "b"), "decoder b")).flatten()
     if len(bias) != d:
         raise ValueError(f"decoder b must have length d, here {d}; got {len(bias)}")
-    return np.require(weights.whole(), np.float64, "CA"), bias
+    return np.require(weights.whole(), np.float64, ("C", "A")), bias
 
 
 def _matrix(holder: Any, name: str, key: str, rule: str) -> Table:

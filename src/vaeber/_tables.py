@@ -38,7 +38,7 @@ class Table:
         """Consecutive blocks of at most `most` rows, each with the number of its first row."""
         size = most or self.n
         if self.array is None:
-            # A power of two, so that blocks end where the native tasks end and sums keep their bits.
+            # A power of two, so that blocks end where native tasks do and sums keep their bits.
             size = min(size, max(32, _BLOCK_CELLS >> (self.d - 1).bit_length()))
         for start in range(0, self.n, size):
             yield start, self.read(start, min(start + size, self.n))
@@ -165,7 +165,7 @@ def _pandas_rows(frame: Any, start: int, stop: int, name: str) -> Any:
     if all(dtype.kind in "fiub" for dtype in set(rows.dtypes)):
         return rows.to_numpy(np.float64, na_value=np.nan)
     for column, dtype in rows.dtypes.items():
-        if dtype.kind not in "fiub" and dtype != object:
+        if dtype.kind not in "fiub" and str(dtype) != "object":
             raise _not_numeric(name, column, dtype)
     return rows.to_numpy(object)
 

@@ -34,6 +34,6 @@ def require_agreement(
         if not close.all():
             index = np.unravel_index(close.argmin(), close.shape)
             raise BackendMismatchError(
-                f"{field} of row {rows[index[0]]} is {native[field][index]} on the native "
+                f"{field} of row {rows[int(index[0])]} is {native[field][index]} on the native "
                 f"backend but {expected[index]} on the Python backend"
             )

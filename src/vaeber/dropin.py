@@ -79,7 +79,7 @@ def vae_elbo(
     n_threads: int | None = None,
     check: bool = False,
 ) -> ElboDict:
-    """`Vaeber`, returning a dict of floats and lists. `stream="interleaved"` gives morie's numbers."""
+    """`Vaeber`, as a dict of floats and lists. `stream="interleaved"` gives morie's numbers."""
     result = Vaeber(
         x,
         encoder,

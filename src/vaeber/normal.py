@@ -24,7 +24,7 @@ def ndtri(p: Any, *, backend: BackendName = "auto", n_threads: int | None = None
 def normal_stream(
     n: int, skip: int = 0, *, backend: BackendName = "auto", n_threads: int | None = None
 ) -> Floats:
-    """N(skip), ..., N(skip + n - 1), where N(t) is AS 241 of the base-2 radical inverse of t + 1."""
+    """N(skip), ..., N(skip + n - 1): N(t) is AS 241 of the base-2 radical inverse of t + 1."""
     count = _checks.count(n, "n", 0, _checks.MAX_SKIP)
     start = _checks.count(skip, "skip", 0, _checks.MAX_SKIP)
     return backends.select(backend).normal_stream(start, count, _checks.threads(n_threads))

@@ -5,7 +5,7 @@ Arguments arrive checked. `x` is a matrix of any native real dtype and any strid
 """
 
 from enum import IntFlag
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from vaeber._types import Array, Floats, Noise, Stream
 from vaeber.network import Network
@@ -188,6 +188,9 @@ class Learner(Engine, Protocol):
 
 class Backend(Protocol):
     name: Literal["native", "python"]
+
+    def describe(self) -> dict[str, Any]:
+        """The keys "instruction_set", "instruction_sets", "openmp" and "threads"."""
 
     def ndtri(self, p: Floats, threads: int) -> Floats:
         """AS 241 of a flat contiguous array."""

@@ -66,7 +66,7 @@ class ElboResult(Estimate):
 
 
 class LogLikelihoodResult(Estimate):
-    """An importance-weighted estimate of log p(x). It is biased low, and less so with more draws."""
+    """An importance-weighted estimate of log p(x). It is biased low, less so with more draws."""
 
     log_likelihood: float
     log_likelihood_per_point: Floats

@@ -35,7 +35,7 @@ class Frozen:
 
 
 def frozen_array(value: Any, name: str, dtype: DTypeLike | None = None) -> Array:
-    """A finite read-only copy. By default floats of up to 32 bits give float32, the rest float64."""
+    """A finite read-only copy. By default, floats of up to 32 bits give float32; others float64."""
     source = real_array(value, name)
     if dtype is None:
         dtype = np.float32 if source.dtype.kind == "f" and source.itemsize <= 4 else np.float64

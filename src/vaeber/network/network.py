@@ -89,7 +89,7 @@ class Network(Frozen):
     @cached_property
     def layers(self) -> Mapping[str, Dense]:
         """Every layer by name, in the order of the flat parameter vector."""
-        layers = {}
+        layers: dict[str, Dense] = {}
         if self.encoder is not None:
             layers |= {f"encoder.{i}": layer for i, layer in enumerate(self.encoder.hidden)}
             layers |= {"encoder.mean": self.encoder.mean, "encoder.scale": self.encoder.scale.layer}

@@ -1,6 +1,6 @@
 """The Python backend: NumPy only, and written to be read as the specification of the C core."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from vaeber.backends.protocol import LinearModel
 from vaeber.backends.python import normal
 from vaeber.backends.python.engine import PythonEngine
 from vaeber.backends.python.learner import PythonLearner
-from vaeber.backends.python.linear import LiteralScorer
+from vaeber.backends.python.linear import Any, LiteralScorer
 from vaeber.network import Network
 
 
@@ -17,6 +17,9 @@ class PythonBackend:
     """Ignores thread counts."""
 
     name: Literal["native", "python"] = "python"
+
+    def describe(self) -> dict[str, Any]:
+        return {"instruction_set": None, "instruction_sets": [], "openmp": False, "threads": 1}
 
     def ndtri(self, p: Floats, threads: int) -> Floats:
         return normal.ndtri(p)

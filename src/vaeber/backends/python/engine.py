@@ -87,7 +87,7 @@ class PythonEngine:
             log_w = log_p - ratio
             recon += log_p.sum(axis=1) / total
             kl += ratio.sum(axis=1) / total
-            add.at(sums, (slice(None), index % replicates), log_w)
+            add.at(sums.T, index % replicates, log_w.T)
             log_squares = np.logaddexp(log_squares, log_sum_exp(2 * log_w))
             for k, stop in enumerate(stops):
                 curve[:, k] = np.logaddexp(curve[:, k], log_sum_exp(log_w[:, index < stop]))
