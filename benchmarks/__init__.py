@@ -1,0 +1,1 @@
+"""Benchmarks and reproductions. Run ``python -m benchmarks --help`` in a checkout."""
