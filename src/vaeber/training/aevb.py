@@ -1,0 +1,23 @@
+"""Auto-encoding variational Bayes (Algorithm 1)."""
+
+import math
+
+from vaeber.backends.protocol import Schedule
+from vaeber.training.method import Method
+
+
+class Aevb(Method):
+    def advance(self, steps: range) -> float:
+        learner, objective, optimizer = self.learner, self.objective, self.optimizer
+        warmup = math.ceil(self.recipe.kl_warmup * self.steps_per_epoch)
+        if self.rows.array is not None:
+            schedule = Schedule(self.recipe.batch_size, steps.start, len(steps), warmup)
+            return learner.train(self.rows.array, objective, optimizer, schedule, self.threads)
+        # The same steps, for rows that the backend cannot gather by itself.
+        total = 0.0
+        for step, numbers in self._minibatches(steps):
+            ramp = min(1, (step + 1) / max(1, warmup))
+            warmed = objective._replace(kl_weight=objective.kl_weight * ramp)
+            x = self.rows.take(numbers)
+            total += learner.update(x, warmed, None, optimizer, step, self.threads)
+        return total

@@ -1,0 +1,183 @@
+"""`fit`: checks the arguments, fills in the defaults and starts the loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from vaeber import _checks, backends
+from vaeber._files import PathLike
+from vaeber._types import BackendName
+from vaeber.backends.protocol import Estimator
+from vaeber.model.vae import VAE
+from vaeber.network import Prior, Scaler
+from vaeber.network.frozen import require_type
+from vaeber.network.layers import Activation
+from vaeber.training.aevb import Aevb
+from vaeber.training.architecture import Architecture, going_on_from
+from vaeber.training.checkpoint import Checkpoint
+from vaeber.training.columns import Columns
+from vaeber.training.loop import Loop
+from vaeber.training.mcem import MonteCarloEm
+from vaeber.training.method import Method
+from vaeber.training.randomness import Purpose, stream
+from vaeber.training.recipe import Recipe
+from vaeber.training.rows import Rows, as_rows
+from vaeber.training.run import Run
+from vaeber.training.wake_sleep import WakeSleep
+
+METHODS: dict[str, type[Method]] = {"aevb": Aevb, "wake-sleep": WakeSleep, "mcem": MonteCarloEm}
+_AUTO_FRACTION, _AUTO_MOST_ROWS = 0.1, 5000
+
+
+def fit(
+    x: Any,
+    latent_dim: int | None = None,
+    hidden: int | Sequence[int] | None = None,
+    likelihood: Literal["auto", "bernoulli", "gaussian"] = "auto",
+    epochs: int | None = None,
+    seed: int = 0,
+    n_threads: int | None = None,
+    *,
+    method: Literal["aevb", "wake-sleep", "mcem", "full-vb"] = "aevb",
+    preset: Literal["paper"] | None = None,
+    model: VAE | None = None,
+    activation: Activation | None = None,
+    output: Activation | None = None,
+    scale: Any = None,
+    min_scale: float | None = None,
+    scaler: Scaler | Literal["auto"] | None = "auto",
+    prior: Prior | None = None,
+    dtype: DTypeLike | None = None,
+    feature_names: Sequence[str] | None = None,
+    batch_size: int = 100,
+    optimizer: Literal["adam", "adagrad"] | None = None,
+    learning_rate: float | None = None,
+    weight_decay: float | None = None,
+    binarize: bool | None = None,
+    estimator: Estimator | None = None,
+    n_samples: int = 1,
+    kl_weight: float = 1.0,
+    kl_warmup: float = 0,
+    validation: Any = "auto",
+    early_stopping: bool = True,
+    patience: int | None = None,
+    report_every: int | None = None,
+    callback: Callable[[Run], object] | None = None,
+    progress: bool = False,
+    checkpoint: PathLike | None = None,
+    resume: bool = False,
+    backend: BackendName = "auto",
+) -> Run:
+    """Trains a VAE on the rows of x. One seed gives the same bits on any number of threads.
+
+    Args:
+        x: Rows in raw units: an array, a memory map, a data frame, a sparse matrix or chunks.
+        latent_dim: By default half the number of columns, from 2 to 20.
+        hidden: The encoder's widths, which the decoder mirrors; () gives a linear model.
+            By default one layer of four times the number of columns, from 64 to 500.
+        likelihood: "auto" is Bernoulli if every value is 0 or 1 or under `binarize`, and else
+            Gaussian.
+        epochs: Passes over the rows. By default, until held-out rows stop gaining, or for about
+            30,000 minibatches.
+        seed: Fixes the first weights, the held-out rows, the order of rows and all noise.
+        n_threads: By default, what OpenMP, the CPU affinity and the cgroup quota allow.
+        method: "aevb", "wake-sleep", "mcem" (Monte Carlo EM, which has no encoder) or "full-vb"
+            (a posterior over the decoder's weights too).
+        preset: "paper" takes its defaults from Kingma and Welling (2014).
+        model: A model to go on from, in place of the options from `activation` to `prior`.
+        activation: Of the hidden layers.
+        output: The activation of a Gaussian's mean.
+        scale: A Gaussian's standard deviation, in scaled units: learned for each "feature",
+            computed from z by a "head", or fixed at a number or at one for each feature.
+        min_scale: The floor of a learned scale, in scaled units.
+        scaler: "auto" standardises the columns under a Gaussian likelihood; None never does.
+        prior: p(z), by default the standard normal.
+        dtype: float32 (the default for a new model) or float64.
+        feature_names: By default a data frame's column names. They also pick its columns.
+        batch_size: Rows in a minibatch.
+        optimizer: "adam" (the default) or "adagrad".
+        learning_rate: By default 0.001 for Adam and 0.02 for Adagrad.
+        weight_decay: On the mean loss. The default, 1 / rows, is a N(0, I) prior on the weights.
+        binarize: Draw each cell afresh from Bernoulli(its value) on every visit.
+        estimator: "B", "A", or "importance" for the importance-weighted objective.
+        n_samples: Draws of z for each row and step.
+        kl_weight: Scales the KL term of the objective. The history holds the true bound.
+        kl_warmup: Epochs over which the KL's weight rises from 0.
+        validation: Held-out rows, a fraction of x to hold out, or None. "auto" holds out a tenth,
+            up to 5,000 rows, unless `epochs` is given.
+        early_stopping: With validation, stop when it no longer gains, and return the best model.
+        patience: Epochs to wait for a gain. By default 5, or 1,000 minibatches if that is more.
+        report_every: Epochs between the records of the history.
+        callback: Called with the `Run` so far after each record. Returning True stops training.
+        progress: Show a progress bar (needs tqdm).
+        checkpoint: A file in which to keep the state of training.
+        resume: Go on from `checkpoint` if it exists. Of the options, `epochs` may have changed.
+        backend: "native", "python", or "auto" for the native one where it was built.
+
+    Raises:
+        DivergenceError: The bound became non-finite or absurd. It holds the last good model.
+    """
+    learning = METHODS[_checks.choice(method, "method", METHODS)]
+    paper = preset is not None and bool(_checks.choice(preset, "preset", ("paper",)))
+    seed, threads = _checks.seed(seed), _checks.threads(n_threads)
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be callable, not {type(callback).__name__}")
+    if resume and checkpoint is None:
+        raise ValueError("resume=True needs checkpoint, the file to go on from")
+    require_type(scaler, "scaler", Scaler, str, type(None))
+    if isinstance(feature_names, str):
+        raise TypeError("feature_names must be a sequence of strings")
+
+    architecture = Architecture(
+        latent_dim, hidden, likelihood, activation, output, scale, min_scale, scaler, prior, dtype,
+        None if feature_names is None else tuple(feature_names),
+    )  # fmt: skip
+    options: dict[str, Any] = {"preset": preset}
+    if model is None:
+        rows = as_rows(x, "x", None, architecture.feature_names)
+        columns = Columns(rows, "x")
+        architecture = architecture.completed(columns, paper, bool(binarize))
+        start = architecture.build(columns, paper, seed)
+        options |= architecture._asdict()
+    else:
+        start = going_on_from(model, architecture)
+        rows = as_rows(x, "x", start.n_features, start.feature_names)
+        columns = Columns(rows, "x")
+        options["model"] = start
+    columns.require_support(start)
+    training, held_out = _hold_out(rows, validation, start, epochs is None, seed)
+
+    recipe = Recipe(
+        method, seed, epochs, batch_size, optimizer, learning_rate, weight_decay, binarize,
+        estimator, n_samples, kl_weight, kl_warmup, early_stopping, patience, report_every,
+    ).completed(start, training.n, paper, held_out is not None)  # fmt: skip
+    options |= recipe._asdict()
+    store = None
+    if checkpoint is not None:
+        store = Checkpoint(checkpoint, resume, {"x": rows, "validation": held_out} | options)
+    rule, engine = recipe.update_rule(paper), backends.select(backend)
+    stepper = learning(start, training, recipe, rule, engine, threads)
+    return Loop(stepper, held_out, options, store).run(callback, progress)
+
+
+def _hold_out(
+    rows: Rows, validation: Any, model: VAE, open_ended: bool, seed: int
+) -> tuple[Rows, Rows | None]:
+    """The training rows and the validation rows."""
+    if validation is None:
+        return rows, None
+    if isinstance(validation, str):
+        _checks.choice(validation, "validation", ("auto",))
+        count = min(_AUTO_MOST_ROWS, round(_AUTO_FRACTION * rows.n)) if open_ended else 0
+    elif np.isscalar(validation):
+        fraction = _checks.real(validation, "validation")
+        if not 0 <= fraction < 1:
+            raise ValueError(f"validation must be rows or a fraction below 1, got {fraction}")
+        count = min(rows.n - 1, max(int(fraction > 0), round(fraction * rows.n)))
+    else:
+        held_out = as_rows(validation, "validation", rows.d, model.feature_names)
+        Columns(held_out, "validation").require_support(model)
+        return rows, held_out
+    return rows.split(count, stream(seed, Purpose.SPLIT)) if count else (rows, None)

@@ -1,0 +1,172 @@
+"""The model that training starts from: its shape, chosen to suit the data, and its weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vaeber import _checks
+from vaeber._types import Array
+from vaeber.model.vae import VAE
+from vaeber.network import Bernoulli, Dense, Encoder, Gaussian, Prior, ScaleHead, Scaler
+from vaeber.training.columns import Columns
+from vaeber.training.randomness import Purpose, stream
+
+MIN_SCALE = 0.1
+MAX_PARAMETERS = 2**31 - 1
+_PAPER_WEIGHT_SIGMA = 0.01
+_LEAKY_SLOPE = 0.01
+
+
+class Architecture(NamedTuple):
+    """The options of `fit` that describe a new model. None and "auto" leave the choice open."""
+
+    latent_dim: Any
+    hidden: Any
+    likelihood: Any
+    activation: Any
+    output: Any
+    scale: Any
+    min_scale: Any
+    scaler: Any
+    prior: Any
+    dtype: Any
+    feature_names: Any
+
+    def chosen(self) -> list[str]:
+        """The names of the options that the caller set."""
+        return [name for name, value in self._asdict().items() if not _is_open(value)]
+
+    def completed(self, columns: Columns, paper: bool, binarize: bool) -> "Architecture":
+        """Checked, and with every open choice made."""
+        likelihood = _checks.choice(
+            self.likelihood, "likelihood", ("auto", "bernoulli", "gaussian")
+        )
+        gaussian_options = [key for key in self.chosen() if key in ("output", "scale", "min_scale")]
+        if likelihood == "auto":
+            likelihood = "bernoulli" if columns.binary or binarize else "gaussian"
+        if likelihood == "bernoulli" and gaussian_options:
+            raise ValueError(f"{gaussian_options[0]} applies only with likelihood='gaussian'")
+        defaults = _defaults(columns.rows.d, likelihood == "gaussian", paper)
+        defaults["feature_names"] = columns.rows.names
+        filled = self._replace(
+            likelihood=likelihood,
+            **{key: value for key, value in defaults.items() if getattr(self, key) is None},
+        )
+        widths = filled.hidden if np.iterable(filled.hidden) else [filled.hidden]
+        if np.dtype(filled.dtype) not in (np.float32, np.float64):
+            raise ValueError(f"dtype must be float32 or float64, got {np.dtype(filled.dtype)}")
+        return filled._replace(
+            latent_dim=_checks.count(filled.latent_dim, "latent_dim"),
+            hidden=tuple(_checks.count(width, "each width in hidden") for width in widths),
+            scaler=filled._scaler(columns),
+            dtype=np.dtype(filled.dtype).name,
+        )
+
+    def build(self, columns: Columns, paper: bool, seed: int) -> VAE:
+        """A completed architecture with random weights."""
+        d, m = columns.rows.d, self.latent_dim
+        down, up = (d, *self.hidden), (m, *self.hidden[::-1])
+        if 2 * sum(a * b for a, b in pairwise((*down, m))) > MAX_PARAMETERS:
+            raise ValueError(f"hidden and latent_dim give over {MAX_PARAMETERS:,} parameters")
+        random = stream(seed, Purpose.WEIGHTS)
+
+        def dense(
+            inputs: int, outputs: int, activation: Any = "identity", gain: float = 1
+        ) -> Dense:
+            sigma = _PAPER_WEIGHT_SIGMA if paper else gain * math.sqrt(2 / (inputs + outputs))
+            weight = random.normal(0, sigma, (inputs, outputs)).astype(self.dtype)
+            bias = random.normal(0, sigma, outputs) if paper else None
+            alpha = _LEAKY_SLOPE if activation == "leaky_relu" else None
+            return Dense(weight, bias, activation, alpha)
+
+        def stack(widths: Sequence[int]) -> list[Dense]:
+            return [dense(a, b, self.activation) for a, b in pairwise(widths)]
+
+        # Scale heads start almost flat, or one far-out row would overflow their exponential.
+        spread = ScaleHead(dense(down[-1], m, gain=0.01), "logvar")
+        encoder = Encoder(stack(down), dense(down[-1], m), spread)
+        decoder = [*stack(up), dense(up[-1], d, self.output or "identity")]
+        likelihood: Bernoulli | Gaussian = Bernoulli()
+        if isinstance(self.scale, str):
+            kind = _checks.choice(self.scale, "scale", ("feature", "head"))
+            floor = _checks.non_negative(self.min_scale, "min_scale")
+            clip = (2 * math.log(floor) if floor else -math.inf, math.inf)
+            layer = dense(up[-1] if kind == "head" else 0, d, gain=0.01)
+            likelihood = Gaussian(ScaleHead(layer, "logvar", clip))
+        elif self.scale is not None:
+            likelihood = Gaussian(self.scale)
+        model = VAE(encoder, decoder, likelihood, self.prior, self.scaler, self.feature_names)
+        if self.output == "sigmoid" and not columns.within_unit_range(model):
+            raise ValueError(
+                "a sigmoid mean needs x in [0, 1]: scale pixels first, as in x / 255, "
+                "or pass output='identity'"
+            )
+        return model if paper else _centred(model, columns)
+
+    def _scaler(self, columns: Columns) -> Scaler | None:
+        if not isinstance(self.scaler, str):
+            return self.scaler  # type: ignore[no-any-return]
+        _checks.choice(self.scaler, "scaler", ("auto",))
+        unbounded = self.likelihood == "gaussian" and self.output != "sigmoid"
+        return columns.standardizer() if unbounded else None
+
+
+def _is_open(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value == "auto")
+
+
+def _defaults(d: int, gaussian: bool, paper: bool) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "latent_dim": min(20, max(2, math.ceil(d / 2))),
+        "hidden": min(500, max(64, 4 * d)),
+        "activation": "tanh",
+        "prior": Prior(),
+        "dtype": "float32",
+    }
+    if gaussian:
+        defaults |= {"output": "identity", "scale": "feature", "min_scale": MIN_SCALE}
+    if paper:
+        defaults |= {"hidden": 500, "activation": "tanh"}
+    if paper and gaussian:
+        defaults |= {"hidden": 200, "output": "sigmoid", "scale": "head", "min_scale": 0.0}
+    return defaults
+
+
+def _centred(model: VAE, columns: Columns) -> VAE:
+    """With output biases that already fit each column on its own."""
+    scaler = model.scaler or Scaler()
+    mean = scaler.apply(columns.mean)
+    if model.is_bernoulli or model.decoder[-1].activation == "sigmoid":
+        n = columns.rows.n
+        share = (n * np.clip(mean, 0, 1) + 1) / (n + 2)  # Laplace's rule keeps the logit finite
+        mean = np.log(share / (1 - share))
+    biases: dict[str, Array] = {f"decoder.{len(model.decoder) - 1}.bias": mean}
+    if (head := model.decoder_scale_head) is not None:
+        # A clipped output has no gradient, so it starts above the floor.
+        logvar = 2 * np.log(columns.spread / scaler.scale)
+        biases["decoder.scale.bias"] = np.maximum(logvar, head.clip[0] + 1)
+    return model.with_parameters(biases)
+
+
+def going_on_from(model: VAE, architecture: Architecture) -> VAE:
+    """The model, once it is clear that no option asks for another one."""
+    if not isinstance(model, VAE):
+        raise TypeError(f"model must be a VAE, not {type(model).__name__}")
+    same: dict[str, Any] = {
+        "latent_dim": model.latent_dim,
+        "hidden": [layer.outputs for layer in model.decoder[-2::-1]],
+        "likelihood": type(model.likelihood).__name__.lower(),
+    }
+    for name in architecture.chosen():
+        value = getattr(architecture, name)
+        if name == "dtype":
+            model = model.astype(value)
+        elif name == "feature_names":
+            model = replace(model, feature_names=value)
+        elif name not in same or not np.array_equal(np.ravel(value), np.ravel(same[name])):
+            raise ValueError(f"{name} describes a new model, so it cannot be set beside model=")
+    return model

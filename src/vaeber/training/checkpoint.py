@@ -1,0 +1,96 @@
+"""The state of a run in one atomic file, which is also a model file of the run's model so far."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vaeber._files import PathLike
+from vaeber.model import storage
+from vaeber.model.vae import VAE
+from vaeber.training.method import Method
+from vaeber.training.rows import Rows
+from vaeber.training.run import Record
+
+_MOST_UNSAVED_SECONDS = 30
+
+
+@dataclass
+class Position:
+    """How far the loop has come."""
+
+    model: VAE
+    """The best model so far under early stopping, and else that of the last record."""
+    epoch: int = 0
+    best: float = -math.inf
+    step: int = 0
+    total: float = 0.0
+    """The method's sum since the last record."""
+    seconds: float = 0.0
+    history: list[Record] = field(default_factory=list)
+
+
+class Checkpoint:
+    def __init__(self, path: PathLike, resume: bool, inputs: Mapping[str, Any]) -> None:
+        self.path, self.saved_seconds = Path(path), 0.0
+        if not self.path.resolve().parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+        if self.path.exists() and not resume:
+            raise FileExistsError(
+                f"checkpoint {path} exists: pass resume=True to go on from it, or delete it"
+            )
+        # No step depends on the number of epochs, so a finished run can be extended.
+        self.inputs = {name: _describe(value) for name, value in inputs.items() if name != "epochs"}
+
+    def is_due(self, at: Position) -> bool:
+        """Whether a kill would now lose half of the work, or more than half a minute of it."""
+        return at.seconds - self.saved_seconds >= min(self.saved_seconds, _MOST_UNSAVED_SECONDS)
+
+    def save(self, method: Method, at: Position) -> None:
+        tensors = method.state() | {
+            "history": np.array(at.history, np.float64).reshape(-1, len(Record._fields)),
+            "sums": np.array([at.best, at.total, at.seconds]),
+        }
+        metadata = {"inputs": self.inputs, "epoch": at.epoch, "step": at.step}
+        storage.write(self.path, at.model, tensors, metadata)
+        self.saved_seconds = at.seconds
+
+    def load(self, method: Method) -> Position:
+        """Puts the method back in its saved state, if data and options are the same."""
+        network, tensors, metadata = storage.read(self.path)
+        if "inputs" not in metadata:
+            raise ValueError(f"{self.path} is a model, not a checkpoint; pass it as model=")
+        for name, now in self.inputs.items():
+            if (then := metadata["inputs"].get(name, "None")) != now:
+                raise ValueError(
+                    f"cannot resume from {self.path}: {name} has changed from {then:.80} to "
+                    f"{now:.80}; restore it, or use another checkpoint"
+                )
+        method.restore(tensors)
+        best, total, self.saved_seconds = tensors["sums"].tolist()
+        history = [Record(int(e), int(n), *rest) for e, n, *rest in tensors["history"].tolist()]
+        model, epoch, step = VAE(**network._fields()), metadata["epoch"], metadata["step"]
+        return Position(model, epoch, best, step, total, self.saved_seconds, history)
+
+
+def _describe(value: Any) -> str:
+    """Text that differs whenever the value does: a plain value's own, or else a digest."""
+    digest = hashlib.sha256()
+    if isinstance(value, Rows):
+        for _, block in value.blocks():
+            digest.update(block.astype("<f8", copy=False).data)
+        return f"{value.n:,} x {value.d:,} values with digest {digest.hexdigest()[:16]}"
+    if isinstance(value, (list, tuple)):
+        return f"({', '.join(map(_describe, value))})"
+    if is_dataclass(value):
+        for part in fields(value):
+            digest.update(_describe(getattr(value, part.name)).encode())
+    elif np.ndim(value):
+        digest.update(np.asarray(value, "<f8").tobytes())
+    else:
+        return str(value)
+    return f"one with digest {digest.hexdigest()[:16]}"

@@ -1,0 +1,109 @@
+"""What the four learning methods share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import ClassVar, get_args
+
+import numpy as np
+
+from vaeber._types import Array, Floats
+from vaeber.backends.protocol import Backend, Optimizer, Slot
+from vaeber.model.vae import VAE, draw_rows
+from vaeber.training.randomness import Purpose, stream
+from vaeber.training.recipe import Recipe
+from vaeber.training.rows import Rows
+
+_VALIDATION_DRAWS = 4
+
+
+class Method(ABC):
+    """Takes numbered steps. Its `state` and the step number decide all that follows."""
+
+    measure: ClassVar[str] = "train_bound"
+    """The field of a `Record` that is the mean over rows of what `advance` sums."""
+    cost: ClassVar[int] = 1
+    """The work of a step, in steps of AEVB."""
+
+    def __init__(
+        self,
+        start: VAE,
+        rows: Rows,
+        recipe: Recipe,
+        optimizer: Optimizer,
+        backend: Backend,
+        threads: int,
+    ) -> None:
+        self.start, self.rows, self.recipe = self.adopt(start), rows, recipe
+        self.optimizer, self.backend, self.threads = optimizer, backend, threads
+        self.objective = recipe.objective(self.start)
+        self.learner = backend.learner(self.start)
+        self.steps_per_epoch = math.ceil(rows.n / recipe.batch_size)
+        self.prepare()
+
+    def adopt(self, model: VAE) -> VAE:
+        """The model with only the parts that this method trains."""
+        if model.encoder is None:
+            raise ValueError("model has no encoder, so only method='mcem' can go on from it")
+        return replace(model, weight_logvar=None)
+
+    def prepare(self) -> None:  # noqa: B027
+        """Sets up any state beyond the learner's."""
+
+    @abstractmethod
+    def advance(self, steps: range) -> float:
+        """Takes the steps and sums the `measure` of their rows: not finite if they blew up."""
+
+    def state(self) -> dict[str, Array]:
+        return {slot: self.learner.read(slot) for slot in get_args(Slot)}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        for slot in get_args(Slot):
+            self.learner.write(slot, state[slot])
+
+    def model(self) -> VAE | None:
+        """The model as it stands, or None if a parameter is not finite."""
+        return self._holding(self.learner.read("parameters"))
+
+    def probe(self, numbers: Array) -> Floats:
+        """A cheap score of some training rows that falls steeply when training blows up."""
+        x, draws = self.rows.take(numbers), self.objective.draws._replace(n_samples=1)
+        mu, logvar = self.learner.encode(x, self.threads)
+        scores = self.learner.score(x, mu, logvar, draws, False, self.threads)
+        # A KL that the objective does not hold down may grow without any harm.
+        weight = 0 if self.recipe.kl_warmup else min(1, self.recipe.kl_weight)
+        return scores.recon - weight * scores.kl
+
+    def validate(self, model: VAE, rows: Rows) -> float:
+        """The present model's mean bound on held-out rows, with the same noise at every call."""
+        draws = self.objective.draws._replace(
+            estimator="A" if model.prior.components > 1 else "B", n_samples=_VALIDATION_DRAWS
+        )
+        total = 0.0
+        for x in self._held_out(rows):
+            mu, logvar = self.learner.encode(x, self.threads)
+            total += self.learner.score(x, mu, logvar, draws, False, self.threads).value.sum()
+        return float(total / rows.n)
+
+    def _held_out(self, rows: Rows) -> Iterator[Array]:
+        random = stream(self.recipe.seed, Purpose.VALIDATION)
+        return (self._observed(block, random) for _, block in rows.blocks())
+
+    def _minibatches(self, steps: range) -> Iterator[tuple[int, Array]]:
+        return self.rows.minibatches(self.recipe.batch_size, self.recipe.seed, steps)
+
+    def _random(self, step: int) -> "np.random.Generator":
+        return stream(self.recipe.seed, Purpose.STEP, step)
+
+    def _observed(self, x: Array, random: "np.random.Generator") -> Array:
+        """The rows, freshly binarised if the recipe says so, in raw units."""
+        if not self.recipe.binarize:
+            return x
+        p = self.start.scaler.apply(x) if self.start.scaler else x
+        return self.start._unscale(draw_rows(p.astype(np.float32, copy=False), None, random))
+
+    def _holding(self, parameters: Array) -> VAE | None:
+        if not np.isfinite(parameters).all():
+            return None
+        return self.start.with_parameters(self.start.unflatten(parameters))

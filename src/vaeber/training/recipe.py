@@ -1,0 +1,81 @@
+"""How a model is trained: the options of `fit` that steer the steps, and their defaults."""
+
+import math
+from typing import Any, NamedTuple
+
+from vaeber import _checks
+from vaeber.backends.protocol import Objective, Optimizer
+from vaeber.model.draws import plan_draws
+from vaeber.model.gradient import MAX_GRADIENT_DRAWS
+from vaeber.network import Network
+
+_RATES = {"adam": 1e-3, "adagrad": 0.02}
+_ADAGRAD_IDLE_STEPS = 100
+_AUTO_STEPS = 30_000
+_AUTO_REPORT_STEPS = 50
+_PATIENCE_EPOCHS, _PATIENCE_STEPS = 5, 1000
+_AEVB_ONLY = {"estimator": None, "n_samples": 1, "kl_weight": 1, "kl_warmup": 0}
+
+
+class Recipe(NamedTuple):
+    """None leaves a choice open until `completed`."""
+
+    method: str
+    seed: int
+    epochs: Any
+    batch_size: int
+    optimizer: Any
+    learning_rate: Any
+    weight_decay: Any
+    binarize: Any
+    estimator: Any
+    n_samples: int
+    kl_weight: float
+    kl_warmup: float
+    early_stopping: bool
+    patience: Any
+    report_every: Any
+
+    def completed(self, network: Network, n: int, paper: bool, validated: bool) -> "Recipe":
+        """Checked, and with every open choice made for n training rows."""
+        for name, default in _AEVB_ONLY.items():
+            if self.method != "aevb" and getattr(self, name) != default:
+                raise ValueError(f"{name} applies only with method='aevb'")
+        if self.binarize and not network.is_bernoulli:
+            raise ValueError("binarize applies only with likelihood='bernoulli'")
+        if self.patience is not None and not validated:
+            raise ValueError("patience needs validation: pass rows, or a fraction to hold out")
+        batch_size = min(n, _checks.count(self.batch_size, "batch_size"))
+        per_epoch = math.ceil(n / batch_size)
+
+        def given(name: str, default: Any) -> tuple[Any, str]:
+            return default if getattr(self, name) is None else getattr(self, name), name
+
+        optimizer = _checks.choice(*given("optimizer", "adagrad" if paper else "adam"), _RATES)
+        n_samples = _checks.count(self.n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
+        patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / per_epoch))
+        report_every = math.ceil(_AUTO_REPORT_STEPS / per_epoch) if self.epochs is None else 1
+        return self._replace(
+            epochs=_checks.count(*given("epochs", math.ceil(_AUTO_STEPS / per_epoch))),
+            batch_size=batch_size,
+            optimizer=optimizer,
+            learning_rate=_checks.positive(*given("learning_rate", _RATES[optimizer])),
+            weight_decay=_checks.non_negative(*given("weight_decay", 1 / n)),
+            binarize=bool(given("binarize", paper and network.is_bernoulli)[0]),
+            estimator=plan_draws(network, self.estimator, n_samples).estimator,
+            n_samples=n_samples,
+            kl_weight=_checks.non_negative(self.kl_weight, "kl_weight"),
+            kl_warmup=_checks.non_negative(self.kl_warmup, "kl_warmup"),
+            early_stopping=validated and bool(self.early_stopping),
+            patience=_checks.count(*given("patience", patience)),
+            report_every=_checks.count(*given("report_every", report_every)),
+        )
+
+    def objective(self, network: Network) -> Objective:
+        draws = plan_draws(network, self.estimator, self.n_samples, self.seed, replicates=1)
+        return Objective("bound", draws, self.kl_weight, self.binarize)
+
+    def update_rule(self, paper: bool) -> Optimizer:
+        """Adagrad's first steps are all of full size; the paper's recipe sits them out."""
+        idle = _ADAGRAD_IDLE_STEPS if paper and self.optimizer == "adagrad" else 0
+        return Optimizer(self.optimizer, self.learning_rate, self.weight_decay, idle)

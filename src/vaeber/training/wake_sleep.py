@@ -1,0 +1,43 @@
+"""Wake-sleep (Hinton et al. 1995): each network learns from what the other one draws."""
+
+import numpy as np
+
+from vaeber._types import Array
+from vaeber.backends.protocol import Objective
+from vaeber.backends.python.passes import log_ratio
+from vaeber.model.vae import draw_rows
+from vaeber.training.method import Method
+
+
+class WakeSleep(Method):
+    cost = 2
+
+    def advance(self, steps: range) -> float:
+        total = 0.0
+        for step, numbers in self._minibatches(steps):
+            random = self._random(step)
+            total += self._wake(self._observed(self.rows.take(numbers), random), step, random)
+            if not np.isfinite(self._sleep(len(numbers), step, random)):
+                return np.nan
+        return total
+
+    def _wake(self, x: Array, step: int, random: "np.random.Generator") -> float:
+        """Raises log p(x | z) at z drawn from q(z | x). Gives the rows' bound by estimator A."""
+        mu, logvar = self.learner.encode(x, self.threads)
+        eps = random.standard_normal(mu.shape, mu.dtype)
+        z = mu + np.exp(logvar / 2) * eps
+        recon = self.learner.update(x, Objective("decoder"), z, self.optimizer, step, self.threads)
+        return recon - float(log_ratio(self.start.prior, z[:, None], eps[:, None], logvar)[0].sum())
+
+    def _sleep(self, n: int, step: int, random: "np.random.Generator") -> float:
+        """Raises log q(z | x) at n pairs drawn from p(z) p(x | z)."""
+        model = self.start
+        z = model.prior.sample(n, model.latent_dim, random).astype(model.dtype)
+        output, logvar = self.learner.decode(z, self.threads)
+        # Bernoulli dreams go as probabilities, which the backend draws from faster than NumPy.
+        dreams = (
+            (1 + np.tanh(output / 2)) / 2 if logvar is None else draw_rows(output, logvar, random)
+        )
+        objective = Objective("encoder", self.objective.draws, binarize=model.is_bernoulli)
+        x = model._unscale(dreams)
+        return self.learner.update(x, objective, z, self.optimizer, step, self.threads)
