@@ -23,6 +23,8 @@ class State(NamedTuple):
     z: Array
     log_p: Floats
     gradient: Array
+    target: "State | None" = None
+    """Under a tempered density, the untempered state at z, which the next temperature reuses."""
 
 
 LogDensity: TypeAlias = Callable[[Array], State]
@@ -51,17 +53,17 @@ def normal_density(mean: Array, logvar: Array) -> LogDensity:
 def prior_density(prior: Prior, m: int, dtype: np.dtype[np.generic]) -> LogDensity:
     """log p(z), constants included."""
     mean, logvar, _ = prior.tables(m, dtype)
-    if prior.components == 1:
-        return normal_density(mean, logvar)
     components = normal_density(mean, logvar)
+    if prior.components == 1:
+        return components
     log_weights = np.log(prior.weights / prior.weights.sum())
 
     def log_density(z: Array) -> State:
-        _, log_each, gradients = components(z[:, :, None])
-        log_each += log_weights
+        each = components(z[:, :, None])
+        log_each = each.log_p + log_weights
         log_p = log_sum_exp(log_each)
         shares = np.exp(log_each - log_p[..., None]).astype(z.dtype)
-        return State(z, log_p, np.einsum("nck,nckm->ncm", shares, gradients))
+        return State(z, log_p, np.einsum("nck,nckm->ncm", shares, each.gradient))
 
     return log_density
 
@@ -70,9 +72,9 @@ def posterior_density(learner: Learner, prior: Prior, x: Array, threads: int = 0
     """log p(x, z) for each row of x, under the learner's parameters at the time of each call."""
 
     def log_density(z: Array) -> State:
-        _, log_prior, pull = prior_density(prior, z.shape[-1], z.dtype)(z)
+        base = prior_density(prior, z.shape[-1], z.dtype)(z)
         recon, gradient = learner.latent_gradient(x, z, threads)
-        return State(z, recon + log_prior, gradient + pull)
+        return State(z, recon + base.log_p, gradient + base.gradient)
 
     return log_density
 
@@ -106,15 +108,16 @@ def transition(
 
     log_odds = energy - (dot(momentum, momentum) / 2 - proposal.log_p)
     acceptance = np.where(np.isnan(log_odds), 0.0, np.exp(np.minimum(log_odds, 0)))
-    return select(random.random(chains) < acceptance, proposal, state), acceptance
+    return _select(random.random(chains) < acceptance, proposal, state), acceptance
 
 
-def select(chosen: Array, first: State, second: State) -> State:
+def _select(chosen: Array, first: State, second: State) -> State:
     """`first` for the chosen chains, and `second` for the others."""
     return State(
         np.where(chosen[..., None], first.z, second.z),
         np.where(chosen, first.log_p, second.log_p),
         np.where(chosen[..., None], first.gradient, second.gradient),
+        _select(chosen, first.target, second.target) if first.target and second.target else None,
     )
 
 
