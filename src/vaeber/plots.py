@@ -1,0 +1,192 @@
+"""Pictures of models and results (extra `plot`).
+
+Each function draws on `ax`, or on a new figure unknown to pyplot, and returns the figure.
+Those that show rows as images take their `shape`, (height, width), which by default is square.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from vaeber import _checks
+from vaeber._extras import require
+from vaeber._types import Array
+from vaeber.model.results import ACTIVE_VARIANCE, Estimate, LogLikelihoodResult
+from vaeber.model.scoring import model_tables
+from vaeber.model.vae import VAE
+from vaeber.network.frozen import require_type
+from vaeber.normal import ndtri
+from vaeber.training.run import Run
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+__all__ = [
+    "convergence",
+    "kl_per_latent",
+    "manifold",
+    "reconstructions",
+    "samples",
+    "training_curves",
+]
+
+_MAX_SIDE = 100  # images along one side of a picture
+_CHART_INCHES = (6.4, 4.0)
+_MOSAIC_INCHES = 7.0
+
+
+def training_curves(runs: Run | Mapping[str, Run], *, ax: "Axes | None" = None) -> "Figure":
+    """The training and validation bounds against rows seen, of one run or of several by name."""
+    named = runs if isinstance(runs, Mapping) else {"": runs}
+    curves = []
+    for index, (name, run) in enumerate(named.items()):
+        require_type(run, "each run", Run)
+        for part, style in (("train", "-"), ("validation", "--")):
+            points = np.array([(r.rows_seen, getattr(r, f"{part}_bound")) for r in run.history])
+            points = points[(points[:, 0] > 0) & np.isfinite(points[:, 1])]
+            if len(points):
+                curves.append((points, style, f"C{index}", f"{name} {part}".strip()))
+    if not curves:
+        raise ValueError("runs holds no bound to draw: Monte Carlo EM has none")
+    ax = _axes(ax)
+    for points, style, colour, label in curves:
+        ax.plot(*points.T, style, marker="." if len(points) < 30 else "", color=colour, label=label)
+    ax.set(xscale="log", xlabel="training rows seen", ylabel="ELBO (nats per row)")
+    for text in ax.legend().get_texts():
+        text.set_parse_math(False)
+    return _figure(ax)
+
+
+def manifold(
+    model: VAE, n: int = 20, *, shape: Sequence[int] | None = None, ax: "Axes | None" = None
+) -> "Figure":
+    """A 2-latent decoder's means on an n x n grid of the prior's quantiles (the paper's Fig. 4).
+
+    A mixture prior is stood in for by the normal with its mean and variance.
+    """
+    if model.latent_dim != 2:
+        raise ValueError(f"the manifold needs 2 latents, and the model has {model.latent_dim}")
+    n = _checks.count(n, "n", 1, _MAX_SIDE)
+    means, logvars, _ = model.prior.tables(2, np.float64)
+    mean = np.average(means, axis=0, weights=model.prior.weights)
+    variance = np.average(np.exp(logvars) + (means - mean) ** 2, 0, model.prior.weights)
+    across, up = mean[:, None] + np.sqrt(variance)[:, None] * ndtri((np.arange(n) + 0.5) / n)
+    z = np.stack(np.meshgrid(across, up[::-1]), axis=-1).reshape(-1, 2)
+    ax = _mosaic(model, model.decode(z), n, shape, ax)
+    ticks = np.unique(np.linspace(0, n - 1, 5).round().astype(int))
+    ax.set_xticks(ticks + 0.5, [f"{value:.2f}" for value in across[ticks]])
+    ax.set_yticks(ticks + 0.5, [f"{value:.2f}" for value in up[ticks]])
+    ax.set(xlabel="latent 0", ylabel="latent 1")
+    return _figure(ax)
+
+
+def samples(
+    model: VAE,
+    n: int = 100,
+    seed: int = 0,
+    *,
+    mean: bool = True,
+    shape: Sequence[int] | None = None,
+    ax: "Axes | None" = None,
+) -> "Figure":
+    """The decoder's means at n draws from the prior (Fig. 5), or without `mean`, draws of x."""
+    n = _checks.count(n, "n", 1, _MAX_SIDE**2)
+    rows = model.sample(n, seed, mean=mean)
+    return _figure(_mosaic(model, rows, math.ceil(math.sqrt(n)), shape, ax))
+
+
+def reconstructions(
+    model: VAE,
+    x: Any,
+    n: int = 10,
+    *,
+    shape: Sequence[int] | None = None,
+    ax: "Axes | None" = None,
+) -> "Figure":
+    """The first n rows of x, each above its reconstruction."""
+    n = _checks.count(n, "n", 1, _MAX_SIDE)
+    rows = np.empty((0, model.n_features))
+    for _, table in model_tables(model, x):
+        rows = np.vstack([rows, table.read(0, min(table.n, n - len(rows)))])
+        if len(rows) == n:
+            break
+    ax = _mosaic(model, np.vstack([rows, model.reconstruct(rows)]), len(rows), shape, ax)
+    ax.set_yticks([1.5, 0.5], ["x", "decoded"])
+    return _figure(ax)
+
+
+def kl_per_latent(result: Estimate, *, ax: "Axes | None" = None) -> "Figure":
+    """Each latent's mean KL, largest first, from a result of `VAE.elbo`."""
+    require_type(result, "result", Estimate)
+    if result.kl_per_latent is None:
+        raise ValueError("a mixture prior has no KL per latent")
+    order = np.argsort(-result.kl_per_latent, kind="stable")
+    active = result.mu_variance[order] > ACTIVE_VARIANCE
+    ax = _axes(ax)
+    for chosen, name, colour in ((active, "active", "C0"), (~active, "collapsed", "C3")):
+        heights = result.kl_per_latent[order][chosen]
+        ax.bar(np.flatnonzero(chosen), heights, color=colour)
+        # A collapsed latent's bar has no height to see, so every bar gets a marker.
+        label = f"{name} ({chosen.sum()})"
+        ax.plot(np.flatnonzero(chosen), heights, ".", color=colour, label=label, clip_on=False)
+    ticks = np.arange(0, len(order), math.ceil(len(order) / 20))
+    ax.set_xticks(ticks, order[ticks].astype(str), fontsize="small")
+    ax.set(xlabel="latent, by falling KL", ylabel="KL (nats per row)")
+    ax.legend()
+    return _figure(ax)
+
+
+def convergence(result: LogLikelihoodResult, *, ax: "Axes | None" = None) -> "Figure":
+    """The estimate of `VAE.log_likelihood` against the number of draws, above the ELBO."""
+    require_type(result, "result", LogLikelihoodResult)
+    ax = _axes(ax)
+    ax.plot(result.curve_draws, result.curve, "o-", color="C0", label="importance-weighted")
+    ax.errorbar(result.n_samples, result.log_likelihood, result.mc_error, color="C0", capsize=4)
+    ax.axhline(result.elbo, color="C1", linestyle="--", label="ELBO")
+    ax.set(xscale="log", xlabel="draws per row", ylabel="estimate of log p(x) (nats per row)")
+    ax.legend()
+    return _figure(ax)
+
+
+def _axes(ax: "Axes | None", inches: tuple[float, float] = _CHART_INCHES) -> "Axes":
+    if ax is not None:
+        return ax
+    figure: Figure = require("matplotlib.figure", "plot").Figure(inches, layout="constrained")
+    return figure.add_subplot()
+
+
+def _figure(ax: "Axes") -> "Figure":
+    return cast("Figure", ax.figure.figure)  # the whole figure, also from within a subfigure
+
+
+def _image_shape(d: int, shape: Sequence[int] | None) -> tuple[int, int]:
+    if shape is None:
+        if math.isqrt(d) ** 2 != d:
+            raise ValueError(f"{d} features are no square image: pass shape=(height, width)")
+        return math.isqrt(d), math.isqrt(d)
+    sides = [_checks.count(side, "each side of shape") for side in np.ravel(shape)]
+    if len(sides) != 2 or math.prod(sides) != d:
+        raise ValueError(f"shape must be (height, width) of {d} pixels, got {shape}")
+    return sides[0], sides[1]
+
+
+def _mosaic(
+    model: VAE, rows: Array, columns: int, shape: Sequence[int] | None, ax: "Axes | None"
+) -> "Axes":
+    """Shows rows as images, in reading order. Each is one unit of the axes wide and high."""
+    height, width = _image_shape(model.n_features, shape)
+    lines = math.ceil(len(rows) / columns)
+    tiles = np.full((lines * columns, model.n_features), np.nan)
+    tiles[: len(rows)] = rows
+    picture = tiles.reshape(lines, columns, height, width).swapaxes(1, 2)
+    picture = picture.reshape(lines * height, columns * width)
+    inch = _MOSAIC_INCHES / max(picture.shape)
+    ax = _axes(ax, (inch * picture.shape[1] + 0.5, inch * picture.shape[0] + 0.5))
+    image = ax.imshow(picture, "gray", aspect=height / width, extent=(0, columns, 0, lines))
+    if model.is_bernoulli and model.scaler is None:
+        image.set_clim(0, 1)
+    ax.set(xticks=[], yticks=[])
+    return ax
