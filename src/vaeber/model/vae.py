@@ -8,10 +8,12 @@ import numpy as np
 
 from vaeber import _checks, backends
 from vaeber._arrays import require_finite
+from vaeber._files import PathLike
 from vaeber._tables import tables
 from vaeber._types import Array, BackendName, NanPolicy, Noise
 from vaeber.backends.protocol import Draws, Engine, Estimator, Objective
 from vaeber.backends.python.functions import sigmoid
+from vaeber.model import importers, storage
 from vaeber.model.draws import plan_draws
 from vaeber.model.gradient import MAX_GRADIENT_DRAWS, GradientResult, mean_gradient
 from vaeber.model.results import ElboResult, LogLikelihoodResult
@@ -31,6 +33,13 @@ class VAE(Network):
         scaler: Applied to x before the networks. Densities stay in raw units.
         feature_names: With these, data frames are matched by column name.
     """
+
+    from_state_dict = classmethod(importers.from_state_dict)
+    from_torch = classmethod(importers.from_torch)
+
+    def save(self, path: PathLike) -> None:
+        """Writes one safetensors file, whole or not at all, for `vaeber.load`."""
+        storage.write(path, self)
 
     def __repr__(self) -> str:
         widths = "-".join(map(str, [self.latent_dim, *(layer.outputs for layer in self.decoder)]))
@@ -205,6 +214,11 @@ class VAE(Network):
 
     def _unscale(self, rows: Array) -> Array:
         return self.scaler.invert(rows) if self.scaler else rows
+
+
+def load(path: PathLike) -> VAE:
+    """The model in a file from `VAE.save`, or in a training checkpoint. Nothing is unpickled."""
+    return VAE(**storage.read(path)[0]._fields())
 
 
 def draw_rows(mean: Array, logvar: Array | None, random: "np.random.Generator") -> Array:
