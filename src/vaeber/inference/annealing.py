@@ -22,6 +22,7 @@ from vaeber.model.vae import VAE
 
 MAX_CHAINS = 2**12
 _ACCEPTANCE = 0.7
+_LEAST_GAIN = 0.1
 _FIRST_STEP = 0.5  # in widths of the base density
 
 Start: TypeAlias = Literal["encoder", "prior"]
@@ -82,7 +83,6 @@ class Annealing:
         drawn, base, scale = self._base(x)
         target = posterior(drawn.z)
         step = np.full((len(x), 1, 1), _FIRST_STEP)
-        gain = min(1, 2 / math.sqrt(self.n_steps))
         log_weights, accepted = np.zeros_like(drawn.log_p), np.zeros(len(x))
 
         def tempered(beta: float, z: Array) -> hmc.State:
@@ -99,6 +99,7 @@ class Annealing:
                 job.random,
             )
             target = state.target or target
+            gain = min(1, max(_LEAST_GAIN, 12 / (index + 1)))  # widths fall at most as index^-2
             step = hmc.adapt(step, acceptance[:, :1, None], _ACCEPTANCE, gain)
             accepted += acceptance[:, 1:].mean(axis=1)
         log_weights[~np.isfinite(log_weights)] = -np.inf

@@ -20,7 +20,7 @@ from vaeber.backends.python.functions import log_sum_exp
 from vaeber.inference.job import Columns, Job
 from vaeber.inference.results import MarginalResult, jackknife_variance, marginal_fields
 from vaeber.inference.sampler import MAX_DRAWS, MIN_WARMUP, Sampler, Trace
-from vaeber.inference.search import best_prior_draws
+from vaeber.inference.search import likely_draws
 from vaeber.model.vae import VAE
 
 MAX_LATENTS = 5
@@ -60,7 +60,7 @@ def marginal_log_likelihood(
     warmup = _checks.count(n_warmup, "n_warmup", MIN_WARMUP)
 
     def estimate(block: Array) -> Columns:
-        z, step = best_prior_draws(job, block, chains), _FIRST_STEP * job.prior_scale()
+        z, step = likely_draws(job, block, chains), _FIRST_STEP * job.prior_scale()
         sampler = Sampler(job.posterior(block), z, step, leapfrog, job.random)
         sampler.warm_up(warmup)
         fitted = sampler.draw(count)

@@ -9,7 +9,6 @@ import numpy as np
 from vaeber._types import Array
 from vaeber.backends.python import passes
 from vaeber.backends.python.functions import softplus
-from vaeber.inference import hmc
 from vaeber.inference.job import Job
 from vaeber.network import Bernoulli, Dense, Network
 
@@ -17,8 +16,11 @@ _POOL = 4096  # draws for each chain
 _SLICE = 512
 
 
-def best_prior_draws(job: Job, x: Array, n_chains: int) -> Array:
-    """For each row and chain, the z with the highest p(x, z) in that chain's own pool."""
+def likely_draws(job: Job, x: Array, n_chains: int) -> Array:
+    """For each row and chain, one z from that chain's own pool, picked with weight p(x | z).
+
+    The pick is random (the Gumbel-max trick), or every chain would start in the highest mode.
+    """
     model = job.model
     statistics = np.ascontiguousarray(passes.scaled(model, x))
     if not model.is_bernoulli:
@@ -27,16 +29,15 @@ def best_prior_draws(job: Job, x: Array, n_chains: int) -> Array:
     starts, best = job.prior_draws(len(x), n_chains), np.full((len(x), n_chains), -np.inf)
     for index in range(n_chains * _POOL // _SLICE):
         chain, z = index % n_chains, job.prior_draws(_SLICE)
-        log_joint = _log_joint(job, statistics, z)
-        highest = log_joint.max(axis=1)
+        merit = _log_likelihoods(job, statistics, z) + job.random.gumbel(size=(len(x), _SLICE))
+        highest = merit.max(axis=1)
         better = highest > best[:, chain]
-        best[better, chain], starts[better, chain] = highest[better], z[log_joint.argmax(1)[better]]
+        best[better, chain], starts[better, chain] = highest[better], z[merit.argmax(1)[better]]
     return starts
 
 
-def _log_joint(job: Job, statistics: Array, z: Array) -> Array:
-    """log p(x, z) up to a constant, rows x draws."""
-    model = job.model
+def _log_likelihoods(job: Job, statistics: Array, z: Array) -> Array:
+    """log p(x | z) up to a constant, rows x draws."""
     output, logvar = job.learner.decode(z, job.threads)
     if logvar is None:
         slopes, offset = output, -softplus(output).sum(axis=1)
@@ -44,7 +45,6 @@ def _log_joint(job: Job, statistics: Array, z: Array) -> Array:
         precision = np.exp(-logvar.astype(np.float64))
         slopes = np.hstack([output * precision, -precision / 2])
         offset = -(logvar + output * precision * output).sum(axis=1) / 2
-    offset += hmc.prior_density(model.prior, model.latent_dim, model.dtype)(z[None]).log_p[0]
     # As a one-layer network, the product runs on the job's backend and within its thread count.
     layer = Dense(np.nan_to_num(slopes.T), np.nan_to_num(offset, nan=np.finfo(offset.dtype).min))
     product = job.backend.engine(Network(None, [layer], Bernoulli()))

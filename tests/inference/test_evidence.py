@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+from solved_models import MIXTURE, bernoulli_network, folded, linear_gaussian
+
+from vaeber import backends
+from vaeber.inference import annealed_log_likelihood, inference_gap, marginal_log_likelihood
+
+CASES = {
+    "linear": linear_gaussian,
+    "one latent": lambda: linear_gaussian(m=1),
+    "five latents": lambda: linear_gaussian(m=5),
+    "no encoder, float32": lambda: linear_gaussian(noise=0.1, encoder=False, dtype=np.float32),
+    "mixture prior": lambda: linear_gaussian(prior=MIXTURE, noise=2.0),
+    "two modes": folded,
+    "bernoulli": bernoulli_network,
+}
+
+
+def assert_recovers(result, exact, each, mean):
+    errors = result.log_likelihood_per_point - exact
+    assert np.abs(errors).max() < each
+    assert abs(result.log_likelihood - exact.mean()) < mean
+    assert 0.5 < result.acceptance < 0.95
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_annealing_recovers_the_evidence(case):
+    model, x, exact, *_ = CASES[case]()
+    result = annealed_log_likelihood(model, x, n_steps=250, n_chains=64)
+    assert_recovers(result, exact, each=0.45, mean=0.12)
+    assert result.start == ("encoder" if model.encoder else "prior")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_appendix_d_recovers_the_evidence(case):
+    model, x, exact, *_ = CASES[case]()
+    result = marginal_log_likelihood(model, x, n_samples=50, n_chains=16)
+    assert_recovers(result, exact, each=0.3, mean=0.12)
+
+
+def test_both_estimators_tune_themselves_to_a_posterior_a_hundred_times_narrower():
+    model, x, exact, *_ = linear_gaussian(noise=0.02, encoder=False, dtype=np.float32)
+    assert_recovers(annealed_log_likelihood(model, x, 1000, 32), exact, each=0.6, mean=0.2)
+    assert_recovers(marginal_log_likelihood(model, x), exact, each=0.4, mean=0.12)
+
+
+@pytest.mark.parametrize("start", ["encoder", "prior"])
+def test_annealing_holds_at_twenty_latents(start):
+    model, x, exact, *_ = linear_gaussian(m=20, noise=1.5, dtype=np.float32)
+    assert_recovers(annealed_log_likelihood(model, x, start=start), exact, each=0.8, mean=0.25)
+
+
+@pytest.mark.parametrize("start", ["encoder", "prior"])
+def test_annealed_weights_are_unbiased_while_the_step_adapts_fastest(start):
+    model, x, exact, *_ = linear_gaussian(m=1, n=2, noise=2.0)
+    copies = np.repeat(x[:1], 30_000, axis=0)
+    result = annealed_log_likelihood(model, copies, 4, 2, 2, start=start)
+    ratios = np.exp(result.log_likelihood_per_point - exact[0])
+    error = ratios.std() / np.sqrt(len(ratios))
+    assert error < 0.005
+    assert abs(ratios.mean() - 1) < 3.5 * error
+    assert result.log_likelihood < exact[0]
+
+
+@pytest.mark.parametrize(
+    ("estimate", "options"),
+    [(annealed_log_likelihood, {"n_steps": 30}), (marginal_log_likelihood, {})],
+)
+def test_error_bars_cover_the_noise_without_being_vast(estimate, options):
+    model, x, *_ = linear_gaussian()
+    result = estimate(model, np.repeat(x[:1], 300, axis=0), **options)
+    noise = result.log_likelihood_per_point - result.log_likelihood
+    assert np.mean(np.abs(noise) < result.mc_error_per_point) > 0.93
+    assert 1.9 < result.mc_error / result.standard_error < 4
+
+
+def test_annealing_takes_one_gradient_for_each_leapfrog_step(backend, monkeypatch):
+    model, x, *_ = linear_gaussian(dtype=np.float32)
+    kind, seen = type(backends.select(backend).learner(model)), []
+    original = kind.latent_gradient
+
+    def counted(self, x, z, threads):
+        seen.append((z.shape, z.dtype))
+        return original(self, x, z, threads)
+
+    monkeypatch.setattr(kind, "latent_gradient", counted)
+    annealed_log_likelihood(model, x, n_steps=7, n_chains=4, n_leapfrog=3, backend=backend)
+    assert seen == [((8, 5, 3), np.float32)] * (1 + 7 * 3)
+
+
+def test_the_gap_is_the_kl_from_the_encoder_to_the_posterior():
+    model, x, _, mean, covariance = linear_gaussian()
+    mu, logvar = model.encode(x)
+    precision, offset = np.linalg.inv(covariance), mu - mean
+    trace = np.exp(logvar) @ np.diag(precision) + ((offset @ precision) * offset).sum(axis=1)
+    kl = (trace - 3 + np.linalg.slogdet(covariance)[1] - logvar.sum(axis=1)) / 2
+    result = inference_gap(model, x, n_steps=100)
+    assert kl.min() > 0.3
+    np.testing.assert_allclose(result.gap_per_point, kl, atol=0.15)
+    assert abs(result.gap - kl.mean()) < result.mc_error < 0.06
+    assert result.gap == pytest.approx(result.log_likelihood - result.elbo)
+    np.testing.assert_allclose(result.elbo_per_point, model.elbo(x, 1024).elbo_per_point)
+
+
+def test_appendix_d_refuses_many_latents():
+    model, x, *_ = linear_gaussian(m=6)
+    with pytest.raises(ValueError, match=r"at most 5 latents.*has 6.*annealed_log_likelihood"):
+        marginal_log_likelihood(model, x)
