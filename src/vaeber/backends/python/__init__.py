@@ -9,7 +9,7 @@ from vaeber.backends.protocol import LinearModel
 from vaeber.backends.python import normal
 from vaeber.backends.python.engine import PythonEngine
 from vaeber.backends.python.learner import PythonLearner
-from vaeber.backends.python.linear import Any, LiteralScorer
+from vaeber.backends.python.linear import LiteralScorer
 from vaeber.network import Network
 
 
