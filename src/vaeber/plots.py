@@ -55,6 +55,7 @@ def training_curves(runs: Run | Mapping[str, Run], *, ax: "Axes | None" = None) 
     for points, style, colour, label in curves:
         ax.plot(*points.T, style, marker="." if len(points) < 30 else "", color=colour, label=label)
     ax.set(xscale="log", xlabel="training rows seen", ylabel="ELBO (nats per row)")
+    ax.tick_params("x", which="minor", labelsize="x-small")
     for text in ax.legend().get_texts():
         text.set_parse_math(False)
     return _figure(ax)
