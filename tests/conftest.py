@@ -2,17 +2,14 @@ import pytest
 
 from vaeber import backends
 
-
-def _has_native():
-    try:
-        backends.select("native")
-    except ImportError:
-        return False
-    return True
+try:
+    INSTRUCTION_SETS = backends.select("native").describe()["instruction_sets"]
+except ImportError:
+    INSTRUCTION_SETS = []
 
 
 def pytest_collection_modifyitems(items):
-    if not _has_native():
+    if not INSTRUCTION_SETS:
         for item in items:
             if item.get_closest_marker("native"):
                 item.add_marker(pytest.mark.skip(reason="the native extension was not built"))
@@ -21,3 +18,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=[pytest.param("native", marks=pytest.mark.native), "python"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def native(request, monkeypatch):
+    """Each instruction set of this CPU in turn, installed as the native backend."""
+    from vaeber.backends.native import NativeBackend
+
+    forced, load = NativeBackend(request.param), backends._load
+    monkeypatch.setattr(backends, "_load", lambda name: load(name) if name == "python" else forced)
+    return forced

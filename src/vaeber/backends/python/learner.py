@@ -13,6 +13,22 @@ from vaeber.backends.python.functions import LOG_2PI, log_sum_exp
 from vaeber.network import Network
 
 
+def ascend(
+    optimizer: Optimizer, step: int, gradient: Array, theta: Array, first: Array, second: Array
+) -> None:
+    """One step, in place on theta and its moments, from the minibatch's mean gradient."""
+    ascent = gradient - optimizer.decay * theta
+    rate = optimizer.rate if step >= optimizer.idle_steps else 0.0
+    if optimizer.kind == "adagrad":
+        second += ascent**2
+        theta += rate * ascent / (np.sqrt(second) + optimizer.epsilon)
+    else:
+        first += (1 - optimizer.beta1) * (ascent - first)
+        second += (1 - optimizer.beta2) * (ascent**2 - second)
+        spread = np.sqrt(second / (1 - optimizer.beta2 ** (step + 1))) + optimizer.epsilon
+        theta += rate / (1 - optimizer.beta1 ** (step + 1)) * first / spread
+
+
 class PythonLearner(PythonEngine):
     def __init__(self, network: Network) -> None:
         super().__init__(network)
@@ -60,16 +76,7 @@ class PythonLearner(PythonEngine):
         if not math.isfinite(total):
             return total
         theta, first, second = (self.state[slot][self._reach(objective)] for slot in get_args(Slot))
-        ascent = gradient / len(x) - optimizer.decay * theta
-        rate = optimizer.rate if step >= optimizer.idle_steps else 0.0
-        if optimizer.kind == "adagrad":
-            second += ascent**2
-            theta += rate * ascent / (np.sqrt(second) + optimizer.epsilon)
-        else:
-            first += (1 - optimizer.beta1) * (ascent - first)
-            second += (1 - optimizer.beta2) * (ascent**2 - second)
-            spread = np.sqrt(second / (1 - optimizer.beta2 ** (step + 1))) + optimizer.epsilon
-            theta += rate / (1 - optimizer.beta1 ** (step + 1)) * first / spread
+        ascend(optimizer, step, gradient / len(x), theta, first, second)
         return total
 
     def train(

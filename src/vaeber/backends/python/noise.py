@@ -42,8 +42,9 @@ def _words(keys: Array, width: int) -> Array:
 
 
 def row_keys(x: Array, seed: int) -> Array:
-    """A key for each row, from its raw values rounded to float32, with -0 as 0."""
-    bits = (x.astype(np.float64).astype(np.float32) + np.float32(0)).view(np.uint32)
+    """A key for each row, from its raw values rounded to float32, with -0 and denormals as 0."""
+    bits = x.astype(np.float64).astype(np.float32).view(np.uint32)
+    bits[bits & 0x7F800000 == 0] = 0
     salted = bits + np.arange(x.shape[1], dtype=np.uint32) * _GOLDEN_32
     return _derive(_root(seed), _mix32(salted).sum(axis=1, dtype=np.uint64))
 

@@ -1,0 +1,57 @@
+# The C core as a static library. It needs no Python, so it also cross-compiles on its own.
+include(CheckSymbolExists)
+
+option(VAEBER_WERROR "Treat warnings in the C core as errors" OFF)
+# Apple's clang has no OpenMP, and a second libomp crashes beside PyTorch's.
+if(APPLE)
+  option(VAEBER_OPENMP "Use OpenMP" OFF)
+else()
+  option(VAEBER_OPENMP "Use OpenMP" ON)
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# None of these changes a value; -ffast-math would, and must never be used.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
+if(VAEBER_WERROR)
+  add_compile_options(-Werror)
+endif()
+include_directories(.)
+
+add_library(vaeber_core STATIC arena.c dispatch.c parallel.c)
+target_include_directories(vaeber_core INTERFACE .)
+target_link_libraries(vaeber_core PUBLIC m)
+
+function(add_variants instruction_set)
+  foreach(bits 32 64)
+    set(name vb_${instruction_set}_${bits})
+    add_library(${name} OBJECT variant.c)
+    target_compile_definitions(${name} PRIVATE VB_VARIANT=${name} VB_BITS=${bits})
+    target_compile_options(${name} PRIVATE ${ARGN})
+    target_sources(vaeber_core PRIVATE $<TARGET_OBJECTS:${name}>)
+  endforeach()
+endfunction()
+
+add_variants(baseline)
+check_symbol_exists(__x86_64__ "" VAEBER_X86)
+if(VAEBER_X86)
+  target_compile_definitions(vaeber_core PRIVATE VB_X86_VARIANTS)
+  add_variants(avx2 -mavx2 -mfma)
+  add_variants(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
+endif()
+
+if(VAEBER_OPENMP)
+  find_package(OpenMP COMPONENTS C)
+endif()
+if(OpenMP_C_FOUND)
+  find_package(Threads REQUIRED)
+  target_link_libraries(vaeber_core PRIVATE OpenMP::OpenMP_C Threads::Threads)
+  # GCC has this function but reports an older OpenMP, so test by linking.
+  set(CMAKE_REQUIRED_LIBRARIES OpenMP::OpenMP_C)
+  check_symbol_exists(omp_pause_resource_all omp.h VAEBER_HAVE_OMP_PAUSE)
+  if(VAEBER_HAVE_OMP_PAUSE)
+    target_compile_definitions(vaeber_core PRIVATE VB_HAVE_OMP_PAUSE)
+  endif()
+endif()

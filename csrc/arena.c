@@ -1,0 +1,44 @@
+#define _POSIX_C_SOURCE 200809L
+#include "arena.h"
+
+#include <stdlib.h>
+
+enum { PAGE = 4096 };
+
+/* Sizes saturate here, far above any allocation that can succeed and far below overflow. */
+static const size_t TOO_LARGE = SIZE_MAX >> 12;
+
+static size_t round_up(size_t size, size_t unit) {
+    return (size + unit - 1) / unit * unit;
+}
+
+static char *allocate(size_t size, size_t alignment) {
+    void *memory = NULL;
+    return size < TOO_LARGE && !posix_memalign(&memory, alignment, size) ? memory : NULL;
+}
+
+void *vb_carve(vb_arena *arena, int64_t rows, int64_t columns, size_t item_size) {
+    void *start = arena->base ? arena->base + arena->used : NULL;
+    double end = (double)arena->used + (double)rows * (double)columns * (double)item_size;
+    arena->used = end < (double)TOO_LARGE ? round_up((size_t)end, VB_CACHE_LINE) : TOO_LARGE;
+    return start;
+}
+
+bool vb_reserve(vb_arena *arena) {
+    *arena = (vb_arena){allocate(arena->used, VB_CACHE_LINE), 0};
+    return arena->base != NULL;
+}
+
+vb_scratch vb_reserve_scratch(vb_team *team, vb_arena measured) {
+    size_t unit = team->size > 1 ? PAGE : VB_CACHE_LINE;
+    size_t stride = round_up(measured.used + 1, unit);
+    vb_scratch scratch = {allocate(stride * (size_t)team->size, unit), stride};
+    if (!scratch.base) {
+        team->status = VB_NO_MEMORY;
+    }
+    return scratch;
+}
+
+void vb_release(void *memory) {
+    free(memory);
+}

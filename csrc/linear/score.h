@@ -1,0 +1,146 @@
+/* Scores rows under a linear model: tasks, outputs, bad rows, and the ordered sum. */
+#ifndef VB_LINEAR_SCORE_H
+#define VB_LINEAR_SCORE_H
+
+#include "linear/block.h"
+
+enum { LINEAR_TASK_COST = 1 << 21, LINEAR_MIN_TASK_ROWS = 32, LINEAR_WAVE_TASKS = 1 << 16 };
+
+typedef struct {
+    const vb_linear *plan;
+    const vb_matrix *x;
+    const vb_linear_rows *out;
+    int64_t task_rows, first_task;
+    vb_linear_totals *partials;
+    vb_scratch scratch;
+} linear_job;
+
+static bool all_finite(const double *cells, int64_t count) {
+    for (int64_t j = 0; j < count; j++) {
+        if (!isfinite(cells[j])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Any non-finite input makes a row's bound non-finite, so only such rows need this search. */
+static bool has_missing_cell(const linear_job *job, const block *b, int64_t row) {
+    int64_t d = b->plan->d, m = b->plan->m;
+    for (int64_t column = 0; column < d; column += STRIP) {
+        int64_t count = smaller(STRIP, d - column);
+        if (!all_finite(read_cells(b->x, row, column, count, b->widened), count)) {
+            return true;
+        }
+    }
+    return !b->plan->encoder &&
+           !(all_finite(job->out->mu + row * m, m) && all_finite(job->out->logvar + row * m, m));
+}
+
+static void finish_row(const linear_job *job, const block *b, int lane, vb_linear_totals *totals) {
+    const vb_linear *plan = b->plan;
+    const vb_linear_rows *out = job->out;
+    int64_t m = plan->m, row = b->first + lane;
+    for (int64_t j = 0; plan->encoder && j < m; j++) {
+        out->mu[row * m + j] = b->heads[j][lane];
+        out->logvar[row * m + j] = b->heads[m + j][lane];
+    }
+    double kl = b->kl[lane], recon = plan->constant + plan->gain * b->sampled[lane];
+    double analytic = plan->constant + plan->gain * b->analytic[lane];
+    if (!isfinite(recon - kl) || !isfinite(analytic)) {
+        if (has_missing_cell(job, b, row)) {
+            for (int64_t j = 0; j < m; j++) {
+                out->mu[row * m + j] = out->logvar[row * m + j] = NAN;
+            }
+            out->elbo[row] = out->kl[row] = out->recon[row] = NAN;
+            totals->missing++;
+            return;
+        }
+        kl = isnan(kl) ? INFINITY : kl;
+        recon = analytic = -INFINITY;
+        totals->overflowed++;
+    }
+    out->elbo[row] = recon - kl;
+    out->kl[row] = kl;
+    out->recon[row] = recon;
+    totals->kl += kl;
+    totals->recon += recon;
+    totals->analytic += analytic;
+}
+
+static void load_posterior(const vb_linear_rows *given, block *b) {
+    int64_t m = b->plan->m;
+    for (int lane = 0; lane < PANEL; lane += LANES) {
+        const double *mu[LANES], *logvar[LANES];
+        for (int i = 0; i < LANES; i++) {
+            int64_t row = b->first + smaller(lane + i, b->rows - 1);
+            mu[i] = given->mu + row * m;
+            logvar[i] = given->logvar + row * m;
+        }
+        into_lanes(mu, m, b->heads[0] + lane);
+        into_lanes(logvar, m, b->heads[m] + lane);
+    }
+}
+
+static void linear_task(void *context, int64_t task, int thread) {
+    const linear_job *job = context;
+    block b = {.plan = job->plan, .x = job->x};
+    vb_arena arena = vb_scratch_of(job->scratch, thread);
+    carve_block(&arena, &b);
+    vb_linear_totals totals = {0};
+    int64_t first = (job->first_task + task) * job->task_rows;
+    int64_t end = smaller(first + job->task_rows, job->x->rows);
+    for (b.first = first; b.first < end; b.first += PANEL) {
+        b.rows = smaller(PANEL, end - b.first);
+        if (b.plan->encoder) {
+            encode_block(&b);
+        } else {
+            load_posterior(job->out, &b);
+        }
+        spread_block(&b);
+        decode_block(&b);
+        for (int lane = 0; lane < b.rows; lane++) {
+            finish_row(job, &b, lane, &totals);
+        }
+    }
+    job->partials[task] = totals;
+}
+
+static vb_status score_linear(const vb_call *call, const vb_linear *plan, const vb_matrix *x,
+                              const vb_linear_rows *out, vb_linear_totals *running) {
+    double d = (double)plan->d, m = (double)plan->m;
+    double row_cost = (4 * d * (double)plan->n_centres + m / 2 + FUNCTION_COST) * (m + 2);
+    vb_team team = vb_team_for(call, 2 * row_cost * (double)x->rows, VB_KEEP_DENORMALS);
+    /* A power of two fixed by the model, so that the sums have one order on any team. */
+    linear_job job = {.plan = plan, .x = x, .out = out, .task_rows = LINEAR_MIN_TASK_ROWS};
+    while (2 * (double)job.task_rows * row_cost <= LINEAR_TASK_COST) {
+        job.task_rows *= 2;
+    }
+    int64_t tasks = ceil_div(x->rows, job.task_rows);
+    vb_arena measured = {0}, partials = {0};
+    carve_block(&measured, &(block){.plan = plan});
+    vb_carve(&partials, 1, smaller(tasks, LINEAR_WAVE_TASKS), sizeof *job.partials);
+    if (!vb_reserve(&partials)) {
+        return VB_NO_MEMORY;
+    }
+    job.partials = (vb_linear_totals *)partials.base;
+    job.scratch = vb_reserve_scratch(&team, measured);
+    for (; job.first_task < tasks; job.first_task += LINEAR_WAVE_TASKS) {
+        int64_t count = smaller(LINEAR_WAVE_TASKS, tasks - job.first_task);
+        if (!vb_run(&team, count, linear_task, &job)) {
+            break;
+        }
+        for (const vb_linear_totals *part = job.partials; part < job.partials + count; part++) {
+            running->kl += part->kl;
+            running->recon += part->recon;
+            running->analytic += part->analytic;
+            running->missing += part->missing;
+            running->overflowed += part->overflowed;
+        }
+    }
+    vb_release(job.scratch.base);
+    vb_release(partials.base);
+    return team.status;
+}
+
+#endif

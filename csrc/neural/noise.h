@@ -1,0 +1,130 @@
+/* Counter-based noise: a function of the seed and a row's values, and never of its position.
+ * src/vaeber/backends/python/noise.py computes the same words. */
+#ifndef VB_NEURAL_NOISE_H
+#define VB_NEURAL_NOISE_H
+
+#include "neural/network.h"
+#include "simd/ndtri.h"
+
+#define GOLDEN_32 UINT32_C(0x9E3779B9)
+#define GOLDEN_64 UINT64_C(0x9E3779B97F4A7C15)
+
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t signed_words __attribute__((vector_size(4 * LANES)));
+
+/* Wellons's lowbias32, in place on a word or on a vector of them. */
+#define MIX32(word)                                                                                \
+    do {                                                                                           \
+        word = (word ^ word >> 16) * UINT32_C(0x7FEB352D);                                         \
+        word = (word ^ word >> 15) * UINT32_C(0x846CA68B);                                         \
+        word ^= word >> 16;                                                                        \
+    } while (0)
+
+/* The SplitMix64 finaliser. */
+INLINE uint64_t mix64(uint64_t word) {
+    word = (word ^ word >> 30) * UINT64_C(0xBF58476D1CE4E5B9);
+    word = (word ^ word >> 27) * UINT64_C(0x94D049BB133111EB);
+    return word ^ word >> 31;
+}
+
+/* An independent key for each index. */
+INLINE uint64_t derive(uint64_t key, uint64_t index) {
+    return mix64(key + (index + 1) * GOLDEN_64);
+}
+
+/* A key's random words for coordinates first .. first + LANES - 1. */
+INLINE words random_words(uint64_t key, int64_t first) {
+    words word = ((words){LANE_NUMBERS} + (uint32_t)first) * GOLDEN_32 + (uint32_t)key;
+    MIX32(word);
+    word ^= (uint32_t)(key >> 32);
+    MIX32(word);
+    return word;
+}
+
+INLINE vec as_reals(words word) {
+    return __builtin_convertvector((signed_words)word, vec);
+}
+
+/* Sobol' point `index`. Direction b is steps[b] ^ steps[b - 1], which gives the index's Gray code.
+ */
+INLINE words sobol_point(const vb_network *net, uint32_t index, int64_t first) {
+    words point = {0};
+    for (uint32_t gray = index ^ index >> 1; gray; gray &= gray - 1) {
+        point ^= *(const words *)(net->sobol_steps + __builtin_ctz(gray) * padded(net->m) + first);
+    }
+    return point;
+}
+
+/* The words of a row's draws first .. first + count - 1, as count x m, overrunning by less than a
+ * vector. Draw l is Sobol' point l / replicates under the shift of replicate l % replicates, or
+ * else random. `latest` is scratch for replicates x padded(m). */
+static void draw_words(const vb_network *net, const vb_draws *draws, uint64_t key, int64_t first,
+                       int64_t count, uint32_t *latest, uint32_t *out) {
+    const int64_t m = net->m, stride = padded(m), replicates = draws->replicates;
+    int64_t replicate = first % replicates;
+    uint32_t point = (uint32_t)(first / replicates);
+    for (int64_t l = 0; l < count; l++, out += m) {
+        uint32_t *state = latest + replicate * stride;
+        if (draws->sobol && l >= replicates) {
+            const uint32_t *step = net->sobol_steps + __builtin_ctz(point) * stride;
+            for (int64_t j = 0; j < m; j += LANES) {
+                *(words *)(out + j) = *(words *)(state + j) ^= *(const words *)(step + j);
+            }
+        } else {
+            uint64_t shift = derive(key, (uint64_t)(draws->sobol ? replicate : first + l));
+            for (int64_t j = 0; j < m; j += LANES) {
+                words word = random_words(shift, j) ^ sobol_point(net, draws->sobol ? point : 0, j);
+                *(words *)(out + j) = *(words *)(state + j) = word;
+            }
+        }
+        if (++replicate == replicates) {
+            replicate = 0;
+            point++;
+        }
+    }
+}
+
+/* AS 241 of (word + 1/2) / 2^32. The centre and the tail are each formed from the integer, so
+ * float32 loses nothing at either end. Both arrays are padded to whole vectors. */
+static void normals_from(const uint32_t *from, real *eps, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        words word = *(const words *)(from + i);
+        words folded = word ^ (words)((signed_words)word >> 31);
+        vec q = fmadd(as_reals(word ^ UINT32_C(0x80000000)), splat(0x1p-32f), splat(0x1p-33f));
+        vec tail = fmadd(as_reals(folded), splat(0x1p-32f), splat(0x1p-33f));
+        store(eps + i, normal_quantile(q, tail));
+    }
+}
+
+/* Replaces each p of a padded row by a Bernoulli(p) draw. */
+static void binarize(real *p, int64_t count, uint64_t key) {
+    uint64_t stream = mix64(key);
+    for (int64_t j = 0; j < count; j += LANES) {
+        vec uniform = as_reals(random_words(stream, j) >> 8) * 0x1p-24f, chance = load(p + j);
+        store(p + j, choose(WHERE(uniform < chance), splat(1), splat(0)));
+    }
+}
+
+INLINE uint64_t step_seed(uint64_t seed, int64_t step) {
+    return derive(mix64(seed), 2 * (uint64_t)step);
+}
+
+/* The row at a position of an epoch's order: a Feistel network, walked until it lands below n. */
+static int64_t shuffled(int64_t position, int64_t n, uint64_t seed, int64_t epoch) {
+    enum { ROUNDS = 6 };
+    uint64_t key = derive(mix64(seed), 2 * (uint64_t)epoch + 1), row = (uint64_t)position;
+    int half = (65 - __builtin_clzll((uint64_t)(n - 1) | 63)) / 2;
+    uint64_t mask = (UINT64_C(1) << half) - 1;
+    do {
+        uint64_t left = row >> half, right = row & mask;
+        for (uint64_t turn = 0; turn < ROUNDS; turn++) {
+            uint64_t mixed = left ^ (derive(key, right * ROUNDS + turn) & mask);
+            left = right;
+            right = mixed;
+        }
+        row = left << half | right;
+    } while (row >= (uint64_t)n);
+    return (int64_t)row;
+}
+
+#endif

@@ -1,0 +1,124 @@
+/* The second half of a gradient: inputs^T delta for a patch of a layer's weights, summed over rows
+ * in order, and handed to the caller or to the optimiser while it is in the L1 cache. */
+#ifndef VB_NEURAL_UPDATE_H
+#define VB_NEURAL_UPDATE_H
+
+#include "neural/dense.h"
+#include "neural/parameters.h"
+
+#define PATCH_INPUTS 192 /* whole tiles and whole vectors */
+
+/* One step's constants: ascent = gain gradient - decay theta. */
+typedef struct {
+    bool adam;
+    real gain, decay, rate, epsilon;
+    real first_rate, second_rate, second_correction;
+} step_rule;
+
+static step_rule rule_for(const vb_optimizer *optimizer, int64_t step, int64_t rows) {
+    double rate = step < optimizer->idle_steps ? 0 : optimizer->rate, count = (double)step + 1;
+    if (optimizer->adam) {
+        rate /= 1 - pow(optimizer->beta1, count);
+    }
+    return (step_rule){.adam = optimizer->adam,
+                       .gain = (real)(1 / (double)rows),
+                       .decay = (real)optimizer->decay,
+                       .rate = (real)rate,
+                       .epsilon = (real)optimizer->epsilon,
+                       .first_rate = (real)(1 - optimizer->beta1),
+                       .second_rate = (real)(1 - optimizer->beta2),
+                       .second_correction = (real)(1 / (1 - pow(optimizer->beta2, count)))};
+}
+
+INLINE void ascend(step_rule rule, const real *gradient, real *theta, int64_t slot_size,
+                   int64_t count) {
+    real *firsts = theta + VB_FIRST_MOMENT * slot_size;
+    real *seconds = theta + VB_SECOND_MOMENT * slot_size;
+    for (int64_t j = 0; j < count; j += LANES) {
+        vec value = load(theta + j), second = load(seconds + j);
+        vec direction = fmadd(load(gradient + j), splat(rule.gain), value * -rule.decay), spread;
+        if (rule.adam) {
+            vec first = load(firsts + j);
+            second = fmadd(fmadd(direction, direction, -second), splat(rule.second_rate), second);
+            direction = fmadd(direction - first, splat(rule.first_rate), first);
+            store(firsts + j, direction);
+            spread = second * rule.second_correction;
+        } else {
+            spread = second = fmadd(direction, direction, second);
+        }
+        store(seconds + j, second);
+        vec move = direction / (square_root(spread) + rule.epsilon);
+        store(theta + j, fmadd(move, splat(rule.rate), value));
+    }
+}
+
+typedef struct {
+    const layer *layer;
+    const tape *tape;
+    int64_t first_input, column;
+} patch;
+
+typedef struct {
+    patch *patches;
+    int64_t count, slot_size;
+    real *flat; /* receives the gradient; NULL to take a step instead */
+    step_rule rule;
+} update_job;
+
+/* Lists a stack's patches, or only counts them while the job has no list. */
+static void list_patches(update_job *job, const stack *s, const tape *t) {
+    for (const layer *l = s->layers; l < s->layers + s->hidden + s->heads; l++) {
+        for (int64_t column = 0; column < l->weights.columns; column += PANEL) {
+            for (int64_t input = 0; input < larger(1, l->weights.depth); input += PATCH_INPUTS) {
+                if (job->patches) {
+                    job->patches[job->count] = (patch){l, t, input, column};
+                }
+                job->count++;
+            }
+        }
+    }
+}
+
+/* Rows `input` .. `input` + rows - 1 of a patch's panel, where the bias counts as the last row. */
+INLINE void update_rows(const update_job *job, patch p, int64_t input, int64_t rows, product sum,
+                        real *theta) {
+    const layer *l = p.layer;
+    int64_t width = panel_width(l->weights, p.column), outputs = l->weights.columns;
+    real gradient[TILE_ROWS * PANEL];
+    for (int64_t j = 0; !job->flat && j < rows * width; j += VB_CACHE_LINE / sizeof(real)) {
+        __builtin_prefetch(theta + j, 1);
+        __builtin_prefetch(theta + VB_SECOND_MOMENT * job->slot_size + j, 1);
+    }
+    multiply(rows, width, sum, overwrite(gradient, width));
+    if (job->flat) {
+        copy_rows(job->flat + l->flat + input * outputs + p.column, outputs, gradient, width, rows,
+                  smaller(PANEL, outputs - p.column));
+    } else {
+        ascend(job->rule, gradient, theta, job->slot_size, rows * width);
+    }
+}
+
+static void update_task(void *context, int64_t task, int thread) {
+    (void)thread;
+    static const real one = 1;
+    const update_job *job = context;
+    const patch p = job->patches[task];
+    const layer *l = p.layer;
+    const tape t = *p.tape;
+    const real *delta = t.delta + l->column + p.column;
+    int64_t end = smaller(p.first_input + PATCH_INPUTS, l->weights.depth);
+    for (int64_t input = p.first_input; input < end; input += TILE_ROWS) {
+        product sum = {t.value + l->input_column + input, 1, t.stride, delta, t.stride, t.rows};
+        update_rows(job, p, input, smaller(TILE_ROWS, end - input), sum,
+                    packed_cell(l->weights, input, p.column));
+    }
+    if (end == l->weights.depth) {
+        product sum = {&one, 0, 0, delta, t.stride, t.rows};
+        update_rows(job, p, end, 1, sum, l->bias + p.column);
+    }
+    if (!job->flat) {
+        refresh_transposed(l, p.first_input, end - p.first_input, p.column);
+    }
+}
+
+#endif

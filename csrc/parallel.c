@@ -1,0 +1,179 @@
+#define _POSIX_C_SOURCE 200809L
+#include "parallel.h"
+
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stddef.h>
+#include <time.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+#include <pthread.h>
+#endif
+
+static const double POLL_SECONDS = 0.05;
+static const double PARALLEL_MULTIPLY_ADDS = 4e6; /* some 30 microseconds: worth waking threads */
+
+/* ---- The floating-point mode belongs to a thread, so each sets and restores its own. ---- */
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+enum { KEEP_MODE = 0x1F80, FLUSH_MODE = KEEP_MODE | 0x8040 };
+
+static uint64_t swap_mode(uint64_t mode) {
+    uint64_t previous = _mm_getcsr();
+    _mm_setcsr((unsigned)mode);
+    return previous;
+}
+#elif defined(__aarch64__)
+enum { KEEP_MODE = 0, FLUSH_MODE = 1 << 24 };
+
+static uint64_t swap_mode(uint64_t mode) {
+    uint64_t previous;
+    __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(previous) : "r"(mode) : "memory");
+    return previous;
+}
+#else
+enum { KEEP_MODE, FLUSH_MODE };
+
+static uint64_t swap_mode(uint64_t mode) {
+    return mode;
+}
+#endif
+
+/* ---- Thread counts and fork ---- */
+
+#ifdef _OPENMP
+static bool lost_its_threads;
+
+/* libgomp's child would wait for workers that fork did not copy. Ending them first lets both
+ * processes start new ones; where the runtime cannot do that, the child uses one thread. */
+static _Thread_local bool workers_ended;
+
+static void before_fork(void) {
+#ifdef VB_HAVE_OMP_PAUSE
+    workers_ended = omp_pause_resource_all(omp_pause_soft) == 0;
+#endif
+}
+
+static void in_child(void) {
+    lost_its_threads |= !workers_ended;
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+#ifdef KMP_VERSION_MAJOR /* LLVM's and Intel's runtimes mend themselves after a fork. */
+    (void)before_fork;
+    (void)in_child;
+#else
+    pthread_atfork(before_fork, NULL, in_child);
+#endif
+}
+
+int vb_threads(const vb_call *call) {
+    if (lost_its_threads) {
+        return 1;
+    }
+    if (call->threads) {
+        return call->threads;
+    }
+    int threads = omp_get_max_threads(), cpus = omp_get_num_procs();
+    threads = cpus < threads ? cpus : threads;
+    return call->cpu_quota && call->cpu_quota < threads ? call->cpu_quota : threads;
+}
+
+bool vb_has_openmp(void) {
+    return true;
+}
+#else
+int vb_threads(const vb_call *call) {
+    (void)call;
+    return 1;
+}
+
+bool vb_has_openmp(void) {
+    return false;
+}
+#endif
+
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+vb_team vb_team_for(const vb_call *call, double multiply_adds, vb_denormals denormals) {
+    int size = multiply_adds < PARALLEL_MULTIPLY_ADDS ? 1 : vb_threads(call);
+    return (vb_team){size, denormals, call->interrupted, seconds() + POLL_SECONDS, VB_OK};
+}
+
+/* ---- Tasks ---- */
+
+/* Each thread starts on a contiguous share of the tasks, counted on a cache line of its own, and
+ * then helps the others. So threads keep to their own pages, yet none waits for a slow core. */
+typedef struct {
+    alignas(128) atomic_int_fast64_t next;
+    int64_t end;
+} share;
+
+typedef struct {
+    vb_team *team;
+    vb_task *task;
+    void *job;
+    share *shares;
+    int threads;
+    atomic_bool stopped;
+} run;
+
+static void poll_caller(run *r, uint64_t callers_mode) {
+    vb_team *team = r->team;
+    if (team->interrupted && seconds() > team->next_poll) {
+        uint64_t mode = swap_mode(callers_mode);
+        atomic_store(&r->stopped, team->interrupted());
+        swap_mode(mode);
+        team->next_poll = seconds() + POLL_SECONDS;
+    }
+}
+
+static void work(run *r, int thread) {
+    uint64_t mode = swap_mode(r->team->denormals == VB_FLUSH_DENORMALS ? FLUSH_MODE : KEEP_MODE);
+    for (int turn = 0; turn < r->threads; turn++) {
+        share *s = &r->shares[(thread + turn) % r->threads];
+        while (!atomic_load(&r->stopped) && atomic_load(&s->next) < s->end) {
+            int64_t task = atomic_fetch_add(&s->next, 1);
+            if (task < s->end) {
+                r->task(r->job, task, thread);
+            }
+            if (thread == 0) {
+                poll_caller(r, mode);
+            }
+        }
+    }
+    swap_mode(mode);
+}
+
+bool vb_run(vb_team *team, int64_t count, vb_task *task, void *job) {
+    if (team->status != VB_OK) {
+        return false;
+    }
+    /* One thread or all of them: libgomp ends and restarts threads when a team changes size. */
+    int threads = count > 1 ? team->size : 1;
+    share shares[threads];
+    for (int thread = 0; thread < threads; thread++) {
+        atomic_init(&shares[thread].next, (count * thread + threads - 1) / threads);
+        shares[thread].end = (count * (thread + 1) + threads - 1) / threads;
+    }
+    run r = {team, task, job, shares, threads, false};
+    if (threads == 1) {
+        work(&r, 0);
+    }
+#ifdef _OPENMP
+    else {
+#pragma omp parallel num_threads(threads)
+        work(&r, omp_get_thread_num());
+    }
+#endif
+    if (atomic_load(&r.stopped)) {
+        team->status = VB_INTERRUPTED;
+    }
+    return team->status == VB_OK;
+}

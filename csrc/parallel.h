@@ -1,0 +1,29 @@
+/* Runs numbered tasks on a team of threads. All use of OpenMP is behind this header. */
+#ifndef VB_PARALLEL_H
+#define VB_PARALLEL_H
+
+#include "vaeber.h"
+
+/* Denormals slow neural networks badly; the linear model keeps them for accuracy. */
+typedef enum { VB_KEEP_DENORMALS, VB_FLUSH_DENORMALS } vb_denormals;
+
+/* The threads of one call, and the call's status so far. */
+typedef struct {
+    int size;
+    vb_denormals denormals;
+    bool (*interrupted)(void);
+    double next_poll;
+    vb_status status;
+} vb_team;
+
+/* `thread` is below the team's size. A task should take well under 50 ms. */
+typedef void vb_task(void *job, int64_t task, int thread);
+
+/* One thread for a job of few multiply-adds, else all that the call allows. */
+vb_team vb_team_for(const vb_call *, double multiply_adds, vb_denormals);
+
+/* Runs tasks 0 .. count - 1 in any order, rounding to nearest. Does nothing once the team's status
+ * is not VB_OK, and returns whether it still is. */
+bool vb_run(vb_team *, int64_t count, vb_task *, void *job);
+
+#endif

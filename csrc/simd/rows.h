@@ -1,0 +1,50 @@
+/* Reads the caller's rows, of any type and strides, as doubles. */
+#ifndef VB_SIMD_ROWS_H
+#define VB_SIMD_ROWS_H
+
+#include "simd/vector.h"
+#include "vaeber.h"
+
+/* The first loop is the second with a constant stride, which lets it be vectorised. */
+#define WIDEN_CASE(name, type)                                                                     \
+    case name: {                                                                                   \
+        type cell;                                                                                 \
+        if (stride == sizeof cell) {                                                               \
+            for (int64_t j = 0; j < count; j++) {                                                  \
+                memcpy(&cell, from + j * (int64_t)sizeof cell, sizeof cell);                       \
+                to[j] = (double)cell;                                                              \
+            }                                                                                      \
+        } else {                                                                                   \
+            for (int64_t j = 0; j < count; j++) {                                                  \
+                memcpy(&cell, from + j * stride, sizeof cell);                                     \
+                to[j] = (double)cell;                                                              \
+            }                                                                                      \
+        }                                                                                          \
+        break;                                                                                     \
+    }
+
+/* `count` cells of a row from column `first` on: in place if they are aligned, contiguous doubles
+ * already, and else converted into `to`. */
+static const double *read_cells(const vb_matrix *x, int64_t row, int64_t first, int64_t count,
+                                double *restrict to) {
+    const int64_t stride = x->column_stride;
+    const char *restrict from = x->data + row * x->row_stride + first * stride;
+    if (x->type == VB_F64 && stride == sizeof(double) && (uintptr_t)from % sizeof(double) == 0) {
+        return (const double *)from;
+    }
+    switch (x->type) {
+        WIDEN_CASE(VB_F64, double)
+        WIDEN_CASE(VB_F32, float)
+        WIDEN_CASE(VB_U8, uint8_t)
+        WIDEN_CASE(VB_I8, int8_t)
+        WIDEN_CASE(VB_U16, uint16_t)
+        WIDEN_CASE(VB_I16, int16_t)
+        WIDEN_CASE(VB_U32, uint32_t)
+        WIDEN_CASE(VB_I32, int32_t)
+        WIDEN_CASE(VB_U64, uint64_t)
+        WIDEN_CASE(VB_I64, int64_t)
+    }
+    return to;
+}
+
+#endif

@@ -1,0 +1,98 @@
+/* The one matrix product under every kernel: C = start + A B, on a tile held in registers.
+ *
+ * Cells of A are broadcast, so A may have any strides; rows of B and C are vectors. Each cell of C
+ * is one chain of FMAs in order of k, whatever tile holds it, and lanes never mix. That is what
+ * gives a row the same bits in any batch. */
+#ifndef VB_SIMD_TILE_H
+#define VB_SIMD_TILE_H
+
+#include "simd/vector.h"
+
+/* The accumulators, one row of B and one cell of A must fit in the registers. */
+#define TILE_ROWS 6
+#define TILE_VECTORS (REGISTERS / 8)
+#define PANEL (TILE_VECTORS * LANES)
+
+typedef vec tile[TILE_ROWS][TILE_VECTORS];
+
+/* A[i][k] = a[i a_row + k a_step], and row k of B starts at b + k b_step. */
+typedef struct {
+    const real *a;
+    int64_t a_row, a_step;
+    const real *b;
+    int64_t b_step, depth;
+} product;
+
+/* `rows` and `vectors` must be constants, so that the tile stays in registers. */
+INLINE void tile_add(tile sums, int rows, int vectors, product p) {
+    const real *a = p.a, *b = p.b;
+    for (int64_t k = 0; k < p.depth; k++, a += p.a_step, b += p.b_step) {
+        vec line[TILE_VECTORS];
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            line[v] = load(b + v * LANES);
+        }
+        UNROLLED for (int i = 0; i < rows; i++) {
+            vec cell = splat(a[i * p.a_row]);
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                sums[i][v] = fmadd(cell, line[v], sums[i][v]);
+            }
+        }
+    }
+}
+
+/* Where a product goes, and what it is added to. A start_row of 0 repeats one row. */
+typedef struct {
+    real *c;
+    int64_t c_row;
+    const real *start;
+    int64_t start_row;
+} target;
+
+INLINE target overwrite(real *c, int64_t c_row) {
+    static const real zeros[PANEL];
+    return (target){c, c_row, zeros, 0};
+}
+
+INLINE target accumulate(real *c, int64_t c_row) {
+    return (target){c, c_row, c, c_row};
+}
+
+INLINE void multiply_tile(int rows, int vectors, product *p, target *t) {
+    tile sums;
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            sums[i][v] = load(t->start + i * t->start_row + v * LANES);
+        }
+    }
+    tile_add(sums, rows, vectors, *p);
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            store(t->c + i * t->c_row + v * LANES, sums[i][v]);
+        }
+    }
+}
+
+INLINE void multiply_panel(int64_t rows, int vectors, product p, target t) {
+    for (; rows > TILE_ROWS; rows -= TILE_ROWS) {
+        multiply_tile(TILE_ROWS, vectors, &p, &t);
+        p.a += TILE_ROWS * p.a_row;
+        t.c += TILE_ROWS * t.c_row;
+        t.start += TILE_ROWS * t.start_row;
+    }
+    UNROLLED for (int last = 1; last <= TILE_ROWS; last++) {
+        if (rows == last) {
+            multiply_tile(last, vectors, &p, &t);
+        }
+    }
+}
+
+/* Any number of rows of C, `width` <= PANEL columns wide in whole vectors. */
+static void multiply(int64_t rows, int64_t width, product p, target t) {
+    UNROLLED for (int vectors = 1; vectors <= TILE_VECTORS; vectors++) {
+        if (width == vectors * LANES) {
+            multiply_panel(rows, vectors, p, t);
+        }
+    }
+}
+
+#endif

@@ -1,0 +1,407 @@
+# cython: language_level=3, auto_pickle=False, binding=False
+"""Passes arrays to the C core and releases the GIL. It holds no mathematics.
+
+Every array is checked here against the size and type that the core will assume, so that a mistake
+above this layer is an exception and not a crash.
+"""
+
+cimport cython
+from cpython.buffer cimport (
+    PyBUF_C_CONTIGUOUS, PyBUF_RECORDS_RO, PyBUF_WRITABLE, PyBuffer_Release,
+    PyObject_GetBuffer,
+)
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
+from libc.string cimport strchr, strlen
+
+from vaeber.backends.native.vaeber_c cimport *
+
+import numpy as np
+
+from vaeber.backends.protocol import Scores, curve_draws
+from vaeber.network import ACTIVATIONS, SCALE_KINDS
+
+cdef extern from "Python.h":
+    int check_signals "PyErr_CheckSignals"()
+
+FUNCTIONS = ("ndtri", "exp", "expm1", "exp_excess", "log", "log1p")
+SLOTS = ("parameters", "first_moment", "second_moment")
+ESTIMATORS = ("A", "B", "importance")
+OBJECTIVES = ("bound", "decoder", "encoder")
+
+cdef enum:
+    MAX_VIEWS = 10
+    SOBOL_BITS = 52
+
+
+def instruction_sets():
+    names = []
+    while vb_instruction_set(len(names)) != NULL:
+        names.append(vb_instruction_set(len(names)).decode("ascii"))
+    return names
+
+
+def has_openmp():
+    return bool(vb_has_openmp())
+
+
+cdef c_bool interrupted() noexcept nogil:
+    """Runs Python's signal handlers. What one raises stays pending until `finish`."""
+    with gil:
+        return check_signals() != 0
+
+
+cdef int finish(vb_status status) except -1:
+    if status == VB_NO_MEMORY:
+        raise MemoryError("vaeber cannot allocate the memory that these sizes need")
+    return -1 if status == VB_INTERRUPTED else 0
+
+
+@cython.final
+cdef class Views:
+    """The buffers of one call, held until it ends."""
+
+    cdef Py_buffer held[MAX_VIEWS]
+    cdef int count
+
+    def __dealloc__(self):
+        for index in range(self.count):
+            PyBuffer_Release(&self.held[index])
+
+    cdef Py_buffer *hold(self, array, int flags) except NULL:
+        assert self.count < MAX_VIEWS
+        PyObject_GetBuffer(array, &self.held[self.count], flags)
+        self.count += 1
+        return &self.held[self.count - 1]
+
+    cdef void *cells(self, array, int64_t count, int size, bint writable) except? NULL:
+        """`count` contiguous items of `size` bytes, or NULL for None."""
+        if array is None:
+            return NULL
+        view = self.hold(array, PyBUF_C_CONTIGUOUS | (PyBUF_WRITABLE if writable else 0))
+        if view.itemsize != size or view.len != count * size or <uintptr_t>view.buf % size:
+            raise ValueError(f"the native core needs {count} aligned items of {size} bytes")
+        return view.buf
+
+    cdef vb_matrix matrix(self, x, int64_t columns) except *:
+        cdef vb_type kind
+        view = self.hold(x, PyBUF_RECORDS_RO)
+        if view.ndim != 2 or not view.shape[0] or view.shape[1] != columns:
+            raise ValueError(f"the native core needs some rows of {columns} columns")
+        code = view.format[strlen(view.format) - 1]
+        if code == c'd' or code == c'f':
+            kind = VB_F64 if code == c'd' else VB_F32
+        elif strchr("?BHILQbhilq", code):
+            size = view.itemsize
+            kind = VB_U8 if size == 1 else VB_U16 if size == 2 else VB_U32 if size == 4 else VB_U64
+            kind = <vb_type>(kind + (code >= c'a'))
+        else:
+            raise TypeError(f"the native core cannot read {x.dtype}")
+        return vb_matrix(
+            <const char *>view.buf, kind, view.shape[0], columns, view.strides[0], view.strides[1]
+        )
+
+
+@cython.final
+cdef class Core:
+    """The kernels of one instruction set, under a CPU quota (0 for none)."""
+
+    cdef const vb_variant *float32
+    cdef const vb_variant *float64
+    cdef int cpu_quota
+
+    def __cinit__(self, str instruction_set, int cpu_quota):
+        index = instruction_sets().index(instruction_set)
+        self.float32, self.float64 = vb_variant_for(index, False), vb_variant_for(index, True)
+        self.cpu_quota = cpu_quota
+
+    cdef vb_call call(self, int threads) noexcept:
+        return vb_call(threads, self.cpu_quota, interrupted)
+
+    def threads(self):
+        call = self.call(0)
+        return vb_threads(&call)
+
+    def apply(self, str function, values, int threads):
+        cdef Views views = Views()
+        cdef vb_function which = FUNCTIONS.index(function)
+        cdef int64_t count = len(values)
+        cdef int size = 4 if values.dtype == np.float32 else 8
+        variant = self.float32 if size == 4 else self.float64
+        out = np.empty_like(values)
+        source = views.cells(values, count, size, False)
+        target = views.cells(out, count, size, True)
+        call = self.call(threads)
+        with nogil:
+            status = variant.apply(&call, which, source, target, count)
+        finish(status)
+        return out
+
+    def normal_stream(self, int64_t start, int64_t count, int threads):
+        cdef Views views = Views()
+        out = np.empty(count)
+        target = <double *>views.cells(out, count, 8, True)
+        call = self.call(threads)
+        with nogil:
+            status = self.float64.normal_stream(&call, start, target, count)
+        finish(status)
+        return out
+
+
+@cython.final
+cdef class Linear:
+    """A `LinearScorer`."""
+
+    cdef const vb_variant *variant
+    cdef vb_linear *plan
+    cdef vb_call call
+    cdef vb_linear_totals running
+    cdef int64_t d, m
+
+    def __cinit__(self, Core core not None, model, directions, int threads):
+        cdef Views views = Views()
+        cdef vb_linear_model c
+        c.d, c.m, c.n_samples, c.scale, c.skip, _, c.default_encoder, weights, bias = model
+        c.directions = <uint64_t *>views.cells(directions, SOBOL_BITS * c.m, 8, False)
+        c.weights = <double *>views.cells(weights, c.m * c.d, 8, False)
+        c.bias = <double *>views.cells(bias, c.d, 8, False)
+        self.variant, self.call, self.d, self.m = core.float64, core.call(threads), c.d, c.m
+        with nogil:
+            status = self.variant.create_linear(&self.call, &c, &self.plan)
+        finish(status)
+
+    def __dealloc__(self):
+        vb_release(self.plan)
+
+    def score(self, x, out):
+        cdef Views views = Views()
+        cdef vb_linear_rows rows
+        matrix = views.matrix(x, self.d)
+        mu, logvar, elbo, kl, recon = out
+        rows.mu = <double *>views.cells(mu, matrix.rows * self.m, 8, True)
+        rows.logvar = <double *>views.cells(logvar, matrix.rows * self.m, 8, True)
+        rows.elbo = <double *>views.cells(elbo, matrix.rows, 8, True)
+        rows.kl = <double *>views.cells(kl, matrix.rows, 8, True)
+        rows.recon = <double *>views.cells(recon, matrix.rows, 8, True)
+        with nogil:
+            status = self.variant.score_linear(&self.call, self.plan, &matrix, &rows, &self.running)
+        finish(status)
+
+    def totals(self):
+        t = self.running
+        return t.kl, t.recon, t.analytic, t.missing, t.overflowed
+
+
+cdef vb_stack stack_of(layers, scale_head, vb_layer *table) except *:
+    """Describes hidden layers, a mean head and perhaps a scale head, listing them in `table`."""
+    cdef vb_stack stack = vb_stack(table, max(0, len(layers) - 1), min(1, len(layers)), 0, 0, 0)
+    if scale_head is not None:
+        layers = [*layers, scale_head.layer]
+        stack.heads, stack.scale_kind = 2, SCALE_KINDS.index(scale_head.kind)
+        stack.clip_low, stack.clip_high = scale_head.clip
+    for index, layer in enumerate(layers):
+        activation = ACTIVATIONS.index(layer.activation)
+        table[<int>index] = vb_layer(layer.inputs, layer.outputs, activation, layer.alpha)
+    return stack
+
+
+cdef vb_draws draws_of(draws) except *:
+    estimator, n_samples, seed, noise, replicates = draws
+    return vb_draws(ESTIMATORS.index(estimator), n_samples, seed, noise == "sobol", replicates)
+
+
+@cython.final
+cdef class Network:
+    """An `Engine`, and if trainable a `Learner`."""
+
+    cdef Core core
+    cdef const vb_variant *variant
+    cdef vb_network *net
+    cdef object network, dtype
+    cdef int64_t d, m, n_parameters
+    cdef int size
+    cdef bint trainable
+
+    def __cinit__(self, Core core not None, network, directions, bint trainable):
+        cdef Views views = Views()
+        cdef vb_network_model c
+        self.core, self.network, self.dtype, self.trainable = core, network, network.dtype, trainable
+        self.d, self.m, self.n_parameters = network.n_features, network.latent_dim, network.n_parameters
+        self.size = self.dtype.itemsize
+        self.variant = core.float32 if self.size == 4 else core.float64
+
+        mean, logvar, log_norm = network.prior.tables(self.m, self.dtype)
+        c.components, c.log_constant, c.trainable = len(log_norm), network.log_constant, trainable
+        c.prior_mean = views.cells(mean, c.components * self.m, self.size, False)
+        c.prior_logvar = views.cells(logvar, c.components * self.m, self.size, False)
+        c.prior_log_norm = <double *>views.cells(log_norm, c.components, 8, False)
+        c.fixed_logvar = views.cells(network.fixed_logvar, self.d, self.size, False)
+        c.directions = <uint64_t *>views.cells(directions, SOBOL_BITS * self.m, 8, False)
+        c.shift = c.scale = NULL
+        if network.scaler is not None:
+            c.shift = <double *>views.cells(np.full(self.d, network.scaler.shift), self.d, 8, False)
+            c.scale = <double *>views.cells(np.full(self.d, network.scaler.scale), self.d, 8, False)
+
+        table = <vb_layer *>PyMem_Calloc(len(network.layers), sizeof(vb_layer))
+        if table == NULL:
+            raise MemoryError()
+        try:
+            encoder = network.encoder
+            if encoder is None:
+                c.encoder = stack_of([], None, table)
+            else:
+                c.encoder = stack_of([*encoder.hidden, encoder.mean], encoder.scale, table)
+            rest = table + c.encoder.hidden + c.encoder.heads
+            c.decoder = stack_of(network.decoder, network.decoder_scale_head, rest)
+            finish(self.variant.create_network(&c, &self.net))
+        finally:
+            PyMem_Free(table)
+        self.variant.write(self.net, 0, self.flat(views, network.flatten(), False))
+
+    def __dealloc__(self):
+        vb_release(self.net)
+
+    cdef void *flat(self, Views views, values, bint writable) except? NULL:
+        return views.cells(values, self.n_parameters, self.size, writable)
+
+    cdef void *latents(self, Views views, values, int64_t rows, bint writable) except? NULL:
+        return views.cells(values, rows * self.m, self.size, writable)
+
+    cdef int require_learner(self) except -1:
+        if not self.trainable:
+            raise TypeError("this engine is not a learner")
+
+    def encode(self, x, int threads):
+        cdef Views views = Views()
+        self.network.require_encoder()
+        matrix = views.matrix(x, self.d)
+        mu, logvar = np.empty((2, matrix.rows, self.m), self.dtype)
+        c_mu = self.latents(views, mu, matrix.rows, True)
+        c_logvar = self.latents(views, logvar, matrix.rows, True)
+        call = self.core.call(threads)
+        with nogil:
+            status = self.variant.encode(&call, self.net, &matrix, c_mu, c_logvar)
+        finish(status)
+        return mu, logvar
+
+    def decode(self, z, int threads):
+        cdef Views views = Views()
+        cdef int64_t n = len(z)
+        mean = np.empty((n, self.d), self.dtype)
+        logvar = None if self.network.is_bernoulli else np.empty_like(mean)
+        c_z = self.latents(views, z, n, False)
+        c_mean = views.cells(mean, n * self.d, self.size, True)
+        c_logvar = views.cells(logvar, n * self.d, self.size, True)
+        call = self.core.call(threads)
+        with nogil:
+            status = self.variant.decode(&call, self.net, c_z, n, c_mean, c_logvar)
+        finish(status)
+        return mean, logvar
+
+    def score(self, x, mu, logvar, draws, bint given, int threads):
+        cdef Views views = Views()
+        cdef vb_scores out
+        matrix, c_draws = views.matrix(x, self.d), draws_of(draws)
+        cdef int64_t n = matrix.rows, curve_at = 3 * self.m, buckets_at = curve_at + VB_MAX_CURVE
+        cdef int64_t n_totals = buckets_at + VB_BUCKETS * c_draws.replicates
+        cdef bint weighted = draws.estimator == "importance"
+        value, recon, kl, ess = np.empty(n), np.empty(n), np.empty(n), np.empty(n * weighted)
+        flags, totals = np.empty(n, np.uint8), np.zeros(n_totals)
+        out.value = <double *>views.cells(value, n, 8, True)
+        out.recon = <double *>views.cells(recon, n, 8, True)
+        out.kl = <double *>views.cells(kl, n, 8, True)
+        out.ess = <double *>views.cells(ess, n * weighted, 8, True)
+        out.flags = <uint8_t *>views.cells(flags, n, 1, True)
+        out.totals = <double *>views.cells(totals, n_totals, 8, True)
+        c_mu, c_logvar = self.latents(views, mu, n, False), self.latents(views, logvar, n, False)
+        call = self.core.call(threads)
+        with nogil:
+            status = self.variant.score(
+                &call, self.net, &matrix, c_mu, c_logvar, given, &c_draws, &out
+            )
+        finish(status)
+        points = len(curve_draws(c_draws.n_samples)) if weighted else 0
+        latent, curve = totals[:curve_at].reshape(3, -1), totals[curve_at : curve_at + points]
+        buckets = totals[buckets_at:].reshape(VB_BUCKETS, -1)
+        return Scores(value, recon, kl, ess, flags, latent, curve, buckets)
+
+    def read(self, slot):
+        cdef Views views = Views()
+        self.require_learner()
+        values = np.empty(self.n_parameters, self.dtype)
+        self.variant.read(self.net, SLOTS.index(slot), self.flat(views, values, True))
+        return values
+
+    def write(self, slot, values):
+        cdef Views views = Views()
+        self.require_learner()
+        values = np.require(values, self.dtype, "CA")
+        self.variant.write(self.net, SLOTS.index(slot), self.flat(views, values, False))
+
+    def latent_gradient(self, x, z, int threads):
+        cdef Views views = Views()
+        cdef int64_t chains = z.shape[1]
+        self.require_learner()
+        matrix = views.matrix(x, self.d)
+        log_p, gradient = np.empty((matrix.rows, chains)), np.empty(z.shape, self.dtype)
+        c_z = self.latents(views, z, matrix.rows * chains, False)
+        c_gradient = self.latents(views, gradient, matrix.rows * chains, True)
+        c_log_p = <double *>views.cells(log_p, matrix.rows * chains, 8, True)
+        call = self.core.call(threads)
+        with nogil:
+            status = self.variant.latent_gradient(
+                &call, self.net, &matrix, c_z, chains, c_log_p, c_gradient
+            )
+        finish(status)
+        return log_p, gradient
+
+    cdef vb_objective objective_of(self, Views views, objective, z, weights, int64_t n) except *:
+        kind, draws, kl_weight, binarize = objective
+        self.require_learner()
+        if kind != "decoder":
+            self.network.require_encoder()
+        if (z is None) != (kind == "bound"):
+            raise ValueError("z goes with the decoder's and the encoder's objective, and only them")
+        return vb_objective(
+            OBJECTIVES.index(kind), draws_of(draws), kl_weight, binarize,
+            self.latents(views, z, n, False), <double *>views.cells(weights, n, 8, False),
+        )
+
+    def gradient(self, x, objective, z, weights, int threads):
+        cdef Views views = Views()
+        matrix = views.matrix(x, self.d)
+        c_objective = self.objective_of(views, objective, z, weights, matrix.rows)
+        values, gradient = np.empty(matrix.rows), np.zeros(self.n_parameters, self.dtype)
+        c_values = <double *>views.cells(values, matrix.rows, 8, True)
+        c_gradient = self.flat(views, gradient, True)
+        call = self.core.call(threads)
+        with nogil:
+            status = self.variant.gradient(
+                &call, self.net, &matrix, &c_objective, c_values, c_gradient
+            )
+        finish(status)
+        return values, gradient
+
+    def update(self, x, objective, z, optimizer, int64_t step, int threads):
+        return self.run(x, objective, z, optimizer, vb_schedule(len(x), step, 1, 0, False), threads)
+
+    def train(self, x, objective, optimizer, schedule, int threads):
+        size, first_step, steps, warmup = schedule
+        c_schedule = vb_schedule(size, first_step, steps, warmup, True)
+        return self.run(x, objective, None, optimizer, c_schedule, threads)
+
+    cdef run(self, x, objective, z, optimizer, vb_schedule schedule, int threads):
+        cdef Views views = Views()
+        cdef vb_optimizer c
+        cdef double total = 0
+        matrix = views.matrix(x, self.d)
+        c_objective = self.objective_of(views, objective, z, None, matrix.rows)
+        kind, c.rate, c.decay, c.idle_steps, c.beta1, c.beta2, c.epsilon = optimizer
+        c.adam = kind == "adam"
+        call = self.core.call(threads)
+        with nogil:
+            status = self.variant.train(
+                &call, self.net, &matrix, &c_objective, &c, &schedule, &total
+            )
+        finish(status)
+        return total

@@ -1,0 +1,134 @@
+# The declarations of csrc/vaeber.h.
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+
+cdef extern from "vaeber.h" nogil:
+    ctypedef bint c_bool "bool"
+
+    enum: VB_BUCKETS, VB_MAX_CURVE
+
+    ctypedef enum vb_status:
+        VB_OK, VB_NO_MEMORY, VB_INTERRUPTED
+    ctypedef enum vb_type:
+        VB_F64, VB_F32, VB_U8, VB_I8, VB_U16, VB_I16, VB_U32, VB_I32, VB_U64, VB_I64
+
+    # Enumerations whose members are numbered in the order of the Python names.
+    ctypedef int vb_function
+    ctypedef int vb_activation
+    ctypedef int vb_scale_kind
+    ctypedef int vb_slot
+    ctypedef int vb_estimator
+    ctypedef int vb_objective_kind
+
+    ctypedef struct vb_call:
+        int threads, cpu_quota
+        c_bool (*interrupted)() noexcept
+
+    ctypedef struct vb_matrix:
+        const char *data
+        vb_type type
+        int64_t rows, columns, row_stride, column_stride
+
+    ctypedef struct vb_linear_model:
+        int64_t d, m, n_samples, skip
+        double scale
+        c_bool default_encoder
+        const uint64_t *directions
+        const double *weights
+        const double *bias
+
+    ctypedef struct vb_linear_rows:
+        double *mu
+        double *logvar
+        double *elbo
+        double *kl
+        double *recon
+
+    ctypedef struct vb_linear_totals:
+        double kl, recon, analytic
+        int64_t missing, overflowed
+
+    ctypedef struct vb_layer:
+        int64_t inputs, outputs
+        vb_activation activation
+        double alpha
+
+    ctypedef struct vb_stack:
+        const vb_layer *layers
+        int hidden, heads
+        vb_scale_kind scale_kind
+        double clip_low, clip_high
+
+    ctypedef struct vb_network_model:
+        vb_stack encoder, decoder
+        const void *fixed_logvar
+        const double *shift
+        const double *scale
+        double log_constant
+        int64_t components
+        const void *prior_mean
+        const void *prior_logvar
+        const double *prior_log_norm
+        const uint64_t *directions
+        c_bool trainable
+
+    ctypedef struct vb_draws:
+        vb_estimator estimator
+        int64_t n_samples
+        uint64_t seed
+        c_bool sobol
+        int replicates
+
+    ctypedef struct vb_scores:
+        double *value
+        double *recon
+        double *kl
+        double *ess
+        uint8_t *flags
+        double *totals
+
+    ctypedef struct vb_objective:
+        vb_objective_kind kind
+        vb_draws draws
+        double kl_weight
+        c_bool binarize
+        const void *z
+        const double *weights
+
+    ctypedef struct vb_optimizer:
+        c_bool adam
+        double rate, decay, beta1, beta2, epsilon
+        int64_t idle_steps
+
+    ctypedef struct vb_schedule:
+        int64_t batch_size, first_step, steps, kl_warmup_steps
+        c_bool shuffle
+
+    ctypedef struct vb_linear
+    ctypedef struct vb_network
+
+    ctypedef struct vb_variant:
+        vb_status (*apply)(const vb_call *, vb_function, const void *, void *, int64_t) nogil
+        vb_status (*normal_stream)(const vb_call *, int64_t, double *, int64_t) nogil
+        vb_status (*create_linear)(const vb_call *, const vb_linear_model *, vb_linear **) nogil
+        vb_status (*score_linear)(const vb_call *, const vb_linear *, const vb_matrix *,
+                                  const vb_linear_rows *, vb_linear_totals *) nogil
+        vb_status (*create_network)(const vb_network_model *, vb_network **) nogil
+        void (*write)(vb_network *, vb_slot, const void *) nogil
+        void (*read)(const vb_network *, vb_slot, void *) nogil
+        vb_status (*encode)(const vb_call *, const vb_network *, const vb_matrix *, void *, void *) nogil
+        vb_status (*decode)(const vb_call *, const vb_network *, const void *, int64_t, void *,
+                            void *) nogil
+        vb_status (*score)(const vb_call *, const vb_network *, const vb_matrix *, const void *,
+                           const void *, c_bool, const vb_draws *, const vb_scores *) nogil
+        vb_status (*latent_gradient)(const vb_call *, const vb_network *, const vb_matrix *,
+                                     const void *, int64_t, double *, void *) nogil
+        vb_status (*gradient)(const vb_call *, const vb_network *, const vb_matrix *,
+                              const vb_objective *, double *, void *) nogil
+        vb_status (*train)(const vb_call *, vb_network *, const vb_matrix *, const vb_objective *,
+                           const vb_optimizer *, const vb_schedule *, double *) nogil
+
+    const char *vb_instruction_set(int)
+    const vb_variant *vb_variant_for(int, c_bool)
+    int vb_threads(const vb_call *)
+    c_bool vb_has_openmp()
+    void vb_release(void *)
