@@ -61,7 +61,7 @@ INLINE dual gated(vec u, dual gate) {
     return (dual){u * gate.value, fmadd(u, gate.slope, gate.value)};
 }
 
-/* The gate of GELU's tanh form: (1 + tanh y) / 2 = sigmoid(2 y). Error: 4 + 3 |y| for u < 0. */
+/* The gate of GELU's tanh form: (1 + tanh y) / 2 = sigmoid(2 y). Error: 4 + 4 |y| for u < 0. */
 INLINE dual cubic_gate(vec u) {
     const real gain = (real)1.5957691216057307, cubic = (real)(1.5957691216057307 * 0.044715);
     vec square = at_most(u * u, 1e4f);
