@@ -1,0 +1,197 @@
+"""A scoring job: files in, a file of scores out, in bounded memory, and resumable."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+import vaeber
+from vaeber import _checks, backends
+from vaeber._files import PathLike, atomic_path
+from vaeber._progress import progress_bar
+from vaeber._result import Result
+from vaeber._types import BackendName
+from vaeber.batch.inputs import Block, Inputs
+from vaeber.batch.options import ReadOptions
+from vaeber.batch.outputs import check_output, writer_for
+from vaeber.batch.parts import Parts
+from vaeber.batch.runners import read_ahead, run_here, run_on_cluster, write_behind
+from vaeber.batch.scorer import Scored, Scorer, merge
+from vaeber.batch.worst import MAX_TOP, Worst
+from vaeber.model.summary import Summary
+from vaeber.model.vae import VAE
+
+
+class ScoreSummary(Result):
+    """The fields of an `ElboResult` but the per-row ones; see docs/batch.md for the others."""
+
+    elbo: float
+    recon: float
+    kl: float
+    mc_error: float
+    standard_error: float
+    n: int
+    n_missing: int
+
+    def __repr__(self) -> str:
+        return (
+            f"ScoreSummary(elbo={self.elbo:.7g}, mc_error={self.mc_error:.3g}, "
+            f"standard_error={self.standard_error:.3g}, n={self.n}, n_missing={self.n_missing})"
+        )
+
+
+def score_files(
+    model: VAE,
+    inputs: PathLike | Sequence[PathLike],
+    output: PathLike | None = None,
+    *,
+    read: ReadOptions | None = None,
+    n_samples: int = 64,
+    log_likelihood_samples: int | None = None,
+    seed: int = 0,
+    top: int = 0,
+    nan_policy: Literal["omit", "raise"] = "omit",
+    resume: bool = False,
+    overwrite: bool = False,
+    scheduler: Any = None,
+    backend: BackendName = "auto",
+    n_threads: int | None = None,
+    progress: bool = False,
+) -> ScoreSummary:
+    """The job that `vaeber score` runs: one output row for each input row, in order.
+
+    Args:
+        model: With feature names, it matches columns by name.
+        inputs: .npy, IDX, Parquet, CSV or TSV files.
+        output: A .csv, .parquet or .npy file, which appears whole or not at all.
+        read: Id columns, pixel scaling, and the layout of text files.
+        n_samples: Draws of z for each row's ELBO.
+        log_likelihood_samples: With this many draws, also estimate each row's log-likelihood.
+        seed: With a row's values, fixes its noise.
+        top: How many of the lowest-scoring rows the summary lists.
+        nan_policy: For a row with a missing value: "omit" gives it an empty score and a reason.
+        resume: Keep the finished parts of an interrupted run of the same job.
+        overwrite: Replace an existing output. An input is never replaced.
+        scheduler: The address of a Dask scheduler, or a `distributed.Client`.
+        backend: "native", "python", or "auto" for the native one where it was built.
+        n_threads: As in `VAE.elbo`. On a cluster it counts for each task, and defaults to 1.
+        progress: Show a progress bar (needs tqdm).
+    """
+    _checks.choice(nan_policy, "nan_policy", ("omit", "raise"))
+    scorer = Scorer.plan(model, n_samples, log_likelihood_samples, seed, "omit", backend)
+    source = Inputs(inputs, read or ReadOptions(), model, nan_policy == "raise")
+    job = Job(scorer, source, top, scheduler, n_threads, progress)
+    if output is None and resume:
+        raise ValueError("--resume needs the output of the job that it completes")
+    return job.run() if output is None else job.write(Path(output), resume, overwrite)
+
+
+@dataclass(frozen=True)
+class Job:
+    scorer: Scorer
+    inputs: Inputs
+    top: int
+    scheduler: Any
+    n_threads: int | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        _checks.count(self.top, "top", 0, MAX_TOP)
+        _checks.threads(self.n_threads)
+
+    def run(
+        self,
+        keep: Callable[[Block, Scored, bool], object] = lambda *result: None,
+        finished: Callable[[int, Block], Scored | None] = lambda *block: None,
+    ) -> ScoreSummary:
+        """Scores the blocks that are not `finished`, and hands all of them to `keep` in order."""
+        scorer, inputs, worst = self.scorer, self.inputs, Worst(int(self.top))
+        blocks = enumerate(inputs.blocks(scorer.block_rows))
+        work = read_ahead((block, finished(index, block)) for index, block in blocks)
+        if self.scheduler is None:
+            results = run_here(scorer, work, self.n_threads)
+        else:
+            results = run_on_cluster(scorer, work, self.n_threads, self.scheduler)
+        summaries: tuple[Summary, ...] = ()
+        resumed = 0
+        with closing(work), closing(results), progress_bar(self.progress, inputs.n, "rows") as step:
+            for block, scored, is_new in results:
+                keep(block, scored, is_new)
+                summaries = merge(summaries, scored.summaries)
+                worst.add(block, scored)
+                resumed += 0 if is_new else len(block.x)
+                step(len(block.x))
+        return ScoreSummary(
+            **scorer.fields(summaries),
+            n_resumed=resumed,
+            empty_rows_skipped=inputs.empty_rows_skipped,
+            top=worst.explain(scorer.model, inputs.labels, scorer.backend),
+        )
+
+    def write(self, output: Path, resume: bool, overwrite: bool) -> ScoreSummary:
+        """`run`, with each block saved as a part, and the parts joined at the end."""
+        write = writer_for(output)
+        check_output(output, self.inputs.paths, overwrite)
+        for name in {*self.inputs.options.ids} & {*self.scorer.columns, "reason"}:
+            raise ValueError(f"the id column {name!r} has the name of a column of the output")
+        stamps = self._stamps()
+        parts = Parts(output.resolve(), self._description() | stamps, self.scorer.columns)
+        parts.begin(resume, overwrite)
+        count = 0
+
+        def keep(block: Block, scored: Scored, is_new: bool) -> None:
+            nonlocal count
+            if is_new:
+                start(parts.save, count, block, scored, self.inputs.labels)
+            count += 1
+
+        try:
+            with write_behind() as start:
+                summary = self.run(keep, parts.finished) if resume else self.run(keep)
+            if self._stamps() != stamps:
+                raise ValueError("an input changed while it was being read")
+            with atomic_path(parts.staged_output) as temporary:
+                write(temporary, lambda scores: parts.rows(count, scores))
+            check_output(output, self.inputs.paths, overwrite)
+            parts.staged_output.replace(output.resolve())
+        except BaseException as error:
+            # Bad input must be edited, after which no part of this job can be used again.
+            if parts.is_empty() or (isinstance(error, ValueError) and not resume):
+                parts.remove()
+            elif not isinstance(error, ValueError):
+                error.add_note(f"finished parts are in {parts.folder}: --resume completes the job")
+            raise
+        parts.remove()
+        return summary
+
+    def _description(self) -> dict[str, Any]:
+        backend = backends.select(self.scorer.backend)
+        model = hashlib.sha256()
+        _feed(model.update, self.scorer.model)
+        return {
+            "vaeber version": vaeber.__version__,
+            "backend or its instruction set": [backend.name, backend.describe()["instruction_set"]],
+            "model": model.hexdigest(),
+            "options": [self.scorer.draws, asdict(self.inputs.options)],
+        }
+
+    def _stamps(self) -> dict[str, Any]:
+        stats = [path.stat() for path in self.inputs.paths]
+        return {"input": [[stat.st_size, stat.st_mtime_ns] for stat in stats]}
+
+
+def _feed(update: Callable[[bytes], None], part: Any) -> None:
+    """Passes everything that defines a model, or a part of one, to a hash."""
+    if is_dataclass(part):
+        part = (type(part).__name__, *(getattr(part, field.name) for field in fields(part)))
+    if isinstance(part, np.ndarray):
+        update(f"{part.dtype}{part.shape}".encode() + part.tobytes())
+    elif isinstance(part, tuple):
+        for item in part:
+            _feed(update, item)
+    else:
+        update(repr(part).encode())

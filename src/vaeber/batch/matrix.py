@@ -1,0 +1,50 @@
+"""Data files as one matrix with random access, for training, without a copy in memory."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from vaeber._types import Array
+from vaeber.batch.formats.arrays import NpySource
+from vaeber.batch.inputs import Inputs
+
+
+@contextmanager
+def complete_rows(inputs: Inputs, folder: Path) -> Iterator[tuple[Array, int]]:
+    """A memory map of the rows without missing values, and the number of other rows.
+
+    A clean .npy file is mapped where it lies. Other rows go to a nameless file in `folder`.
+    """
+    array = _in_place(inputs)
+    if array is not None:
+        yield array, 0
+        return
+    kept = missing = 0
+    dtype = np.dtype(np.float64 if inputs.options.binarize is None else np.uint8)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for block in inputs.blocks():
+            if len(inputs.sources) == 1 and inputs.options.binarize is None:
+                dtype = block.x.dtype
+            rows = np.ascontiguousarray(block.x[np.isfinite(block.x).all(axis=1)], dtype)
+            file.write(rows.ravel().data)
+            kept, missing = kept + len(rows), missing + len(block.x) - len(rows)
+        if not kept:
+            raise ValueError(f"{inputs}: every row has a missing value; --ignore empty columns")
+        file.flush()
+        yield np.memmap(file, dtype, "r", shape=(kept, len(inputs.labels))), missing
+
+
+def _in_place(inputs: Inputs) -> Array | None:
+    (source, *others), options = inputs.sources, inputs.options
+    edited = options.scale or options.binarize is not None or options.ignore
+    if others or edited or not isinstance(source, NpySource):
+        return None
+    array = source.mapped()
+    if array.ndim > 2 and not array.flags.c_contiguous:  # flattening would copy it
+        return None
+    if not all(np.isfinite(block.x).all() for block in inputs.blocks()):
+        return None
+    return array.reshape(len(array), -1)

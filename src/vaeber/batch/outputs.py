@@ -1,0 +1,157 @@
+"""Writers of per-row scores: CSV, Parquet and a structured .npy."""
+
+import csv
+import importlib.util
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from vaeber._extras import require
+from vaeber._files import PathLike
+from vaeber._types import Array
+from vaeber.batch.parts import Rows
+from vaeber.batch.scorer import records
+
+Reader: TypeAlias = Callable[[bool], Iterator[Rows]]
+"""Gives all rows, with or without their scores. A first pass without them settles the types."""
+Writer: TypeAlias = Callable[[Path, Reader], None]
+
+_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
+_PLAIN_NUMBER = r"^[+-]?\d+(\.\d+)?$"
+
+
+def check_output(path: PathLike, inputs: Sequence[PathLike], overwrite: bool) -> None:
+    """Raises unless `path` may be written."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(f"cannot write {path}: its folder is read-only")
+    if not target.exists():
+        return
+    if not target.is_file():
+        raise ValueError(f"cannot write {path}: it is a folder, a pipe or a device")
+    if any(os.path.exists(source) and target.samefile(source) for source in inputs):
+        raise ValueError(f"cannot write {path}: it is also an input")
+    if not overwrite:
+        raise FileExistsError(f"{path} exists: pass --overwrite to replace it")
+
+
+def writer_for(path: Path) -> Writer:
+    """The writer that the file's extension names."""
+    writers = {".csv": _write_csv, ".parquet": _write_parquet, ".npy": _write_npy}
+    writer = writers.get(path.suffix.lower())
+    if writer is None:
+        raise ValueError(f"cannot write {path}: its name must end in .csv, .parquet or .npy")
+    if writer is _write_parquet:
+        require("pyarrow", "tables")
+    elif writer is _write_csv and importlib.util.find_spec("pyarrow") is None:
+        return _write_plain_csv
+    return writer
+
+
+def _write_npy(path: Path, read: Reader) -> None:
+    n, id_types, reason_type = 0, dict[str, Any](), np.dtype("U1")
+    schema = _id_schema(read)
+    for rows in read(False):
+        n += len(rows.reason_codes)
+        reason_type = np.promote_types(reason_type, rows.reasons.dtype)
+        for name, values in _id_arrays(rows, schema).items():
+            id_types[name] = np.promote_types(id_types.get(name, values.dtype), values.dtype)
+    with path.open("wb") as file:
+        for rows in read(True):
+            types = id_types | dict.fromkeys(rows.scores, np.float64) | {"reason": reason_type}
+            dtype = np.dtype(list(types.items()))
+            if not file.tell():
+                header = {"descr": dtype.descr, "fortran_order": False, "shape": (n,)}
+                np.lib.format.write_array_header_1_0(file, header)
+            columns = _id_arrays(rows, schema) | rows.scores
+            if len(rows.reasons) > 1:
+                columns["reason"] = rows.reasons[rows.reason_codes]
+            file.write(records(columns, dtype).view(np.uint8).data)
+
+
+def _write_parquet(path: Path, read: Reader) -> None:
+    batches = _batches(read)
+    first = next(batches)
+    # Scores hardly repeat or compress, so only the other columns are given the time.
+    others = [field.name for field in first.schema if field.type != "double"]
+    with require("pyarrow.parquet", "tables").ParquetWriter(
+        path, first.schema, use_dictionary=["reason"], compression=dict.fromkeys(others, "snappy")
+    ) as writer:
+        writer.write(first)
+        for batch in batches:
+            writer.write(batch)
+
+
+def _write_csv(path: Path, read: Reader) -> None:
+    pa, arrow_csv = require("pyarrow", "tables"), require("pyarrow.csv", "tables")
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for batch in _batches(read):
+            if not file.tell():
+                names = _as_plain_text(pa.array(batch.schema.names)).to_pylist()
+                csv.writer(file, lineterminator="\n").writerow(names)
+                file.flush()
+            *columns, reasons = batch.columns
+            safe = pa.record_batch([*map(_as_plain_text, columns), reasons], batch.schema)
+            arrow_csv.write_csv(safe, file.buffer, arrow_csv.WriteOptions(include_header=False))
+
+
+def _write_plain_csv(path: Path, read: Reader) -> None:
+    """Without PyArrow: ten times slower, and only arrays can be read, so there are no ids."""
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        for rows in read(True):
+            if not file.tell():
+                writer.writerow([*rows.scores, "reason"])
+            scores = (np.where(np.isnan(v), "", v.astype(object)) for v in rows.scores.values())
+            writer.writerows(zip(*scores, rows.reasons[rows.reason_codes], strict=True))
+
+
+def _batches(read: Reader) -> Iterator[Any]:
+    """Arrow record batches, with null for a missing score or reason."""
+    pa, schema = require("pyarrow", "tables"), _id_schema(read)
+    for rows in read(True):
+        columns = {field.name: rows.ids[field.name].cast(field.type) for field in schema}
+        columns |= {name: pa.array(v, from_pandas=True) for name, v in rows.scores.items()}
+        reasons = pa.array([None, *rows.reasons[1:].tolist()], pa.string())
+        yield pa.record_batch(columns | {"reason": reasons.take(rows.reason_codes)})
+
+
+def _id_schema(read: Reader) -> list[Any]:
+    """The id columns' fields. A column whose type differs between files becomes text."""
+    fields: dict[str, Any] = {}
+    for rows in read(False):
+        if rows.ids is None:
+            break
+        for field in rows.ids.schema:
+            if fields.setdefault(field.name, field).type != field.type:
+                fields[field.name] = field.with_type(require("pyarrow", "tables").string())
+    return list(fields.values())
+
+
+def _id_arrays(rows: Rows, schema: list[Any]) -> dict[str, Array]:
+    """Ids as NumPy holds them without objects: numbers and times as they are, the rest as text."""
+    arrays = {}
+    for field in schema:
+        column = rows.ids[field.name].cast(field.type)
+        values = np.asarray(column)
+        if values.dtype == object or column.null_count:
+            values = np.asarray(column.cast("string").fill_null("")).astype(str)
+        arrays[field.name] = values
+    return arrays
+
+
+def _as_plain_text(column: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    if column.type != "string":
+        return column
+    compute = require("pyarrow.compute", "tables")
+    risky = compute.and_not(
+        compute.match_substring_regex(column, _FORMULA),
+        compute.match_substring_regex(column, _PLAIN_NUMBER),
+    )
+    return compute.if_else(risky, compute.binary_join_element_wise("'", column, ""), column)

@@ -1,0 +1,166 @@
+"""The finished parts of a job, kept in a folder beside its output until that is whole.
+
+A part is an .npz file, whose checksums expose one that a crash cut short. So parts need no fsync:
+a damaged one is simply scored again.
+"""
+
+import hashlib
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vaeber._extras import require
+from vaeber._files import atomic_path
+from vaeber._types import Array, Floats
+from vaeber.batch.inputs import Block
+from vaeber.batch.scorer import Scored
+from vaeber.model.summary import Moments, Summary
+
+_MANIFEST = "vaeber-job.json"
+
+
+class Rows(NamedTuple):
+    """Rows of the output."""
+
+    scores: dict[str, Floats]
+    ids: Any
+    """An Arrow record batch, or None."""
+    reasons: Array
+    """The different reasons, the empty one first."""
+    reason_codes: Array
+    """For each row, its place in `reasons`."""
+
+
+class Parts:
+    """The folder OUTPUT.parts. `job` holds everything that decides the output's values."""
+
+    def __init__(self, output: Path, job: dict[str, Any], columns: Sequence[str]) -> None:
+        self.folder = output.with_name(output.name + ".parts")
+        self._manifest = json.dumps(job, indent=1)
+        # In each file name, so that two jobs aimed at one output can never mix their parts.
+        self._key = hashlib.sha256(self._manifest.encode()).hexdigest()[:12]
+        self._columns = columns
+        self.staged_output = self.folder / f"vaeber-{self._key}-output"
+
+    def begin(self, resume: bool, overwrite: bool) -> None:
+        manifest = self.folder / _MANIFEST
+        if manifest.exists() and resume:
+            before, now = json.loads(manifest.read_text()), json.loads(self._manifest)
+            changed = [key for key in now if before.get(key) != now[key]]
+            if changed:
+                raise _changed(" and the ".join(changed))
+            return
+        if manifest.exists() and not overwrite:
+            raise FileExistsError(
+                f"{self.folder} holds an unfinished job: "
+                "pass --resume to complete it, or --overwrite to start again"
+            )
+        self.remove()
+        self.folder.mkdir(exist_ok=True)
+        with atomic_path(manifest) as temporary:
+            temporary.write_text(self._manifest)
+
+    def save(self, index: int, block: Block, scored: Scored, labels: Sequence[str]) -> None:
+        arrays: dict[str, Any] = {"checksum": _checksum(block), **scored.columns}
+        arrays["reasons"], arrays["reason_codes"] = _reasons(block.x, scored, labels)
+        for number, summary in enumerate(scored.summaries):
+            arrays[f"summary{number}"] = _pack(summary)
+        if block.ids is not None:
+            arrays["id_schema"], arrays["ids"] = _id_bytes(block.ids)
+        np.savez(self._path(index), **arrays)
+
+    def finished(self, index: int, block: Block) -> Scored | None:
+        """The block's scores, if an earlier run saved them whole."""
+        try:
+            arrays = self._load(index)
+            checksum, columns = arrays["checksum"], {name: arrays[name] for name in self._columns}
+        except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile):
+            return None
+        if checksum != _checksum(block):
+            raise _changed(f"content of {block.path}")
+        summaries = (_unpack(array) for name, array in arrays.items() if name.startswith("summary"))
+        return Scored(columns, tuple(summaries))
+
+    def rows(self, count: int, scores: bool = True) -> Iterator[Rows]:
+        """The first `count` parts, if need be without their scores."""
+        columns = self._columns if scores else ()
+        for index in range(count):
+            with np.load(self._path(index), allow_pickle=False) as part:
+                ids = _id_batch(part["id_schema"], part["ids"]) if "ids" in part else None
+                values = {name: part[name] for name in columns}
+                yield Rows(values, ids, part["reasons"], part["reason_codes"])
+
+    def is_empty(self) -> bool:
+        return not any(self.folder.glob("vaeber-*.npz"))
+
+    def remove(self) -> None:
+        """Deletes this package's files, and then the folder unless it holds others."""
+        for pattern in ("vaeber-*.npz", "vaeber-*-output", ".vaeber-*.tmp", _MANIFEST):
+            for path in self.folder.glob(pattern):
+                path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.folder.rmdir()
+
+    def _path(self, index: int) -> Path:
+        return self.folder / f"vaeber-{self._key}-{index:08}.npz"
+
+    def _load(self, index: int) -> dict[str, Array]:
+        with self._path(index).open("rb") as file, np.load(file, allow_pickle=False) as part:
+            return dict(part)
+
+
+def _changed(what: str) -> ValueError:
+    return ValueError(
+        f"cannot resume: the {what} changed since the job began; "
+        "pass --overwrite without --resume to start again"
+    )
+
+
+def _checksum(block: Block) -> int:
+    checksum = zlib.crc32(block.x.ravel(order="K").data)
+    if block.ids is not None:
+        checksum = zlib.crc32(_id_bytes(block.ids)[1].data, checksum)
+    return checksum
+
+
+def _reasons(x: Array, scored: Scored, labels: Sequence[str]) -> tuple[Array, Array]:
+    elbo = scored.columns["elbo"]
+    rows = np.flatnonzero(~np.isfinite(elbo))
+    column = np.isfinite(x[rows]).argmin(axis=1)
+    cause = np.where(np.isnan(elbo[rows]), 2 * column + np.isinf(x[rows, column]), -1)
+    causes, places = np.unique(cause, return_inverse=True)
+    reasons = [
+        "overflow" if code < 0 else f"{('missing', 'infinite')[code % 2]}: {labels[code // 2]:.60}"
+        for code in causes.tolist()
+    ]
+    codes = np.zeros(len(elbo), np.min_scalar_type(len(causes)))
+    codes[rows] = places + 1
+    return np.array(["", *reasons]), codes
+
+
+def _pack(summary: Summary) -> Array:
+    """A summary as one record, which NumPy stores without pickling."""
+    moments, *others = astuple(summary)
+    values = [np.asarray(value) for value in (*moments, *others)]
+    return np.array(tuple(values), [("", value.dtype, value.shape) for value in values])
+
+
+def _unpack(record: Array) -> Summary:
+    count, total, squares, *others = record.item()
+    return Summary(Moments(count, total, squares), *others)
+
+
+def _id_bytes(ids: Any) -> tuple[Array, Array]:
+    return np.frombuffer(ids.schema.serialize(), np.uint8), np.frombuffer(ids.serialize(), np.uint8)
+
+
+def _id_batch(schema: Array, batch: Array) -> Any:
+    pa = require("pyarrow", "tables")
+    return pa.ipc.read_record_batch(pa.py_buffer(batch), pa.ipc.read_schema(pa.py_buffer(schema)))

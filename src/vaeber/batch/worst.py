@@ -1,0 +1,76 @@
+"""The lowest-scoring rows of a stream, and the features that cost each the most."""
+
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vaeber._types import Array, BackendName, Floats
+from vaeber.batch.inputs import Block
+from vaeber.batch.scorer import Scored
+from vaeber.model.vae import VAE
+
+MAX_TOP = 10_000
+_FEATURES = 3
+
+
+class Worst:
+    """Keeps `count` rows. Of rows that tie, the earlier is kept."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._rows: list[tuple[dict[str, Any], Array]] = []
+
+    def add(self, block: Block, scored: Scored) -> None:
+        if not self._count:
+            return
+        elbo = scored.columns["elbo"]
+        limit = self._rows[-1][0]["elbo"] if len(self._rows) == self._count else np.inf
+        lower = np.flatnonzero(elbo < limit)
+        for row in lower[np.argsort(elbo[lower], kind="stable")[: self._count]].tolist():
+            ids = {} if block.ids is None else block.ids.slice(row, 1).to_pylist()[0]
+            entry = {"file": str(block.path), "row": block.first_row + row, "ids": ids}
+            entry |= {name: float(values[row]) for name, values in scored.columns.items()}
+            self._rows.append((entry, block.x[row].astype(np.float64)))
+        self._rows = heapq.nsmallest(self._count, self._rows, key=lambda kept: kept[0]["elbo"])
+
+    def explain(self, model: VAE, labels: Sequence[str], backend: BackendName) -> list[Any]:
+        """The rows, lowest first, each with its costliest features."""
+        explained = []
+        for entry, x in self._rows:
+            expected, costs = feature_costs(model, x, backend)
+            features = [
+                {
+                    "name": labels[j],
+                    "value": float(x[j]),
+                    "expected": float(expected[j]),
+                    "cost": float(costs[j]),
+                }
+                for j in np.argsort(-costs, kind="stable")[:_FEATURES]
+            ]
+            explained.append(entry | {"features": features})
+        return explained
+
+
+@np.errstate(all="ignore")
+def feature_costs(model: VAE, x: Floats, backend: BackendName) -> tuple[Floats, Floats]:
+    """A row's reconstruction at its posterior mean, and the nats that each feature loses there.
+
+    The loss is measured from a decoder that predicts the feature exactly, so it is never negative
+    and does not depend on the feature's unit.
+    """
+    engine = model._engine(backend)
+    output, logvar = engine.decode(engine.encode(x[None], 1)[0], 1)
+    mean = output[0].astype(np.float64)
+    scaled = model.scaler.apply(x) if model.scaler else x
+    if logvar is None:
+        log_p = -np.logaddexp(0, [-mean, mean])
+        shares = np.array([scaled, 1 - scaled])
+        costs = np.where(shares > 0, shares * (np.log(shares) - log_p), 0).sum(axis=0)
+        mean = np.exp(log_p[0])
+    else:
+        costs = (scaled - mean) ** 2 * np.exp(-logvar[0].astype(np.float64)) / 2
+    if np.isnan(costs).any():  # the networks overflowed, so the largest inputs are to blame
+        costs = np.where(abs(scaled) == abs(scaled).max(), np.inf, np.nan)
+    return model._unscale(mean), costs

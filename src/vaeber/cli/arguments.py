@@ -1,0 +1,105 @@
+"""Arguments that several commands share."""
+
+import importlib.util
+import sys
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+from vaeber._progress import progress_bar
+from vaeber._types import Array
+from vaeber.batch.inputs import Inputs
+from vaeber.batch.options import ReadOptions
+from vaeber.network import Network
+
+
+def add_data(parser: ArgumentParser) -> None:
+    """The data files, how to read them, and what to run on."""
+    parser.add_argument("data", nargs="+", metavar="DATA", help=".npy, IDX, Parquet, CSV or TSV")
+    add = parser.add_argument_group("reading data").add_argument
+    repeated: dict[str, Any] = {"action": "append", "default": [], "metavar": "COLUMN"}
+    add(
+        "--id",
+        dest="ids",
+        help="a column that names rows, and is no feature; repeatable",
+        **repeated,
+    )
+    add("--ignore", help="another column that is no feature; repeatable", **repeated)
+    add("--scale", type=float, metavar="S", help="divide every value by S, such as 255 for pixels")
+    add("--binarize", type=float, metavar="T", help="then make values above T 1, and the rest 0")
+    add(
+        "--nan-policy",
+        choices=("omit", "raise"),
+        default="omit",
+        help="go on past rows with missing values and count them (the default), or stop",
+    )
+
+    add = parser.add_argument_group("layout of text files (detected by default)").add_argument
+    add("--header", action=BooleanOptionalAction, help="whether a line names the columns")
+    add("--skip-rows", type=int, default=0, metavar="N", help="lines to pass over at the top")
+    add("--delimiter", type=_delimiter, metavar="CHAR", help="between fields; 'tab' for a tab")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
+    add("--encoding", default="utf-8", metavar="NAME", help="never detected (default: utf-8)")
+    add(
+        "--empty-rows",
+        choices=("keep", "skip"),
+        help="rows of bare separators (default: keep them as missing, except at the file's end)",
+    )
+
+    add = parser.add_argument_group("running").add_argument
+    add("--threads", type=int, metavar="N", help="default: all that this process may use")
+    add("--backend", choices=("auto", "native", "python"), default="auto", help="default: auto")
+    add("--no-progress", action="store_true", help="show no progress bar on a terminal")
+
+
+def add_model(parser: ArgumentParser, name: str = "model") -> None:
+    parser.add_argument(name, metavar=name.upper(), help="a file from `vaeber fit` or VAE.save")
+
+
+def add_draws(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--n-samples", type=int, default=64, metavar="L", help="draws for each ELBO (default: 64)")
+    add("--seed", type=int, default=0, help="fixes the draws (default: 0)")
+    add("--log-likelihood", action="store_true", help="estimate log p(x) by importance sampling")
+    add(
+        "--log-likelihood-samples",
+        type=int,
+        metavar="K",
+        help="draws for that estimate, which this flag turns on too (default: 5000)",
+    )
+
+
+def add_output(parser: ArgumentParser, metavar: str, text: str, required: bool = True) -> None:
+    parser.add_argument("-o", "--output", required=required, metavar=metavar, help=text)
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+
+
+def log_likelihood_samples(arguments: Namespace) -> int | None:
+    count: int | None = arguments.log_likelihood_samples
+    return 5000 if count is None and arguments.log_likelihood else count
+
+
+def read_options(arguments: Namespace) -> ReadOptions:
+    return ReadOptions(**{f.name: getattr(arguments, f.name) for f in fields(ReadOptions)})
+
+
+def open_inputs(arguments: Namespace, model: Network | None = None) -> Inputs:
+    return Inputs(arguments.data, read_options(arguments), model, arguments.nan_policy == "raise")
+
+
+def chunks(inputs: Inputs, arguments: Namespace) -> Iterator[Array]:
+    """The rows as the Python API takes them, under a progress bar."""
+    with progress_bar(shows_progress(arguments), inputs.n, "rows") as advance:
+        for block in inputs.blocks():
+            yield block.x
+            advance(len(block.x))
+
+
+def shows_progress(arguments: Namespace) -> bool:
+    wanted = not arguments.no_progress and sys.stderr.isatty()
+    return wanted and importlib.util.find_spec("tqdm") is not None
+
+
+def _delimiter(text: str) -> str:
+    return "\t" if text in ("tab", r"\t") else text

@@ -1,0 +1,64 @@
+"""Compare two models on the same rows and the same noise.
+
+The difference is A's mean score less B's, so a positive one favours A.
+
+example:
+  vaeber compare small.safetensors large.safetensors held-out.parquet
+"""
+
+import math
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from vaeber.batch.runners import in_file_terms
+from vaeber.cli import arguments as shared
+from vaeber.cli.display import aligned, cautions, counted, number
+from vaeber.model.compare import compare
+from vaeber.model.vae import load
+
+
+def configure(parser: ArgumentParser) -> None:
+    shared.add_model(parser, "a")
+    shared.add_model(parser, "b")
+    shared.add_data(parser)
+    shared.add_draws(parser)
+
+
+def run(arguments: Namespace) -> dict[str, Any]:
+    a, b = load(arguments.a), load(arguments.b)
+    inputs = shared.open_inputs(arguments, a if a.feature_names else b)
+    weighted = shared.log_likelihood_samples(arguments)
+    try:
+        result = compare(
+            a,
+            b,
+            shared.chunks(inputs, arguments),
+            arguments.n_samples if weighted is None else weighted,
+            arguments.seed,
+            metric="elbo" if weighted is None else "log_likelihood",
+            nan_policy=arguments.nan_policy,
+            backend=arguments.backend,
+            n_threads=arguments.threads,
+        )
+    except ValueError as error:
+        raise in_file_terms(error, str(inputs)) from None
+    return {
+        **{key: value for key, value in result.items() if key != "difference_per_point"},
+        "models": [arguments.a, arguments.b],
+        "empty_rows_skipped": inputs.empty_rows_skipped,
+    }
+
+
+def describe(result: dict[str, Any]) -> Iterator[str]:
+    (a, b), (low, high) = result["models"], result["interval"]
+    yield f"Mean {result['metric']} over {counted(result['n'] - result['n_missing'], 'row')}:"
+    interval = f"95% interval {number(low, 4)} to {number(high, 4)}"
+    table = [["A", number(result["a"]), a], ["B", number(result["b"]), b]]
+    table.append(["A - B", number(result["difference"]), interval])
+    yield from ("  " + line for line in aligned(table))
+    yield from cautions(result)
+    if low > 0 or high < 0:
+        yield f"{a if low > 0 else b} scores higher."
+    elif not math.isnan(low):
+        yield "These rows show no clear difference."

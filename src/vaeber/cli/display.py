@@ -1,0 +1,69 @@
+"""Results as text and as JSON."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def as_json(result: Mapping[str, Any]) -> str:
+    """Strict JSON: a value that is not finite is null."""
+    return json.dumps(_plain(result), default=str, allow_nan=False)
+
+
+def printable(line: str) -> str:
+    """Text from a file cannot send control codes to a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+def number(value: float, digits: int = 7) -> str:
+    return "n/a" if math.isnan(value) else f"{value:.{digits}g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Rows of cells as lines with straight columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def cautions(result: Mapping[str, Any]) -> Iterator[str]:
+    """What a reader must know about the rows behind a result."""
+    if result.get("n_missing"):
+        yield f"Left out for a missing or infinite value: {counted(result['n_missing'], 'row')}."
+    if result.get("n_overflowed"):
+        yield f"Overflowed to -inf (check the scale): {counted(result['n_overflowed'], 'row')}."
+    if result.get("empty_rows_skipped"):
+        yield f"Skipped as empty (--empty-rows): {counted(result['empty_rows_skipped'], 'row')}."
+    if result.get("binary") is False:
+        yield "Not all values are 0 or 1, so these Bernoulli scores are no log-probabilities."
+
+
+def worst_rows(top: Sequence[Mapping[str, Any]], separator: str = "; ") -> list[list[str]]:
+    """The lowest-scoring rows as a table under its header."""
+    several_files = len({row["file"] for row in top}) > 1
+    table = [["file"] * several_files + ["row", *top[0]["ids"], "elbo", "kl", "costliest features"]]
+    for row in top:
+        features = separator.join(
+            f"{feature['name']} = {number(feature['value'], 4)} "
+            f"(expected {number(feature['expected'], 3)}, {number(feature['cost'], 3)} nats)"
+            for feature in row["features"]
+        )
+        place = [row["file"]] * several_files + [row["row"], *row["ids"].values()]
+        table.append([*map(str, place), number(row["elbo"], 6), number(row["kl"], 4), features])
+    return table
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(entry) for key, entry in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,106 @@
+"""Train a model on the rows of some files.
+
+With no options, the likelihood is Bernoulli if every value is 0 or 1 and else
+Gaussian on standardised columns, and training stops when held-out rows stop
+gaining. The model remembers a header's names, and finds its columns by them.
+
+examples:
+  vaeber fit sensors.csv --id serial -o model.safetensors
+  vaeber fit images-idx3-ubyte.gz --scale 255 --binarize 0.5 -o mnist.safetensors
+"""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import vaeber
+from vaeber.batch.matrix import complete_rows
+from vaeber.batch.outputs import check_output
+from vaeber.batch.runners import in_file_terms
+from vaeber.cli import arguments as shared
+from vaeber.cli.display import cautions, counted, number
+from vaeber.network import ACTIVATIONS
+
+# Options of `vaeber.fit`. One that is not given keeps its default there.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "latent_dim": {"type": int, "metavar": "M", "help": "default: half the columns, from 2 to 20"},
+    "hidden": {
+        "type": int,
+        "nargs": "*",
+        "metavar": "WIDTH",
+        "help": "the hidden layers, or none for a linear model (default: one, 64 to 500 wide)",
+    },
+    "likelihood": {"choices": ("auto", "bernoulli", "gaussian"), "help": "default: auto"},
+    "activation": {"choices": ACTIVATIONS, "metavar": "NAME", "help": ", ".join(ACTIVATIONS)},
+    "preset": {"choices": ("paper",), "help": "take the defaults of Kingma and Welling (2014)"},
+    "epochs": {"type": int, "metavar": "N", "help": "default: until held-out rows stop gaining"},
+    "batch_size": {"type": int, "metavar": "N", "help": "rows in a minibatch (default: 100)"},
+    "optimizer": {"choices": ("adam", "adagrad"), "help": "default: adam"},
+    "learning_rate": {"type": float, "metavar": "RATE", "help": "default: the optimizer's own"},
+    "validation": {"type": float, "metavar": "SHARE", "help": "the share of rows to hold out"},
+    "seed": {"type": int, "help": "fixes the whole run (default: 0)"},
+    "checkpoint": {"metavar": "FILE", "help": "keep the state of training in this file"},
+    "resume": {"action": "store_true", "help": "go on from the checkpoint"},
+}
+
+
+def configure(parser: ArgumentParser) -> None:
+    shared.add_output(parser, "MODEL", "the model's file, in the safetensors format")
+    group = parser.add_argument_group("model and training")
+    for name, settings in _OPTIONS.items():
+        group.add_argument("--" + name.replace("_", "-"), **settings)
+    shared.add_data(parser)
+
+
+def run(arguments: Namespace) -> dict[str, Any]:
+    check_output(arguments.output, arguments.data, arguments.overwrite)
+    if arguments.checkpoint is not None:
+        check_output(arguments.checkpoint, arguments.data, overwrite=True)
+        if Path(arguments.checkpoint).resolve() == Path(arguments.output).resolve():
+            raise ValueError("--checkpoint and --output must be different files")
+    inputs = shared.open_inputs(arguments)
+    given = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    with complete_rows(inputs, Path(arguments.output).resolve().parent) as (x, missing):
+        try:
+            run = vaeber.fit(
+                x,
+                feature_names=inputs.names,
+                n_threads=arguments.threads,
+                backend=arguments.backend,
+                progress=shared.shows_progress(arguments),
+                **given,
+            )
+        except ValueError as error:
+            rows = f"{inputs} (less its incomplete rows)" if missing else str(inputs)
+            raise in_file_terms(error, rows) from None
+    run.model.save(arguments.output)
+    return {
+        "output": arguments.output,
+        "model": repr(run.model),
+        "likelihood": run.likelihood,
+        "feature_names": inputs.names,
+        "n_features": run.model.n_features,
+        "n": len(x) + missing,
+        "n_missing": missing,
+        "empty_rows_skipped": inputs.empty_rows_skipped,
+        "epoch": run.epoch,
+        "stopped_by": run.stopped_by,
+        "history": [record._asdict() for record in run.history],
+    }
+
+
+def describe(result: dict[str, Any]) -> Iterator[str]:
+    names = result["feature_names"] or ()
+    listed = f": {', '.join(names[:12])}{', ...' * (len(names) > 12)}" if names else ""
+    rows = counted(result["n"] - result["n_missing"], "row")
+    yield f"Trained on {rows} of {counted(result['n_features'], 'feature')}{listed}"
+    yield from cautions(result)
+    yield result["model"]
+    for record in result["history"]:
+        if record["epoch"] == result["epoch"]:
+            yield (
+                f"ELBO at epoch {record['epoch']}: {number(record['train_bound'], 6)} in training, "
+                f"{number(record['validation_bound'], 6)} held out; ended by {result['stopped_by']}"
+            )
+    yield f"Wrote {result['output']}"

@@ -1,0 +1,73 @@
+"""Score every row of some files with a model.
+
+The output has a row for each input row, in order: any --id columns, then elbo,
+recon, kl, log_likelihood on request, and the reason for an empty score. Memory
+does not grow with the input, and --resume completes a job that was cut short.
+
+examples:
+  vaeber score model.safetensors day1.csv day2.csv -o scores.csv --id serial
+  vaeber score model.safetensors images-idx3-ubyte.gz --scale 255 --top 10
+"""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from vaeber.batch import score_files
+from vaeber.batch.outputs import check_output
+from vaeber.cli import arguments as shared
+from vaeber.cli.display import aligned, cautions, counted, number, worst_rows
+from vaeber.model.vae import load
+
+
+def configure(parser: ArgumentParser) -> None:
+    shared.add_model(parser)
+    shared.add_data(parser)
+    shared.add_output(parser, "OUT", "a .csv, .parquet or .npy file for the scores", required=False)
+    add = parser.add_argument
+    add("--resume", action="store_true", help="complete an interrupted run of the same job")
+    add("--top", type=int, default=0, metavar="K", help="list and explain the K lowest rows")
+    add("--scheduler", metavar="ADDRESS", help="score on the Dask cluster at this address")
+    shared.add_draws(parser)
+
+
+def run(arguments: Namespace) -> dict[str, Any]:
+    if arguments.output is not None:
+        check_output(arguments.output, [arguments.model], arguments.overwrite)
+    summary = score_files(
+        load(arguments.model),
+        arguments.data,
+        arguments.output,
+        read=shared.read_options(arguments),
+        n_samples=arguments.n_samples,
+        log_likelihood_samples=shared.log_likelihood_samples(arguments),
+        seed=arguments.seed,
+        top=arguments.top,
+        nan_policy=arguments.nan_policy,
+        resume=arguments.resume,
+        overwrite=arguments.overwrite,
+        scheduler=arguments.scheduler,
+        backend=arguments.backend,
+        n_threads=arguments.threads,
+        progress=shared.shows_progress(arguments),
+    )
+    return {**summary, "output": arguments.output}
+
+
+def describe(result: dict[str, Any]) -> Iterator[str]:
+    yield f"Means over {counted(result['n'] - result['n_missing'], 'row')}, in nats:"
+    errors = f"mc_error {result['mc_error']:.2g}, standard error {result['standard_error']:.2g}"
+    table = [["elbo", number(result["elbo"]), errors]]
+    table += [[name, number(result[name]), ""] for name in ("recon", "kl")]
+    if "log_likelihood" in result:
+        remark = f"mc_error {result['log_likelihood_mc_error']:.2g}, biased low"
+        table.append(["log_likelihood", number(result["log_likelihood"]), remark])
+    yield from ("  " + line for line in aligned(table))
+    yield from cautions(result)
+    if result["n_resumed"]:
+        yield f"Kept from the earlier run: {counted(result['n_resumed'], 'row')}."
+    if result["top"]:
+        yield from ["", "Lowest-scoring rows, counting from 0:"]
+        yield from ("  " + line for line in aligned(worst_rows(result["top"])))
+    if result["output"]:
+        yield f"Wrote {result['output']}"

@@ -1,0 +1,115 @@
+"""Dask, on a real cluster of worker processes."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from jobs import NAMES, small_model
+
+import vaeber.dask
+from vaeber.batch import score_files
+from vaeber.batch.parts import Parts
+from vaeber.model.scoring import Scoring
+
+distributed = pytest.importorskip("distributed")
+dask = pytest.importorskip("dask")
+da = pytest.importorskip("dask.array")
+dd = pytest.importorskip("dask.dataframe")
+pd = pytest.importorskip("pandas")
+pytestmark = pytest.mark.native  # only there do a row's bits not depend on its chunk
+
+
+@pytest.fixture(scope="module")
+def client():
+    with (
+        distributed.LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+            silence_logs=50,
+        ) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def test_array(client, model, x):
+    x[3, 1] = np.nan
+    chunked = da.from_array(x, ((1,) * 40 + (0, 10), 2))
+    lazy = vaeber.dask.score(model, chunked, 9, 5, log_likelihood_samples=20, nan_policy="omit")
+    rows, summary = dask.compute(*lazy, scheduler=client)
+    expected = model.elbo(x, 9, 5, nan_policy="omit")
+    for name in ("elbo", "recon", "kl"):
+        np.testing.assert_array_equal(rows[name], expected[f"{name}_per_point"])
+    weighted = model.log_likelihood(x, 20, 5, nan_policy="omit")
+    np.testing.assert_array_equal(rows["log_likelihood"], weighted.log_likelihood_per_point)
+    for key in ("elbo", "mc_error", "standard_error", "n", "n_missing"):
+        assert summary[key] == pytest.approx(expected[key], rel=1e-9)
+
+
+def test_data_frame_keeps_its_index_and_matches_names(client, model, x):
+    frame = pd.DataFrame(x, np.arange(50) * 2, NAMES).assign(note="text").iloc[:, ::-1]
+    lazy = dd.from_pandas(frame, npartitions=5)
+    scores = vaeber.dask.score(model, lazy[lazy.index >= 30])
+    rows, summary = dask.compute(*scores, scheduler=client)
+    expected = model.elbo(x[15:])
+    assert rows.index.tolist() == frame.index[15:].tolist()
+    assert rows["elbo"].tolist() == expected.elbo_per_point.tolist()
+    assert summary.elbo == pytest.approx(expected.elbo, rel=1e-12)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: dd.from_dask_array(x, list(NAMES))])
+def test_each_row_is_scored_lazily_once_and_on_one_thread(model, x, monkeypatch, wrap):
+    calls, score = [], Scoring.score
+
+    def counting(self, block, *rest):
+        calls.append((len(block), self.threads))
+        return score(self, block, *rest)
+
+    monkeypatch.setattr(Scoring, "score", counting)
+    lazy = vaeber.dask.score(model, wrap(da.from_array(x, (10, 3))))
+    assert not calls
+    dask.compute(*lazy, scheduler="sync")
+    assert calls == [(10, 1)] * 5
+
+
+def test_unknown_chunk_sizes_and_errors(model, x):
+    lazy = da.from_array(x, (10, 3))
+    rows = vaeber.dask.score(model, lazy[lazy[:, 0] > 0]).rows.compute(scheduler="sync")
+    assert rows["elbo"].tolist() == model.elbo(x[x[:, 0] > 0]).elbo_per_point.tolist()
+    with pytest.raises(ValueError, match="n x 3"):
+        vaeber.dask.score(model, lazy.T)
+    with pytest.raises(TypeError, match="Dask array or DataFrame"):
+        vaeber.dask.score(model, x)
+    x[23, 1] = np.nan
+    with pytest.raises(ValueError, match="in chunk 2, x holds nan at row 3, column 1"):
+        vaeber.dask.score(model, da.from_array(x, (10, 3))).summary.compute(scheduler="sync")
+
+
+@pytest.mark.usefixtures("x")
+def test_an_error_on_a_worker_names_the_file(client):
+    with pytest.raises(ValueError, match=r"x\.npy holds"):
+        score_files(small_model(likelihood="bernoulli"), "x.npy", scheduler=client)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_the_command_gives_the_same_bytes_though_a_worker_is_killed(
+    client, model, cli, monkeypatch
+):
+    np.save("x.npy", np.random.default_rng(0).normal(size=(400, 3)))
+    score_files(model, "x.npy", "local.npy")
+    before, save = set(client.run(os.getpid).values()), Parts.save
+
+    def killing(self, index, *rest):
+        if index == 10:
+            os.kill(min(before), getattr(signal, "SIGKILL", signal.SIGTERM))
+        save(self, index, *rest)
+
+    monkeypatch.setattr(Parts, "save", killing)
+    cli(f"score m.safetensors x.npy -o cluster.npy --scheduler {client.scheduler.address}")
+    assert Path("cluster.npy").read_bytes() == Path("local.npy").read_bytes()
+    assert min(before) not in client.run(os.getpid, on_error="ignore").values()

@@ -1,0 +1,214 @@
+"""CSV and TSV files as people save them give the right rows, or an error that names the cause."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pytest
+from jobs import NAMES, read, small_model
+
+from vaeber.batch import ReadOptions
+from vaeber.batch.inputs import Inputs
+
+pytest.importorskip("pyarrow")
+pytest.importorskip("duckdb")
+
+ROWS = [[1.5, 70, -3], [1.234, 55.25, 4], [2, 1e-3, 5]]
+HEADER, BODY = "height,weight,age\n", "1.5,70,-3\n1.234,55.25,4\n2,1e-3,5\n"
+CLEAN = HEADER + BODY
+NAN = np.nan
+
+
+def european(text):
+    return text.replace(",", ";").replace(".", ",")
+
+
+def numbered(header, first=0):
+    return header + "".join(f"{first + i},{line}" for i, line in enumerate(BODY.splitlines(True)))
+
+
+@pytest.fixture
+def parse(tmp_path):
+    def run(text, model=None, **options):
+        path = tmp_path / "data.csv"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read(path, model, **options)
+
+    return run
+
+
+@pytest.fixture
+def tiny_batches(monkeypatch):
+    monkeypatch.setattr("vaeber.batch.formats.delimited._BLOCK_BYTES", 256)
+
+
+SAME = {
+    "clean": CLEAN,
+    "no header": BODY,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "byte-order mark, no header": "\ufeff" + BODY,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no final newline": CLEAN.rstrip(),
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": european(CLEAN),
+    "decimal commas, no header": european(BODY),
+    "decimal commas and tabs": european(BODY).replace(";", "\t"),
+    "decimal commas under a title": "Survey, 2024\r\n\r\n" + european(CLEAN),
+    "blank lines": "\n\n" + CLEAN.replace("\n", "\n\n"),
+    "blank lines, no header": "\n  \n" + BODY,
+    "a line of spaces": CLEAN.replace("-3\n", "-3\n   \n"),
+    "title": "Survey\n\n" + CLEAN,
+    "title, no header": "Survey of 2024\n" + BODY,
+    "padded title": "Survey,,\n,,\n" + CLEAN,
+    "title of two lines": '"Survey\nof 2024",,\n' + CLEAN,
+    "comments": "# exported 2024-01-02\n# by hand\n" + CLEAN,
+    "sep line": "sep=;\n" + european(CLEAN),
+    "pandas index": numbered("," + HEADER),
+    "pandas index, read and saved again": numbered("Unnamed: 0," + HEADER),
+    "R write.csv": numbered('"","height","weight","age"\n', 1),
+    "R write.table": numbered(HEADER, 1).replace(",", "\t"),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators below the header": HEADER + BODY.replace("\n", ",\n"),
+    "trailing separator in the header": HEADER.replace("\n", ",\n") + BODY,
+    "separator rows at the end": CLEAN + ",,\n,,\n",
+    "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
+    "spaces": CLEAN.replace(",", ", "),
+    "letter case": CLEAN.upper(),
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("names", [NAMES, None])
+@pytest.mark.parametrize("form", SAME)
+def test_same_rows_as_the_clean_file(parse, form, names):
+    assert parse(SAME[form], small_model(names)).tolist() == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options"),
+    [
+        ("0,1,2\n" + BODY, "counts 0, 1.*--header or --no-header", {"header": True}),
+        (numbered(",0,1,2\n"), "counts 0, 1", {"header": True}),
+        ("height,2023,2024\n" + BODY, "mixes text and numbers", {"header": True}),
+        ("Survey,,\n" + BODY, "--skip-rows 1", {"skip_rows": 1}),
+        (HEADER + "m,kg,years\n" + BODY, "holds 'm'.*--skip-rows", {"skip_rows": 1}),
+        (CLEAN.encode("utf-16"), "--encoding", {"encoding": "utf-16"}),
+        (("Größe\n" + CLEAN).encode("cp1252"), "--encoding", {"encoding": "cp1252"}),
+        (CLEAN.replace(",", " "), "--delimiter", {"delimiter": " "}),
+        (numbered("name," + HEADER).replace("\n0", "\nx"), "--id or --ignore", {"ignore": "name"}),
+    ],
+)
+def test_the_flag_that_the_error_names_settles_it(parse, text, message, options):
+    with pytest.raises(ValueError, match=f"data.csv: .*{message}"):
+        parse(text)
+    assert parse(text, **options).tolist() == ROWS
+
+
+def test_counting_first_row_can_be_data_or_the_names_of_the_model(parse):
+    assert parse("0,1,2\n" + BODY, header=False).tolist() == [[0, 1, 2], *ROWS]
+    assert parse("0,1,2\n" + BODY, small_model(("0", "1", "2"))).tolist() == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "1,tall,3\n", r"row 3 \(counting from 0\), column 'weight' holds 'tall'"),
+        (CLEAN + "1,2,x\ny,2,3\n", "row 3 .* column 'age'"),
+        (CLEAN + "1,2\n" + BODY, "row 3 .* has 2 fields"),
+        (CLEAN + "\n1,2,3,4\n" + BODY, "row 3 .* has 4 fields"),
+        ("Survey\n\n" + CLEAN + "1,2\n", "row 3 .* has 2 fields"),
+        ("1,2\n" + BODY, "row 0 .* has 2 fields"),
+        ("7\n" + BODY, "row 0 .* has 1 fields"),
+        ("oops,2\n" + BODY, "line 1"),
+        ("oops,2,3\n" + BODY, "line 1 could be a header or data"),
+        ("1,2\n" + CLEAN, "row 0"),
+        (BODY + CLEAN, "row 3 .* holds 'height'"),
+        (CLEAN + '"1,234.5",2,3\n', "thousands separators"),
+        (european(CLEAN) + "1.234;2;3\n", "'1.234'.*--decimal"),
+        (CLEAN + "0x10,2,3\n", "holds '0x10'"),
+        ("a\n1,5\n2,5\n", "--delimiter ';'"),
+        ("a,a,b\n" + BODY, "more than one column is named 'a'"),
+        (HEADER, "no rows"),
+        ("\n \n", "no rows"),
+        ("", "empty"),
+    ],
+)
+def test_refusals(parse, text, message):
+    with pytest.raises(ValueError, match=f"data.csv: .*{message}"):
+        parse(text)
+
+
+@pytest.mark.parametrize(("mark", "other"), [".,", ",."])
+def test_a_mark_that_could_group_thousands_needs_the_flag(parse, mark, other):
+    text = f"a;b\n1{mark}234;5\n12{mark}000;6\n"
+    with pytest.raises(ValueError, match="group thousands: pass --decimal"):
+        parse(text)
+    assert parse(text, decimal=mark).tolist() == [[1.234, 5], [12, 6]]
+    with pytest.raises(ValueError, match="thousands separators"):
+        parse(text, decimal=other)
+
+
+@pytest.mark.usefixtures("tiny_batches")
+def test_values_change_their_look_late_in_the_file(parse):
+    whole = "a;b\n" + "1;2\n" * 500
+    assert parse(whole + "0,5;1e3\n")[-2:].tolist() == [[1, 2], [0.5, 1000]]
+    for late, message in [("1.234;2", "--decimal"), ("1;x", "'x'"), ("1", "1 fields")]:
+        with pytest.raises(ValueError, match=f"row 500 .*{message}"):
+            parse(f"{whole}{late}\n")
+    with pytest.raises(ValueError, match=r"row 500 .* has no header"):
+        parse("1,2,\n" * 500 + "1,2,3\n")
+
+
+def test_missing_values_and_truth_values(parse):
+    rows = parse("NA,,n/a\nTrue,FALSE,-Inf\n#N/A, NaN ,null\n")
+    np.testing.assert_array_equal(rows, [[NAN] * 3, [1, 0, -np.inf], [NAN] * 3])
+
+
+@pytest.mark.parametrize(("header", "full", "empty"), [("a,b", "1,1", ","), ("a", "1", "")])
+@pytest.mark.usefixtures("tiny_batches")
+def test_empty_rows_keep_their_place_except_at_the_end(header, full, empty):
+    Path("e.csv").write_text("\n".join([header, empty, full, *[empty] * 600, full, empty, ""]))
+    kept = [NAN, 1, *[NAN] * 600, 1]
+    for policy, expected in {None: kept, "keep": [*kept, NAN], "skip": [1, 1]}.items():
+        inputs = Inputs("e.csv", ReadOptions(empty_rows=policy))
+        np.testing.assert_array_equal(np.vstack([b.x for b in inputs.blocks()])[:, 0], expected)
+        assert inputs.empty_rows_skipped == 604 - len(expected)
+
+
+def test_columns_are_matched_by_name(parse):
+    text = "age,note,weight,height\n3,x,2,1\n"
+    assert parse(text, small_model()).tolist() == [[1, 2, 3]]
+    with pytest.raises(ValueError, match=r"data\.csv: no column is named 'age'"):
+        parse(text.replace("age", "years"), small_model())
+    with pytest.raises(ValueError, match="3 features are needed, but it has 4"):
+        parse(text, small_model(None))
+
+
+def test_later_files_follow_the_first_header():
+    Path("a.csv").write_text("a,b\n1,2\n")
+    Path("b [copy].csv").write_text("B;A\n4;3\n")
+    assert read(["a.csv", "b [copy].csv"]).tolist() == [[1, 2], [3, 4]]
+
+
+def test_an_id_column_without_a_header(parse):
+    assert parse("x,1,2\ny,3,4\n", ids="column0").tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_stray_quote_cannot_swallow_rows(parse):
+    assert parse('a,note\n1,"two\nlines"\n2,5" nail\n', ignore="note").tolist() == [[1], [2]]
+    with pytest.raises(ValueError, match="quote"):
+        parse('a,note\n1,ok\n2,"open\n3,lost\n4,lost\n', ignore="note", delimiter=",")
+
+
+def test_a_row_of_totals_is_refused(parse):
+    with pytest.raises(ValueError, match="last row is labelled 'Total'"):
+        parse("id,a\nx,1\ny,2\nTotal,3\n", ids="id")
+
+
+def test_text_gives_back_every_bit(parse):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(300, 4)) * 10.0 ** random.integers(-300, 300, (300, 4))
+    text = "\n".join(",".join(map(repr, row)) for row in x.tolist())
+    assert parse(text).tolist() == parse(european(text)).tolist() == x.tolist()
