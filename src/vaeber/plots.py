@@ -50,11 +50,11 @@ def training_curves(runs: Run | Mapping[str, Run], *, ax: "Axes | None" = None) 
             if len(points):
                 curves.append((points, style, f"C{index}", f"{name} {part}".strip()))
     if not curves:
-        raise ValueError("runs holds no bound to draw: Monte Carlo EM has none")
+        raise ValueError("runs holds no bound to draw: Monte Carlo EM has one only with validation")
     ax = _axes(ax)
     for points, style, colour, label in curves:
         ax.plot(*points.T, style, marker="." if len(points) < 30 else "", color=colour, label=label)
-    ax.set(xscale="log", xlabel="training rows seen", ylabel="ELBO (nats per row)")
+    ax.set(xscale="log", xlabel="training rows seen", ylabel="lower bound (nats per row)")
     ax.tick_params("x", which="minor", labelsize="x-small")
     for text in ax.legend().get_texts():
         text.set_parse_math(False)

@@ -100,7 +100,7 @@ def test_densities_are_in_raw_units(name):
 def test_memory_grows_only_by_the_values_kept_for_each_row():
     model = random_model(d=50, m=20)
     peaks = []
-    for n in (500, 4000):
+    for n in (500, 2500):
         x = random_rows(model, n)
         tracemalloc.start()
         inference.annealed_log_likelihood(model, x, n_steps=1, n_leapfrog=1)

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from solved_models import MIXTURE, bernoulli_network, folded, linear_gaussian
 
-from vaeber import backends
+from vaeber import Dense, Encoder, ScaleHead, backends
 from vaeber.inference import annealed_log_likelihood, inference_gap, marginal_log_likelihood
 
 CASES = {
@@ -28,7 +30,6 @@ def test_annealing_recovers_the_evidence(case):
     model, x, exact, *_ = CASES[case]()
     result = annealed_log_likelihood(model, x, n_steps=250, n_chains=64)
     assert_recovers(result, exact, each=0.45, mean=0.12)
-    assert result.start == ("encoder" if model.encoder else "prior")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -64,7 +65,7 @@ def test_annealed_weights_are_unbiased_while_the_step_adapts_fastest(start):
 
 @pytest.mark.parametrize(
     ("estimate", "options"),
-    [(annealed_log_likelihood, {"n_steps": 30}), (marginal_log_likelihood, {})],
+    [(annealed_log_likelihood, {"n_steps": 40, "n_leapfrog": 3}), (marginal_log_likelihood, {})],
 )
 def test_error_bars_cover_the_noise_without_being_vast(estimate, options):
     model, x, *_ = linear_gaussian()
@@ -94,12 +95,21 @@ def test_the_gap_is_the_kl_from_the_encoder_to_the_posterior():
     precision, offset = np.linalg.inv(covariance), mu - mean
     trace = np.exp(logvar) @ np.diag(precision) + ((offset @ precision) * offset).sum(axis=1)
     kl = (trace - 3 + np.linalg.slogdet(covariance)[1] - logvar.sum(axis=1)) / 2
-    result = inference_gap(model, x, n_steps=100)
+    result = inference_gap(model, x, n_steps=100, start="encoder")
     assert kl.min() > 0.3
     np.testing.assert_allclose(result.gap_per_point, kl, atol=0.15)
     assert abs(result.gap - kl.mean()) < result.mc_error < 0.06
     assert result.gap == pytest.approx(result.log_likelihood - result.elbo)
     np.testing.assert_allclose(result.elbo_per_point, model.elbo(x, 1024).elbo_per_point)
+
+
+def test_by_default_the_gap_counts_a_mode_that_the_encoder_misses():
+    model, x, exact, *_ = folded(centre=-1.0)
+    narrow = ScaleHead(Dense([[0.0]], [np.log(0.05)]), "log_sigma")
+    model = replace(model, encoder=Encoder([], Dense([[1.0]]), narrow))
+    result = inference_gap(model, x, n_steps=100, n_chains=64)
+    assert result.log_likelihood == pytest.approx(exact.mean(), abs=0.15)
+    assert result.gap > 2
 
 
 def test_appendix_d_refuses_many_latents():

@@ -57,11 +57,9 @@ def test_adaptation_reaches_its_target_from_either_side(step):
     assert acceptance.mean() == pytest.approx(0.9, abs=0.03)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"encoder": False, "dtype": np.float32}, {"encoder": False, "noise": 1e-3}]
-)
+@pytest.mark.parametrize("options", [{}, {"dtype": np.float32}, {"noise": 1e-3}])
 def test_samples_have_the_linear_gaussian_posteriors_moments(options):
-    model, x, _, mean, covariance = linear_gaussian(**options)
+    model, x, _, mean, covariance = linear_gaussian(encoder=False, **options)
     result = sample_posterior(model, x, n_samples=150, n_chains=8, n_warmup=90)
     sigma = np.sqrt(np.diag(covariance))
     assert result.z.shape == (8, 8, 150, 3)

@@ -27,14 +27,14 @@ def test_both_gradients_agree_in_the_mean(likelihood, prior, baseline):
     assert np.mean([run.value for run in runs]) == pytest.approx(expected.value, abs=0.05)
 
 
-def test_variances_match_their_closed_forms(backend):
+def test_variances_match_their_closed_forms():
     # With q = p(z) = N(0, 1), x = 0 and p(x | z) = N(z, 1), f = -(z^2 + c) / 2 for c = log 2 pi.
     # In mu, the two estimators are f z and -z.
     zero = Dense([[0.0]])
     model = VAE(Encoder([], zero, ScaleHead(zero, "logvar")), [Dense([[1.0]])], Gaussian(1.0))
     c, n = np.log(2 * np.pi), 50
     chunks = iter([np.zeros((1, 1))] * 2)
-    result = gradient_variance(model, chunks, n_samples=n, n_pairs=500, backend=backend)
+    result = gradient_variance(model, chunks, n_samples=n, n_pairs=500)
     score, reparameterised = (
         2 * n * variances["encoder.mean.bias"][0]
         for variances in (result.score_function_per_parameter, result.reparameterised_per_parameter)

@@ -58,11 +58,7 @@ class Annealing:
     start: Start
 
     @classmethod
-    def plan(
-        cls, job: Job, n_steps: Any, n_chains: Any, n_leapfrog: Any, start: Start | None
-    ) -> Self:
-        if start is None:
-            start = "encoder" if job.model.encoder else "prior"
+    def plan(cls, job: Job, n_steps: Any, n_chains: Any, n_leapfrog: Any, start: Start) -> Self:
         if _checks.choice(start, "start", ("encoder", "prior")) == "encoder":
             job.require_encoder("start='encoder'")
         return cls(
@@ -146,7 +142,7 @@ def annealed_log_likelihood(
     n_leapfrog: int = 5,
     seed: int = 0,
     *,
-    start: Start | None = None,
+    start: Start = "prior",
     nan_policy: NanPolicy = "raise",
     n_threads: int | None = None,
     backend: BackendName = "auto",
@@ -164,8 +160,8 @@ def annealed_log_likelihood(
         n_chains: Independent weights for each row.
         n_leapfrog: Leapfrog steps in a transition.
         seed: Fixes the result for these rows in this order.
-        start: Anneal from the "encoder"'s q(z | x), which needs fewer steps and is the default
-            where there is one, or from the "prior", which can find modes that q misses.
+        start: Anneal from the "prior", or from the "encoder"'s q(z | x). That needs fewer steps,
+            but misses the modes that q misses, and no diagnostic shows it.
         nan_policy: As in `VAE.elbo`, like the remaining arguments.
     """
     job = Job(model, seed, backend, n_threads)

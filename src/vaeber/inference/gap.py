@@ -50,7 +50,7 @@ def inference_gap(
     seed: int = 0,
     *,
     n_samples: int = 1024,
-    start: Start | None = None,
+    start: Start = "prior",
     nan_policy: NanPolicy = "raise",
     n_threads: int | None = None,
     backend: BackendName = "auto",

@@ -52,7 +52,7 @@ def sample_posterior(
     seed: int = 0,
     *,
     n_warmup: int = 150,
-    start: Start | None = None,
+    start: Start = "prior",
     nan_policy: NanPolicy = "raise",
     n_threads: int | None = None,
     backend: BackendName = "auto",
