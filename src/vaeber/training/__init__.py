@@ -5,6 +5,7 @@ All randomness is a function of the seed and the step number, so no generator ha
 """
 
 from vaeber.training.api import fit
+from vaeber.training.full_vb import draw_model
 from vaeber.training.run import DivergenceError, Record, Run
 
-__all__ = ["DivergenceError", "Record", "Run", "fit"]
+__all__ = ["DivergenceError", "Record", "Run", "draw_model", "fit"]

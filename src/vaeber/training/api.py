@@ -18,6 +18,7 @@ from vaeber.training.aevb import Aevb
 from vaeber.training.architecture import Architecture, going_on_from
 from vaeber.training.checkpoint import Checkpoint
 from vaeber.training.columns import Columns
+from vaeber.training.full_vb import FullVb
 from vaeber.training.loop import Loop
 from vaeber.training.mcem import MonteCarloEm
 from vaeber.training.method import Method
@@ -27,7 +28,12 @@ from vaeber.training.rows import Rows, as_rows
 from vaeber.training.run import Run
 from vaeber.training.wake_sleep import WakeSleep
 
-METHODS: dict[str, type[Method]] = {"aevb": Aevb, "wake-sleep": WakeSleep, "mcem": MonteCarloEm}
+METHODS: dict[str, type[Method]] = {
+    "aevb": Aevb,
+    "wake-sleep": WakeSleep,
+    "mcem": MonteCarloEm,
+    "full-vb": FullVb,
+}
 _AUTO_FRACTION, _AUTO_MOST_ROWS = 0.1, 5000
 
 

@@ -128,7 +128,7 @@ def _defaults(d: int, gaussian: bool, paper: bool) -> dict[str, Any]:
         "dtype": "float32",
     }
     if gaussian:
-        defaults |= {"output": "identity", "scale": "feature", "min_scale": MIN_SCALE}
+        defaults |= {"output": "identity", "scale": "head", "min_scale": MIN_SCALE}
     if paper:
         defaults |= {"hidden": 500, "activation": "tanh"}
     if paper and gaussian:
