@@ -140,6 +140,11 @@ def test_a_decoder_alone():
     np.testing.assert_array_equal(model.decode(np.eye(2)), imported(net).decode(np.eye(2)))
 
 
+def test_the_width_of_x_is_found_when_the_decoder_comes_first():
+    net = Net(nn.Tanh())
+    assert_same(imported(nn.ModuleList([net.decoder, net.encoder]), forward=net), net)
+
+
 def test_wrappers_and_half_precision():
     net = Net(nn.Tanh())
     assert_same(imported(nn.DataParallel(net)), net)
@@ -153,7 +158,8 @@ def test_the_module_and_the_generator_are_left_as_found(fails):
     state, generator = copy.deepcopy(net.state_dict()), torch.get_rng_state()
     modes = [part.training for part in net.modules()]
     if fails:
-        pytest.raises(ValueError, imported, net)
+        with pytest.raises(ValueError, match="mish"):
+            imported(net)
     else:
         imported(net)
     assert [part.training for part in net.modules()] == modes

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -34,8 +34,8 @@ class VAE(Network):
         feature_names: With these, data frames are matched by column name.
     """
 
-    from_state_dict = classmethod(importers.from_state_dict)
-    from_torch = classmethod(importers.from_torch)
+    from_state_dict: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(importers.from_state_dict)
+    from_torch: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(importers.from_torch)
 
     def save(self, path: PathLike) -> None:
         """Writes one safetensors file, whole or not at all, for `vaeber.load`."""

@@ -102,7 +102,9 @@ def _scale(
         return None
     ((kind, head),) = given
     vector = source.tensor(head) if isinstance(head, str) else None
-    path = hidden + _path(source, head) if vector is None else [constant(repr(head), vector)]
+    path: list[Step] = (
+        hidden + _path(source, head) if vector is None else [constant(repr(head), vector)]
+    )
     if clip is not None:
         if not isinstance(clip, (list, tuple)) or len(clip) != 2:
             raise ValueError(f"{prefix}clip must be (low, high), got {clip!r:.60}")

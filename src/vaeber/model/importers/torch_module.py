@@ -20,8 +20,12 @@ from vaeber.model.importers.torch_trace import Refused, Trace, Traced, leaves
 from vaeber.model.importers.weights import refuse_unused
 from vaeber.network import Network, Prior, Scaler
 
-_PROBE_ROWS = 16
+_PROBE_ROWS = 13  # a prime, so that rows of a wrong width seldom reshape to the right one
 _ADVICE = "see `forward` in the documentation of VAE.from_torch"
+
+
+class _ForwardError(ValueError):
+    """The module's own code raised."""
 
 
 class _Reading(NamedTuple):
@@ -54,8 +58,7 @@ def from_torch(
 
     Args:
         module: Holds the weights. The model is float64 if they are, and else float32.
-        probe: A few rows as the forward pass takes them. By default, random flat rows as wide as
-            the module's first `Linear`.
+        probe: A few rows as the forward pass takes them. By default, random flat rows.
         likelihood: "bernoulli", where a final sigmoid marks probabilities, or "gaussian".
         scale: A Gaussian's fixed standard deviation, or one for each feature.
         forward: By default the module itself. It takes x, draws z = mu + sigma * noise, and
@@ -77,18 +80,25 @@ def from_torch(
         raise ValueError("module is scripted or has no parameters: use VAE.from_state_dict")
     width = None if latent_dim is None else _checks.count(latent_dim, "latent_dim")
     is_bernoulli = likelihood == "bernoulli"
-    if probe is None:
-        probe = _random_rows(torch, module, width, is_bernoulli and width is None)
-    rows = torch.tensor(weight_array(probe, "probe")).to(weight)
-    if rows.ndim < 2 or not rows.numel():
-        raise ValueError(f"probe must hold a batch of rows, got shape {tuple(rows.shape)}")
+    probes = _random_rows(torch, module, width, is_bernoulli) if probe is None else [probe]
 
+    def read(rows: Any) -> _Reading:
+        return _read(Trace(torch, module, rows), forward or module, width is None, is_bernoulli)
+
+    failures = []
     with _evaluating(torch, module):
-        # Other rows for the check expose whatever was computed from the first and looked constant.
-        first, second = (
-            _read(Trace(torch, module, inputs), forward or module, width is None, is_bernoulli)
-            for inputs in (rows / 2, rows.clone())
-        )
+        for candidate in probes:
+            rows = torch.tensor(weight_array(candidate, "probe")).to(weight)
+            if rows.ndim < 2 or not rows.numel():
+                raise ValueError(f"probe must be a batch of rows, got shape {tuple(rows.shape)}")
+            try:
+                # The check's other rows expose whatever came from the first and looked constant.
+                first, second = read(rows / 2), read(rows.clone())
+                break
+            except _ForwardError as error:
+                failures.append(error)
+        else:
+            raise failures[0]
     dtype = np.float64 if weight.dtype == torch.float64 else np.float32
     parts = assemble(first.encoder, first.decoder, likelihood, scale, dtype)
     _check(Network(*parts), rows, second.values, torch.finfo(weight.dtype))
@@ -97,13 +107,16 @@ def from_torch(
     return cls(*parts, Prior() if prior is None else prior, scaler, feature_names)
 
 
-def _random_rows(torch: Any, module: Any, width: int | None, unit: bool) -> Array:
-    dense = (layer.in_features for layer in module.modules() if isinstance(layer, torch.nn.Linear))
-    width = width or next(dense, None)
-    if width is None:
+def _random_rows(torch: Any, module: Any, width: int | None, bernoulli: bool) -> list[Array]:
+    """A probe for each width that the input may have: layers are registered in any order."""
+    dense = [layer.in_features for layer in module.modules() if isinstance(layer, torch.nn.Linear)]
+    if not (width or dense):
         raise ValueError("module has no Linear layer to show the width of x: pass `probe`")
-    random, shape = np.random.default_rng(0), (_PROBE_ROWS, width)
-    return random.random(shape) if unit else 2 * random.standard_normal(shape)
+    random = np.random.default_rng(0)
+    shapes = [(_PROBE_ROWS, columns) for columns in dict.fromkeys([width] if width else dense)]
+    if bernoulli and width is None:
+        return [random.random(shape) for shape in shapes]
+    return [2 * random.standard_normal(shape) for shape in shapes]
 
 
 @contextmanager
@@ -126,7 +139,7 @@ def _read(trace: Trace, forward: Callable[[Any], Any], encodes: bool, bernoulli:
         returned = trace.run(forward)
     except Exception as error:
         where = f" in {trace.failed_call}" if trace.failed_call else ""
-        raise ValueError(
+        raise _ForwardError(
             f"the forward pass failed{where} on rows of shape {tuple(trace.alive[0].shape)}: "
             f"{error}. `probe` sets the rows, and `forward` how the module is called"
         ) from error
