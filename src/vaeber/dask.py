@@ -21,12 +21,21 @@ _FAN_IN = 32
 
 
 class LazyScores(NamedTuple):
-    """`dask.compute(*scores)` gives both, and scores each row once."""
+    """Dask collections over one task for each chunk of rows."""
 
     rows: Any
     """A DataFrame with the index of x, or a structured array: elbo, recon, kl."""
     summary: Any
     """A delayed `vaeber.batch.ScoreSummary`."""
+
+    def compute(self, **options: Any) -> tuple[Any, ScoreSummary]:
+        """Both in memory, with each row scored once. `options` go to `dask.compute`."""
+        # Optimised apart, the two graphs would no longer share their tasks.
+        chunks = list(self.rows.to_delayed(optimize_graph=False))
+        parts, summary = require("dask", "dask").compute(chunks, self.summary, **options)
+        if isinstance(parts[0], np.ndarray):
+            return np.concatenate(parts), summary
+        return require("pandas", "dask").concat(parts), summary
 
 
 def score(

@@ -196,7 +196,8 @@ def test_demo(cli):
 
     result = cli("demo --json").json
     errors = [row["mc_error"] for row in result["convergence"]]
-    assert errors[-1] < errors[0] / 100
+    assert errors == sorted(errors, reverse=True)
+    assert errors[-1] < 0.003 * abs(result["convergence"][-1]["elbo_analytic"])
     assert result["speed"]["gap"] < 1e-9
     run = result["training"]
     assert run["elbo_upside_down"] < run["elbo"] < run["log_likelihood"]

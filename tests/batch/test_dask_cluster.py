@@ -14,7 +14,6 @@ from vaeber.batch.parts import Parts
 from vaeber.model.scoring import Scoring
 
 distributed = pytest.importorskip("distributed")
-dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 dd = pytest.importorskip("dask.dataframe")
 pd = pytest.importorskip("pandas")
@@ -41,7 +40,7 @@ def test_array(client, model, x):
     x[3, 1] = np.nan
     chunked = da.from_array(x, ((1,) * 40 + (0, 10), 2))
     lazy = vaeber.dask.score(model, chunked, 9, 5, log_likelihood_samples=20, nan_policy="omit")
-    rows, summary = dask.compute(*lazy, scheduler=client)
+    rows, summary = lazy.compute(scheduler=client)
     expected = model.elbo(x, 9, 5, nan_policy="omit")
     for name in ("elbo", "recon", "kl"):
         np.testing.assert_array_equal(rows[name], expected[f"{name}_per_point"])
@@ -52,10 +51,10 @@ def test_array(client, model, x):
 
 
 def test_data_frame_keeps_its_index_and_matches_names(client, model, x):
-    frame = pd.DataFrame(x, np.arange(50) * 2, NAMES).assign(note="text").iloc[:, ::-1]
+    frame = pd.DataFrame(x, np.arange(50) * 2, NAMES).assign(note=range(50), text="x").iloc[:, ::-1]
     lazy = dd.from_pandas(frame, npartitions=5)
-    scores = vaeber.dask.score(model, lazy[lazy.index >= 30])
-    rows, summary = dask.compute(*scores, scheduler=client)
+    scores = vaeber.dask.score(model, lazy[lazy.note >= 15])
+    rows, summary = scores.compute(scheduler=client)
     expected = model.elbo(x[15:])
     assert rows.index.tolist() == frame.index[15:].tolist()
     assert rows["elbo"].tolist() == expected.elbo_per_point.tolist()
@@ -73,7 +72,7 @@ def test_each_row_is_scored_lazily_once_and_on_one_thread(model, x, monkeypatch,
     monkeypatch.setattr(Scoring, "score", counting)
     lazy = vaeber.dask.score(model, wrap(da.from_array(x, (10, 3))))
     assert not calls
-    dask.compute(*lazy, scheduler="sync")
+    lazy.compute(scheduler="sync")
     assert calls == [(10, 1)] * 5
 
 

@@ -64,6 +64,9 @@ SAME = {
     "padded title": "Survey,,\n,,\n" + CLEAN,
     "title of two lines": '"Survey\nof 2024",,\n' + CLEAN,
     "comments": "# exported 2024-01-02\n# by hand\n" + CLEAN,
+    "comments, no header": "# exported 2024-01-02\n# by hand\n" + BODY,
+    "numpy.savetxt": "# " + CLEAN,
+    "sep line, no header": "sep=,\n" + BODY,
     "sep line": "sep=;\n" + european(CLEAN),
     "pandas index": numbered("," + HEADER),
     "pandas index, read and saved again": numbered("Unnamed: 0," + HEADER),
@@ -91,7 +94,7 @@ def test_same_rows_as_the_clean_file(parse, form, names):
     [
         ("0,1,2\n" + BODY, "counts 0, 1.*--header or --no-header", {"header": True}),
         (numbered(",0,1,2\n"), "counts 0, 1", {"header": True}),
-        ("height,2023,2024\n" + BODY, "mixes text and numbers", {"header": True}),
+        ("height,2023,2024\n" + BODY, "with the text 'height'", {"header": True}),
         ("Survey,,\n" + BODY, "--skip-rows 1", {"skip_rows": 1}),
         (HEADER + "m,kg,years\n" + BODY, "holds 'm'.*--skip-rows", {"skip_rows": 1}),
         (CLEAN.encode("utf-16"), "--encoding", {"encoding": "utf-16"}),

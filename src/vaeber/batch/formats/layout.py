@@ -5,6 +5,7 @@ A line is passed over only if it cannot be data. Where it could be, an error nam
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from vaeber.batch.formats.source import name_key, place_name
@@ -36,55 +37,63 @@ def find_layout(
 ) -> Layout:
     """`records` are not blank, and `features` are names that a header is expected to hold."""
     fields = Counter(len(record.cells) for record in reversed(records)).most_common(1)[0][0]
-    top = None if options.header is False else _top_record(records, fields, options, features)
-    rows = [record.cells for record in records if top is None or record.line > top.line]
-    columns = max(map(_used, rows), default=fields)
-    if top is None:
-        return Layout(options.skip_rows, fields, min(columns, fields), None)
-    if len(top.cells) == 1 and fields > 1 and not options.header:
-        if fields == 2 and delimiter == ",":
-            raise ValueError(
-                f"line {top.line} has one field and the rows have two: pass --skip-rows "
-                f"{top.line} if it is a title, or --delimiter ';' for a column with decimal commas"
-            )
-        if fields > 2 or not top.cells[0].strip().isidentifier():
-            return Layout(top.line, fields, min(columns, fields), None)  # a title, and no header
+    above, header = options.skip_rows, None
+    if options.header is not False:
+        header = _named_header(records, fields, options, features)
+        if header is None:
+            titles = list(takewhile(lambda record: _is_title(record, fields), records))
+            if len(titles) < len(records):
+                above, records = max([above, *(t.line for t in titles)]), records[len(titles) :]
+            header = _likely_header(records, fields, options)
+    rows = [record.cells for record in records if header is None or record.line > header.line]
+    columns = min(fields, max(map(_used, rows), default=fields))
+    if header is None:
+        return Layout(above, fields, columns, None)
 
-    names = [cell.strip() for cell in top.cells[: _used(top.cells)]]
-    if len(top.cells) == fields - 1 and columns == fields:
-        names.insert(0, "")  # R's write.table gives the row names no field in the header
-    elif len(top.cells) < min(columns, fields):
+    names, width = [cell.strip() for cell in header.cells[: _used(header.cells)]], len(header.cells)
+    if (width, columns, delimiter) == (1, 2, ","):
         raise ValueError(
-            f"line {top.line} has {len(top.cells)} fields and the rows have {fields}: "
-            f"pass --skip-rows {top.line} if it is no header, or give the --delimiter"
+            f"line {header.line} has one field and the rows have two: pass --skip-rows "
+            f"{header.line} if it is a title, or --delimiter ';' for a column with decimal commas"
         )
-    columns = max(len(names), min(columns, fields))
-    return Layout(top.line, max(fields, columns), columns, names + [""] * (columns - len(names)))
+    if width == fields - 1 and columns == fields:
+        names.insert(0, "")  # R's write.table gives the row names no field in the header
+    elif width < columns:
+        raise ValueError(
+            f"line {header.line} has {width} fields and the rows have {fields}: "
+            f"pass --skip-rows {header.line} if it is no header, or give the --delimiter"
+        )
+    columns = max(len(names), columns)
+    return Layout(header.line, max(fields, columns), columns, names + [""] * (columns - len(names)))
 
 
-def _top_record(
+def _named_header(
     records: list[Record], fields: int, options: ReadOptions, features: Sequence[str]
 ) -> Record | None:
-    """The header, or a title above data that has none."""
-    first_data = next((i for i, r in enumerate(records) if _could_be_data(r, fields)), len(records))
-    candidates = records[: first_data + 1]
+    """The record that holds the expected names, unless data could hold them by chance."""
     wanted = set(map(name_key, features or [*options.ids, *options.ignore]))
     if len(wanted) > 2 or any(map(is_text, wanted)):
-        for record in candidates:
+        for record in records[: _first_data(records, fields) + 1]:
             if wanted <= set(map(name_key, record.cells)):
                 return record
-    if options.header:
-        return max(candidates, key=lambda record: len(record.filled))
+    return None
 
-    top = max(records[: first_data or 1], key=lambda record: len(record.filled))
-    counts = [str(number) for number in range(len(top.filled))]
-    text_columns = {place_name(index) for index, cell in enumerate(top.cells) if is_text(cell)}
-    if text_columns <= {*options.ids, *options.ignore}:
-        if top.filled != counts or len(counts) < max(2, fields - 1):
+
+def _likely_header(records: list[Record], fields: int, options: ReadOptions) -> Record | None:
+    """The fullest record above the data, or None if the first record is data."""
+    first_data = _first_data(records, fields)
+    candidates = records[: first_data + 1 if options.header else first_data or 1]
+    top = max(candidates, key=lambda record: len(record.filled))
+    if options.header:
+        return top
+    text = {place_name(index): cell for index, cell in enumerate(top.cells) if is_text(cell)}
+    if text.keys() <= {*options.ids, *options.ignore}:
+        count = len(top.filled)
+        if top.filled != list(map(str, range(count))) or count < max(2, fields - 1):
             return None
         doubt = "counts 0, 1, ..., as a header from pandas does"
     elif any(map(is_number, top.filled)):
-        doubt = "mixes text and numbers"
+        doubt = f"mixes numbers with the text {next(iter(text.values()))!r:.40}"
     elif len(top.cells) >= fields and _is_sparse(top, records[first_data:]):
         doubt = "is mostly empty"
     else:
@@ -93,6 +102,18 @@ def _top_record(
         f"line {top.line} could be a header or data, because it {doubt}: "
         f"pass --header or --no-header, or --skip-rows {top.line} if it is a title"
     )
+
+
+def _is_title(record: Record, fields: int) -> bool:
+    """One cell of words at the left, where a header or a row would have more."""
+    first = record.cells[0].strip()
+    if record.filled != [first] or not is_text(first) or not any(map(str.isalpha, first)):
+        return False
+    return first.startswith(("# ", "sep=")) or (fields > 2 and len(record.cells) == 1)
+
+
+def _first_data(records: list[Record], fields: int) -> int:
+    return next((i for i, r in enumerate(records) if _could_be_data(r, fields)), len(records))
 
 
 def _could_be_data(record: Record, fields: int) -> bool:

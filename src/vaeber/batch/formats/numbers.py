@@ -71,11 +71,11 @@ class NumberReader:
                 f"which is no number with {self._decimal or '.'!r} as its decimal mark: "
                 "remove any thousands separators, or pass --decimal"
             )
-        if row:
+        if row > 2:
             return "which is not a number: correct it, or leave it empty if it is missing"
         return (
-            "which is not a number: name a text column with --id or --ignore, and "
-            "describe an unusual layout with --skip-rows or --delimiter"
+            "which is not a number: correct it, name a text column with --id or --ignore, "
+            "or describe an unusual layout with --skip-rows or --delimiter"
         )
 
 

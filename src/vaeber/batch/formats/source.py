@@ -53,8 +53,8 @@ def place_name(index: int) -> str:
 
 
 def name_key(name: str) -> str:
-    """What two spellings of one column name share."""
-    return name.strip().casefold()
+    """What two spellings of one column name share. numpy.savetxt puts "# " before the first."""
+    return name.removeprefix("# ").strip().casefold()
 
 
 def cell(row: int, label: str) -> str:

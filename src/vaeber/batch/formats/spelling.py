@@ -4,7 +4,7 @@ import re
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
 TRUTH_VALUES = {"true": "1", "false": "0"}
-_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)|true|false")
+_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)|true|false", re.A)
 
 
 def is_number(cell: str) -> bool:
