@@ -115,7 +115,7 @@ static void spread_block(block *b) {
  * z = mu + sigma e in its second. Subtracting before squaring keeps the digits of data that lie
  * far from zero. */
 INLINE void residual_tile(int features, const block *b, int64_t column, const double *x,
-                          double *squares) {
+                          double *squares, lookahead *ahead) {
     const vb_linear *plan = b->plan;
     tile residual;
     UNROLLED for (int i = 0; i < features; i++) {
@@ -126,7 +126,7 @@ INLINE void residual_tile(int features, const block *b, int64_t column, const do
     }
     const double *weights = plan->decoder + column * plan->stride;
     tile_add(residual, features, TILE_VECTORS,
-             (product){weights, plan->stride, 1, b->points[0], PANEL, plan->m});
+             (product){weights, plan->stride, 1, b->points[0], PANEL, plan->m}, ahead);
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
         vec sum = load(squares + v * LANES);
         UNROLLED for (int i = 0; i < features; i++) {
@@ -136,32 +136,13 @@ INLINE void residual_tile(int features, const block *b, int64_t column, const do
     }
 }
 
-/* The rows of the next block, fetched into cache a few lines at a time while this one is decoded.
- */
-typedef struct {
-    const char *next;
-    int64_t bytes_left, bytes_per_tile;
-} lookahead;
-
-static lookahead plan_lookahead(const block *b) {
+/* The next block's rows, if they are contiguous, to be fetched while this one is decoded. */
+static lookahead next_rows(const block *b) {
     const vb_matrix *x = b->x;
-    int64_t rows = smaller(PANEL, x->rows - b->first - b->rows);
-    if (rows < 1 || x->columns > STRIP || x->row_stride != x->columns * x->column_stride) {
-        return (lookahead){0};
-    }
-    const char *next = x->data + (b->first + PANEL) * x->row_stride;
-    return (lookahead){next, rows * x->row_stride, PANEL / 2 * TILE_ROWS * x->column_stride};
-}
-
-INLINE void look_ahead(lookahead *ahead) {
-    int64_t bytes = smaller(ahead->bytes_per_tile, ahead->bytes_left);
-    if (bytes > 0) {
-        for (int64_t offset = 0; offset < bytes; offset += VB_CACHE_LINE) {
-            __builtin_prefetch(ahead->next + offset, 0, 2);
-        }
-        ahead->next += bytes;
-        ahead->bytes_left -= bytes;
-    }
+    const char *first = x->data + b->first * x->row_stride;
+    bool whole = x->columns <= STRIP && x->row_stride == x->columns * x->column_stride;
+    int64_t bytes = whole && x->row_stride > 0 ? b->rows * x->row_stride : 0;
+    return look_ahead(first + bytes, bytes, 2 * x->columns, b->plan->m);
 }
 
 /* One strip, for the half of the rows that starts at `lane`, around one centre. */
@@ -177,17 +158,17 @@ static void decode_half(block *b, int64_t column, int64_t count, int lane, const
         }
     }
     lanes squares = {0};
+    lookahead fetch = *ahead;
     int64_t c = 0;
     for (; c + TILE_ROWS <= count; c += TILE_ROWS) {
-        look_ahead(ahead);
-        residual_tile(TILE_ROWS, b, column + c, b->strip[c] + lane, squares);
+        residual_tile(TILE_ROWS, b, column + c, b->strip[c] + lane, squares, &fetch);
     }
     UNROLLED for (int last = 1; last < TILE_ROWS; last++) {
         if (count - c == last) {
-            look_ahead(ahead);
-            residual_tile(last, b, column + c, b->strip[c] + lane, squares);
+            residual_tile(last, b, column + c, b->strip[c] + lane, squares, &fetch);
         }
     }
+    *ahead = fetch;
     double share = 1 / (double)plan->n_centres;
     for (int i = 0; i < PANEL / 2; i++) {
         b->analytic[lane + i] += share * squares[i];
@@ -197,7 +178,7 @@ static void decode_half(block *b, int64_t column, int64_t count, int lane, const
 
 static void decode_block(block *b) {
     const vb_linear *plan = b->plan;
-    lookahead ahead = plan_lookahead(b);
+    lookahead ahead = next_rows(b);
     for (int64_t column = 0; column < plan->d; column += STRIP) {
         int64_t count = smaller(STRIP, plan->d - column);
         if (!plan->encoder || plan->d > STRIP) {

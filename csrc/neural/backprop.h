@@ -216,7 +216,7 @@ static void backprop_encoder(const piece *p) {
     for (int64_t row = 0; row < p->encoder.rows; row++) {
         posterior q = posterior_of(p, row);
         const real *z = p->decoder.value + row * p->decoder.stride;
-        double log_q = gaussian_strip(z, q.mu, q.logvar, m, q.d_mu, q.d_logvar);
+        double log_q = lane_sum(gaussian_strip(z, q.mu, q.logvar, m, q.d_mu, q.d_logvar));
         b->values[p->first + row] = b->reported[p->first + row] = log_q - (double)m * LOG_SQRT_2PI;
         weigh_heads(&b->net->encoder, p->encoder, row, (real)row_weight(p, row));
     }

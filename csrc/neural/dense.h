@@ -42,7 +42,10 @@ static void multiply_packed(const real *a, packed matrix, int64_t first, int64_t
             target t = run || start == c ? accumulate(c + j, stride)
                        : start           ? (target){c + j, stride, start + j, 0}
                                          : overwrite(c + j, stride);
-            multiply(rows, width, p, t);
+            /* The next panel follows this one in memory. */
+            const real *next = p.b + padded(matrix.depth) * width;
+            lookahead ahead = look_ahead(next, depth * width * (int64_t)sizeof(real), rows, depth);
+            multiply_with(rows, width, p, t, &ahead);
         }
     }
 }

@@ -26,6 +26,7 @@ typedef struct {
     tape tape; /* with heads only one strip wide */
     real *x, *eps;
     uint32_t *words, *latest;
+    lane_terms *terms;
 } draw_block;
 
 /* The pairs of a block that belong to one row. */
@@ -51,6 +52,7 @@ static draw_block carve_draws(vb_arena *arena, const wave *w) {
     b.eps = vb_carve(arena, 1, padded(w->block * net->m), sizeof(real));
     b.words = vb_carve(arena, 1, w->block * net->m + LANES, sizeof(uint32_t));
     b.latest = vb_carve(arena, w->draws->replicates, padded(net->m), sizeof(uint32_t));
+    b.terms = vb_carve(arena, 1, w->block, sizeof(lane_terms));
     return b;
 }
 
@@ -104,18 +106,30 @@ static void add_strip(const wave *w, draw_block b, int64_t first_pair, int64_t f
     if (has_head) {
         forward_scale(decoder, b.tape, first, count, scale_at);
     }
-    double *log_p = w->log_p + first_pair;
     const span start = first_span(w, first_pair, pairs);
     for (span s = start; s.count; s = next_span(w, s, pairs)) {
         const real *x = b.x + (s.row - start.row) * padded(net->d) + first;
         for (int64_t i = s.offset; i < s.offset + s.count; i++) {
             const real *row = b.tape.value + i * stride;
             if (bernoulli) {
-                log_p[i] += bernoulli_strip(x, row + mean_at, count, NULL);
+                b.terms[i] = bernoulli_strip(x, row + mean_at, count, NULL);
             } else {
                 const real *logvar = has_head ? row + scale_at : net->fixed_logvar + first;
-                log_p[i] += gaussian_strip(x, row + mean_at, logvar, count, NULL, NULL);
+                b.terms[i].linear = gaussian_strip(x, row + mean_at, logvar, count, NULL, NULL);
             }
+        }
+    }
+    /* Summing the lanes of many pairs at once takes a fraction of the shuffles. */
+    for (int64_t i = 0; i < pairs; i += LANES) {
+        vec square[LANES];
+        for (int k = 0; k < LANES; k++) {
+            const lane_terms *terms = &b.terms[smaller(i + k, pairs - 1)];
+            square[k] = bernoulli ? lane_values(*terms) : terms->linear;
+        }
+        real sums[LANES];
+        store(sums, lane_sums(square));
+        for (int64_t k = 0; k < smaller(LANES, pairs - i); k++) {
+            w->log_p[first_pair + i + k] += sums[k];
         }
     }
 }

@@ -8,9 +8,18 @@
  * sees at most 64 terms of a strip. */
 #define FEATURE_STRIP (LANES < 4 ? 128 : 256)
 
+/* Each lane's part of a log-likelihood: linear - log(1 + excess). */
+typedef struct {
+    vec linear, excess;
+} lane_terms;
+
+INLINE vec lane_values(lane_terms terms) {
+    return terms.linear - log1p_vec(terms.excess);
+}
+
 /* The sum of x l - max(l, 0) - log(1 + e^-|l|). Each lane multiplies up its 1 + e^-|l|, kept less 1
  * for accuracy, and takes a single logarithm. `d_logit` may be NULL. */
-INLINE double bernoulli_strip(const real *x, const real *logits, int64_t count, real *d_logit) {
+INLINE lane_terms bernoulli_strip(const real *x, const real *logits, int64_t count, real *d_logit) {
     vec linear = splat(0), excess = splat(0);
     for (int64_t j = 0; j < count; j += LANES) {
         vec logit = load(logits + j), cell = load(x + j);
@@ -24,12 +33,12 @@ INLINE double bernoulli_strip(const real *x, const real *logits, int64_t count, 
             store(d_logit + j, cell - sigmoid_from(logit, small).value);
         }
     }
-    return lane_sum(linear - log1p_vec(excess));
+    return (lane_terms){linear, excess};
 }
 
-/* The sum of -(logvar + (x - mean)^2 / variance) / 2. The gradients may be NULL. */
-INLINE double gaussian_strip(const real *x, const real *means, const real *logvars, int64_t count,
-                             real *d_mean, real *d_logvar) {
+/* Each lane's sum of -(logvar + (x - mean)^2 / variance) / 2. The gradients may be NULL. */
+INLINE vec gaussian_strip(const real *x, const real *means, const real *logvars, int64_t count,
+                          real *d_mean, real *d_logvar) {
     vec sum = splat(0);
     for (int64_t j = 0; j < count; j += LANES) {
         vec residual = load(x + j) - load(means + j), logvar = load(logvars + j);
@@ -46,7 +55,7 @@ INLINE double gaussian_strip(const real *x, const real *means, const real *logva
             store(d_logvar + j, fmadd(standard, standard, splat(-1)) * 0.5f);
         }
     }
-    return -0.5 * lane_sum(sum);
+    return sum * -0.5f;
 }
 
 /* log p(x | z) for one row of a decoder's tape, with its gradient left in the heads' deltas. */
@@ -59,11 +68,11 @@ static double likelihood_gradient(const vb_network *net, const real *x, tape t, 
         int64_t count = smaller(FEATURE_STRIP, net->d - j);
         real *mean = t.value + mean_at + j, *d_mean = t.delta + mean_at + j;
         if (is_bernoulli(net)) {
-            log_p += bernoulli_strip(x + j, mean, count, d_mean);
+            log_p += lane_sum(lane_values(bernoulli_strip(x + j, mean, count, d_mean)));
         } else {
             const real *logvar = scale ? t.value + scale_at : net->fixed_logvar;
             real *d_logvar = scale ? t.delta + scale_at + j : NULL;
-            log_p += gaussian_strip(x + j, mean, logvar + j, count, d_mean, d_logvar);
+            log_p += lane_sum(gaussian_strip(x + j, mean, logvar + j, count, d_mean, d_logvar));
         }
     }
     return log_p;

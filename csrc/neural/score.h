@@ -7,12 +7,12 @@
 
 enum { WAVE_PAIRS = 1 << 18, GROUP_PAIRS = 1 << 13, GROUP_ROWS = 256 };
 
-/* One row's draws so far. A replicate's `sum` holds its ELBO terms, unless they are weighted. */
+/* One row's draws so far, by replicate. */
 typedef struct {
-    double recon, ratio;
+    double recon[VB_MAX_REPLICATES], ratio[VB_MAX_REPLICATES];
+    log_sum weights[VB_MAX_REPLICATES];
     int points;
     double curve[VB_MAX_CURVE];
-    log_sum replicates[VB_MAX_REPLICATES];
 } tally;
 
 typedef struct {
@@ -28,40 +28,43 @@ typedef struct {
 static log_sum pooled(const tally *t, int replicates) {
     log_sum all = NO_TERMS;
     for (int r = 0; r < replicates; r++) {
-        merge_log_sum(&all, t->replicates[r]);
+        merge_log_sum(&all, t->weights[r]);
     }
     return all;
 }
 
+INLINE double add_every(double sum, const double *terms, int64_t first, int64_t end, int step) {
+    for (int64_t l = first; l < end; l += step) {
+        sum += terms[l];
+    }
+    return sum;
+}
+
 static void fold_draws(const wave *w, int64_t row, tally *t) {
-    const vb_draws *draws = w->draws;
-    const int replicates = draws->replicates;
+    const int replicates = w->draws->replicates, start = (int)(w->first_draw % replicates);
     if (w->first_draw == 0) {
-        t->recon = t->ratio = t->points = 0;
+        t->points = 0;
         for (int r = 0; r < replicates; r++) {
-            t->replicates[r] = NO_TERMS;
+            t->recon[r] = t->ratio[r] = 0;
+            t->weights[r] = NO_TERMS;
         }
     }
     const double *log_p = w->log_p + row * w->n_draws;
     const double *ratios = w->ratio ? w->ratio + row * w->n_draws : NULL;
-    double recon_sum = t->recon, ratio_sum = t->ratio;
-    int r = (int)(w->first_draw % replicates);
-    for (int64_t l = 0; l < w->n_draws; l++, r = r + 1 < replicates ? r + 1 : 0) {
-        double ratio = ratios ? ratios[l] : 0;
-        recon_sum += log_p[l];
-        ratio_sum += ratio;
-        if (draws->estimator != VB_IMPORTANCE) {
-            t->replicates[r].sum += log_p[l] - ratio;
-            continue;
-        }
-        add_log_term(&t->replicates[r], log_p[l] - ratio);
+    for (int r = 0; r < replicates; r++) {
+        int first = r < start ? r + replicates - start : r - start;
+        t->recon[r] = add_every(t->recon[r], log_p, first, w->n_draws, replicates);
+        t->ratio[r] = add_every(t->ratio[r], ratios, first, ratios ? w->n_draws : 0, replicates);
+    }
+    int r = start;
+    for (int64_t l = 0; w->draws->estimator == VB_IMPORTANCE && l < w->n_draws; l++) {
+        add_log_term(&t->weights[r], log_p[l] - ratios[l]);
+        r = r + 1 < replicates ? r + 1 : 0;
         int64_t seen = w->first_draw + l + 1;
-        if ((seen & (seen - 1)) == 0 || seen == draws->n_samples) {
+        if ((seen & (seen - 1)) == 0 || seen == w->draws->n_samples) {
             t->curve[t->points++] = log_mean(pooled(t, replicates), seen);
         }
     }
-    t->recon = recon_sum;
-    t->ratio = ratio_sum;
 }
 
 static bool is_finite_row(const real *cells, int64_t count) {
@@ -106,8 +109,9 @@ static void report_row(const score_job *job, int64_t row_in_wave, const tally *t
     double value = NAN, recon = NAN, kl = NAN, ess = NAN;
     if (!(facts.flags & (VB_MISSING | VB_OUT_OF_RANGE))) {
         double closed = add_latents(w->net, mu, logvar, totals);
-        recon = t->recon / (double)count;
-        kl = w->ratio && closed != INFINITY ? t->ratio / (double)count : closed;
+        recon = add_every(0, t->recon, 0, draws->replicates, 1) / (double)count;
+        double ratio = add_every(0, t->ratio, 0, draws->replicates, 1) / (double)count;
+        kl = w->ratio && closed != INFINITY ? ratio : closed;
         value = weighted ? t->curve[t->points - 1] : recon - kl;
         bool overflows = !isfinite(recon - kl);
         if (overflows) {
@@ -126,9 +130,8 @@ static void report_row(const score_job *job, int64_t row_in_wave, const tally *t
         bucket += row_key(facts, draws->seed) % VB_BUCKETS * (uint64_t)draws->replicates;
         for (int r = 0; r < draws->replicates; r++) {
             int64_t size = ceil_div(count - r, draws->replicates);
-            double estimate = weighted ? log_mean(t->replicates[r], size)
-                                       : t->replicates[r].sum / (double)size - (w->ratio ? 0 : kl);
-            bucket[r] += estimate - value;
+            bucket[r] += weighted ? log_mean(t->weights[r], size) - value
+                                  : (t->recon[r] - t->ratio[r]) / (double)size - (recon - ratio);
         }
     }
     out->value[row] = value;

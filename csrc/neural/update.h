@@ -98,6 +98,19 @@ INLINE void update_rows(const update_job *job, patch p, int64_t input, int64_t r
     }
 }
 
+/* Other cores hold the transposed copy from the backward pass. The first two tiles of each cache
+ * line of inputs ask for the lines that refresh_transposed() will write. */
+INLINE void claim_transposed(const layer *l, int64_t input, int64_t column) {
+    const int64_t line = VB_CACHE_LINE / sizeof(real), tile = input % line / TILE_ROWS;
+    if (l->transposed.cells && tile < 2) {
+        const real *to = packed_cell(l->transposed, column, input);
+        int64_t width = panel_width(l->weights, column), step = panel_width(l->transposed, input);
+        for (int64_t o = tile; o < width; o += 2) {
+            __builtin_prefetch(to + o * step, 1);
+        }
+    }
+}
+
 static void update_task(void *context, int64_t task, int thread) {
     (void)thread;
     static const real one = 1;
@@ -108,6 +121,9 @@ static void update_task(void *context, int64_t task, int thread) {
     const real *delta = t.delta + l->column + p.column;
     int64_t end = smaller(p.first_input + PATCH_INPUTS, l->weights.depth);
     for (int64_t input = p.first_input; input < end; input += TILE_ROWS) {
+        if (!job->flat) {
+            claim_transposed(l, input, p.column);
+        }
         product sum = {t.value + l->input_column + input, 1, t.stride, delta, t.stride, t.rows};
         update_rows(job, p, input, smaller(TILE_ROWS, end - input), sum,
                     packed_cell(l->weights, input, p.column));

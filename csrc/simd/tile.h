@@ -23,11 +23,28 @@ typedef struct {
     int64_t b_step, depth;
 } product;
 
+/* Memory that will be needed next. Fetching it into the L2 cache a few bytes at each step of a
+ * product hides the wait for a far cache or for DRAM. Any address is safe. */
+typedef struct {
+    uintptr_t next, step;
+} lookahead;
+
+/* Spreads `bytes` over products of `rows` rows and `depth` steps, at a cache line a step or less.
+ */
+INLINE lookahead look_ahead(const void *next, int64_t bytes, int64_t rows, int64_t depth) {
+    int64_t steps = larger(1, ceil_div(rows, TILE_ROWS) * depth);
+    return (lookahead){(uintptr_t)next, (uintptr_t)smaller(64, ceil_div(bytes, steps))};
+}
+
 /* `rows` and `vectors` must be constants, so that the tile stays in registers. */
-INLINE void tile_add(tile sums, int rows, int vectors, product p) {
+INLINE void tile_add(tile sums, int rows, int vectors, product p, lookahead *ahead) {
     const real *a = p.a, *b = p.b;
     for (int64_t k = 0; k < p.depth; k++, a += p.a_step, b += p.b_step) {
         vec line[TILE_VECTORS];
+        if (ahead) {
+            __builtin_prefetch((const void *)ahead->next, 0, 2);
+            ahead->next += ahead->step;
+        }
         UNROLLED for (int v = 0; v < vectors; v++) {
             line[v] = load(b + v * LANES);
         }
@@ -57,42 +74,50 @@ INLINE target accumulate(real *c, int64_t c_row) {
     return (target){c, c_row, c, c_row};
 }
 
-INLINE void multiply_tile(int rows, int vectors, product *p, target *t) {
+/* Moves a pointer on, out of the optimiser's sight: it would otherwise work out the offset of every
+ * cell of a tile ahead of time, and keep them all on the stack. */
+#define ADVANCE(pointer, cells) __asm__("" : "=r"(pointer) : "0"((pointer) + (cells)))
+
+/* Leaves the target at the next tile. */
+INLINE void multiply_tile(int rows, int vectors, const product *p, target *t, lookahead *ahead) {
     tile sums;
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int v = 0; v < vectors; v++) {
-            sums[i][v] = load(t->start + i * t->start_row + v * LANES);
+            sums[i][v] = load(t->start + v * LANES);
         }
+        ADVANCE(t->start, t->start_row);
     }
-    tile_add(sums, rows, vectors, *p);
+    tile_add(sums, rows, vectors, *p, ahead);
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int v = 0; v < vectors; v++) {
-            store(t->c + i * t->c_row + v * LANES, sums[i][v]);
+            store(t->c + v * LANES, sums[i][v]);
         }
+        ADVANCE(t->c, t->c_row);
     }
 }
 
-INLINE void multiply_panel(int64_t rows, int vectors, product p, target t) {
-    for (; rows > TILE_ROWS; rows -= TILE_ROWS) {
-        multiply_tile(TILE_ROWS, vectors, &p, &t);
-        p.a += TILE_ROWS * p.a_row;
-        t.c += TILE_ROWS * t.c_row;
-        t.start += TILE_ROWS * t.start_row;
+INLINE void multiply_panel(int64_t rows, int vectors, product p, target t, lookahead *ahead) {
+    for (; rows > TILE_ROWS; rows -= TILE_ROWS, p.a += TILE_ROWS * p.a_row) {
+        multiply_tile(TILE_ROWS, vectors, &p, &t, ahead);
     }
     UNROLLED for (int last = 1; last <= TILE_ROWS; last++) {
         if (rows == last) {
-            multiply_tile(last, vectors, &p, &t);
+            multiply_tile(last, vectors, &p, &t, ahead);
         }
     }
 }
 
 /* Any number of rows of C, `width` <= PANEL columns wide in whole vectors. */
-static void multiply(int64_t rows, int64_t width, product p, target t) {
+INLINE void multiply_with(int64_t rows, int64_t width, product p, target t, lookahead *ahead) {
     UNROLLED for (int vectors = 1; vectors <= TILE_VECTORS; vectors++) {
         if (width == vectors * LANES) {
-            multiply_panel(rows, vectors, p, t);
+            multiply_panel(rows, vectors, p, t, ahead);
         }
     }
+}
+
+static void multiply(int64_t rows, int64_t width, product p, target t) {
+    multiply_with(rows, width, p, t, NULL);
 }
 
 #endif

@@ -226,6 +226,17 @@ INLINE double lane_sum(vec v) {
 #endif
 }
 
+/* Lane i is the pairwise sum of the lanes of square[i], which is overwritten. */
+INLINE vec lane_sums(vec square[LANES]) {
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2) {
+        UNROLLED for (int i = 0; i < half; i++) {
+            vec a = square[i], b = square[i + half];
+            square[i] = SHUFFLE(a, b, ZIP_LOW) + SHUFFLE(a, b, ZIP_HIGH);
+        }
+    }
+    return square[0];
+}
+
 /* Transposes a square of vectors in registers. */
 INLINE void transpose(vec square[LANES]) {
     UNROLLED for (int lanes = LANES; lanes > 1; lanes /= 2) {
