@@ -1,0 +1,70 @@
+"""Memory beyond the outputs, whatever n and K are, and time at ten times the rows."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import vaeber
+from benchmarks.groups import linear
+from benchmarks.suite.inputs import MNIST, Array, Inputs, binary_rows, normal_rows, random_model
+from benchmarks.suite.memory import BEYOND, Job, watched
+from benchmarks.suite.workload import Call, Entry, Workload, fact, just, speedup
+
+_ALLOWANCE_MB = 64
+_LINEAR = 0.8  # The smaller input is partly in cache, so some loss a row is no fault.
+
+
+def workloads(inputs: Inputs) -> Iterator[Workload]:
+    size = inputs.size(2**32)
+    for dtype in ("float32", "uint8"):
+        n = size // (784 * np.dtype(dtype).itemsize)
+        yield _memory(f"Vaeber, {size / 1e9:.1f} GB of mapped {dtype}", n, _mapped, inputs, dtype)
+    for name, n, job in (
+        ("Vaeber, 784 columns", 10_000, _in_memory),
+        ("ELBO, MNIST, L = 1", 200_000, _many_rows),
+        ("ELBO, 32-64-8, L = 1", 10_000_000, _many_small_rows),
+    ):
+        yield _memory(f"{name}, {inputs.size(n):,} rows", inputs.size(n), job, inputs)
+    draws = inputs.size(1_000_000)
+    yield _memory(f"Log-likelihood, MNIST, K = {draws:,}", 1, _many_draws, inputs, draws)
+
+    for n, d, m in ((inputs.size(10_000), 784, 20), (inputs.size(1_000_000), 16, 2)):
+        x = np.tile(normal_rows(n, d), (10, 1))
+        entries = [linear.ours(x[:n], m, f"{n:,} rows"), linear.ours(x, m, f"{len(x):,} rows")]
+        target = speedup(_LINEAR, entries[0].name, of=entries[1].name)
+        yield Workload(f"Vaeber, d = {d}, speed a row at ten times the rows", entries, [target])
+
+
+def _memory(name: str, n: int, job: Job, *arguments: Any) -> Workload:
+    call = just(partial(watched, n, job, n, *arguments))
+    entry = Entry("vaeber", n, call, dict, once=True)
+    return Workload(name, [entry], [fact(BEYOND, "{:,.0f}", at_most=_ALLOWANCE_MB)])
+
+
+def _mapped(n: int, inputs: Inputs, dtype: str) -> Iterator[Call]:
+    path, block = Path(inputs.scratch, "mapped"), binary_rows(10_000, 784, dtype)
+    with path.open("wb") as file:
+        for start in range(0, n, len(block)):
+            block[: n - start].tofile(file)
+    x: Array = np.memmap(path, dtype, "r", shape=(n, 784))
+    path.unlink()
+    yield partial(vaeber.Vaeber, x, latent_dim=20)
+
+
+def _in_memory(n: int, inputs: Inputs) -> Iterator[Call]:
+    yield partial(vaeber.Vaeber, inputs.mnist()[:n] / 255, latent_dim=20)
+
+
+def _many_rows(n: int, inputs: Inputs) -> Iterator[Call]:
+    yield partial(inputs.model(MNIST).elbo, np.resize(inputs.rows(MNIST), (n, 784)), 1)
+
+
+def _many_small_rows(n: int, inputs: Inputs) -> Iterator[Call]:
+    yield partial(random_model(32, 64, 8).elbo, binary_rows(n, 32, "uint8"), 1)
+
+
+def _many_draws(n: int, inputs: Inputs, n_samples: int) -> Iterator[Call]:
+    yield partial(inputs.model(MNIST).log_likelihood, inputs.rows(MNIST)[:n], n_samples)

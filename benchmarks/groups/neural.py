@@ -1,0 +1,100 @@
+"""Neural evaluation in float32, from rows to per-row values."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.peers import evaluators, neural
+from benchmarks.peers.libraries import LIBRARIES, Formula, Weights, chunk_sizes
+from benchmarks.suite.inputs import FREY, MNIST, Array, Inputs, binary_rows, random_model
+from benchmarks.suite.judges import require_another_run
+from benchmarks.suite.workload import Cost, Entry, Workload, just, peak_share, speedup
+from vaeber import VAE
+
+_CHUNK_CELLS = (2**18, 2**20, 2**22)
+_K, _K_PIECE = 5000, 1000
+
+
+def workloads(inputs: Inputs) -> Iterator[Workload]:
+    mnist, digits = inputs.model(MNIST), inputs.rows(MNIST)
+    faces = np.resize(inputs.rows(FREY), (inputs.size(960), 560))
+    table = binary_rows(inputs.size(20_480), 32)
+    tuned = [speedup(1.7), speedup(2), peak_share(0.85)]
+    for name, model, x, n_samples, targets in (
+        ("MNIST 784-500-20", mnist, digits[: inputs.size(480)], 64, tuned),
+        ("MNIST 784-500-20", mnist, digits[: inputs.size(10_000)], 1, [speedup(1.3)]),
+        ("Frey Face 560-200-10", inputs.model(FREY), faces, 64, [speedup(1.7)]),
+        ("tabular 32-64-8", random_model(32, 64, 8), table, 64, [speedup(3)]),
+    ):
+        entries = contest(model, x, n_samples, LIBRARIES)
+        yield Workload(f"ELBO, {name}, L = {n_samples}", entries, targets, headline=True)
+    yield _log_likelihood(mnist, digits[: inputs.size(8)])
+
+
+def cost(model: VAE, n_samples: int, threads: int | None = None) -> Cost:
+    """Two flops a weight: the encoder once and the decoder once a draw. Nothing else is counted."""
+    flops = sum(
+        2 * layer.weight.size * (1 if name.startswith("encoder") else n_samples)
+        for name, layer in model.layers.items()
+    )
+    return Cost(flops, model.n_features * model.dtype.itemsize, model.dtype.name, threads)
+
+
+def ours(
+    model: VAE, x: Array, n_samples: int, name: str = "vaeber", threads: int | None = None
+) -> Entry:
+    def judge(_: Any) -> None:
+        model.elbo(x[:2], min(n_samples, 64), check=True)
+
+    call = partial(model.elbo, x, n_samples, n_threads=threads)
+    return Entry(name, len(x), just(call), judge, cost=cost(model, n_samples, threads))
+
+
+def peers(
+    names: Iterable[str], formula: Formula, weights: Weights, x: Array, n_samples: int
+) -> Iterator[tuple[str, Callable[[], Any], tuple[str, ...]]]:
+    """Each library's name, `Entry.prepare` and `Entry.needs`."""
+    width = n_samples * max(len(array) for array in weights.values() if array.ndim == 1)
+    sizes = chunk_sizes(len(x), [cells / width for cells in _CHUNK_CELLS])
+    for name in names:
+        yield name, partial(LIBRARIES[name].run, formula, weights, x, sizes), LIBRARIES[name].needs
+
+
+def contest(model: VAE, x: Array, n_samples: int, names: Iterable[str]) -> list[Entry]:
+    """vaeber and the named libraries on the ELBO."""
+    judge = _judge(lambda **noise: model.elbo(x[:64], n_samples, **noise).elbo_per_point)
+    rivals = peers(names, neural.elbo(n_samples), neural.weights_of(model), x, n_samples)
+    return [
+        ours(model, x, n_samples),
+        *(Entry(name, len(x), prepare, judge, "peer", needs) for name, prepare, needs in rivals),
+    ]
+
+
+def _judge(estimate: Callable[..., Array]) -> Callable[[Any], None]:
+    runs = cache(lambda: [estimate(seed=seed, noise="random") for seed in range(12)])
+    return lambda answer: require_another_run(answer[0], runs())
+
+
+def _log_likelihood(model: VAE, x: Array) -> Workload:
+    """Peers are faster on pieces of a row's draws, which stay in cache, so they get pieces."""
+    n, pieces = len(x), _K // _K_PIECE
+    judge = _judge(lambda **noise: model.log_likelihood(x, _K, **noise).log_likelihood_per_point)
+
+    def judge_pieces(answer: Any) -> None:
+        estimates = np.asarray(answer[0], np.float64).reshape(n, pieces)
+        judge([np.logaddexp.reduce(estimates, axis=1) - np.log(pieces)])
+
+    formula, weights = neural.log_likelihood(_K_PIECE), neural.weights_of(model)
+    rivals = peers(LIBRARIES, formula, weights, x.repeat(pieces, axis=0), _K_PIECE)
+    entries = [
+        Entry("vaeber", n, just(partial(model.log_likelihood, x, _K)), cost=cost(model, _K)),
+        *(Entry(name, n, prepare, judge_pieces, "peer", needs) for name, prepare, needs in rivals),
+        *(
+            Entry(name, n, partial(run, model, x, _K), judge, "evaluator", (name.lower(),))
+            for name, run in {"Pyro": evaluators.run_pyro, "pythae": evaluators.run_pythae}.items()
+        ),
+    ]
+    targets = [speedup(1.7), speedup(None, "Pyro"), speedup(None, "pythae")]
+    return Workload(f"Log-likelihood, MNIST 784-500-20, K = {_K:,}", entries, targets, True)

@@ -1,0 +1,278 @@
+"""Runs one formula, written once, on NumPy, PyTorch, JAX or ONNX Runtime.
+
+A formula is ``formula(ops, weights, x) -> tuple of per-row arrays``. A runner gives one call
+for each way to split the rows into chunks, and the harness times the fastest.
+"""
+
+import io
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import scipy.linalg
+import scipy.special
+from threadpoolctl import ThreadpoolController
+
+import vaeber
+from benchmarks.suite.inputs import Array
+from benchmarks.suite.workload import UnsupportedError, Variants, trial
+
+Formula: TypeAlias = Callable[["Ops", Any, Any], tuple[Any, ...]]
+Weights: TypeAlias = dict[str, Array]
+
+THREADS: int = vaeber.info()["threads"]
+UNIFORM_BITS = 23
+BLAS = ThreadpoolController().select(user_api="blas")  # NumPy's, and SciPy's, which Numba calls.
+_POOL = ThreadPoolExecutor(THREADS)
+
+
+class Ops:
+    """What formulas need beyond operators and `xp`, in the fastest form found for the library."""
+
+    xp: Any
+    ndtri: Callable[..., Any]
+
+    def dense(self, inputs: Any, weight: Any, bias: Any, activation: str = "identity") -> Any:
+        return self.activate(inputs @ weight + bias, activation)
+
+    def activate(self, values: Any, activation: str) -> Any:
+        if activation == "sigmoid":
+            return self.sigmoid(values)
+        return values if activation == "identity" else getattr(self.xp, activation)(values)
+
+    def sigmoid(self, values: Any) -> Any:
+        return 1 / (1 + self.xp.exp(-values))
+
+    def bernoulli(self, x: Any, logits: Any) -> Any:
+        """log p(x | z) for x of n x d and logits of n x L x d."""
+        softplus = self.xp.maximum(logits, 0) + self.xp.log1p(self.xp.exp(-abs(logits)))
+        return (x[:, None] * logits - softplus).sum(-1)
+
+    def squares(self, values: Any) -> Any:
+        return (values * values).sum(-1)
+
+    def logsumexp(self, values: Any) -> Any:
+        top = self.xp.amax(values, -1)
+        return top + self.xp.log(self.xp.exp(values - top[..., None]).sum(-1))
+
+    def normal(self, like: Any, draws: int) -> Any:
+        """Pseudo-random noise of n x draws x m, for `like` of n x m."""
+        raise NotImplementedError
+
+    def bits(self, like: Any) -> Any:
+        """Random integers of UNIFORM_BITS bits, shaped as `like`."""
+        raise NotImplementedError
+
+
+class NumpyOps(Ops):
+    xp, ndtri = np, scipy.special.ndtri
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def dense(self, inputs: Any, weight: Any, bias: Any, activation: str = "identity") -> Any:
+        outputs = inputs @ weight
+        outputs += bias
+        return self.activate(outputs, activation)
+
+    def bernoulli(self, x: Any, logits: Any) -> Any:
+        # x l - softplus(l) = (x - 1/2) l - |l| / 2 - log(1 + exp(-|l|)), mostly in place.
+        total = (logits @ (x - 0.5)[..., None])[..., 0]
+        total -= np.abs(logits, out=logits).sum(-1) / 2
+        np.exp(np.negative(logits, out=logits), out=logits)
+        return total - np.log1p(logits, out=logits).sum(-1)
+
+    def squares(self, values: Any) -> Any:
+        return np.einsum("...i,...i", values, values)
+
+    def normal(self, like: Any, draws: int) -> Any:
+        shape = (len(like), draws, like.shape[1])
+        return np.random.default_rng(self.seed).standard_normal(shape, like.dtype)
+
+    def bits(self, like: Any) -> Any:
+        return np.random.default_rng(self.seed).integers(2**UNIFORM_BITS, size=like.shape)
+
+
+class TorchOps(Ops):
+    def __init__(self, onednn: bool = False) -> None:
+        import torch
+
+        self.xp, self.ndtri, self.onednn = torch, torch.special.ndtri, onednn
+
+    def dense(self, inputs: Any, weight: Any, bias: Any, activation: str = "identity") -> Any:
+        if self.onednn:  # The compiler's fused kernel. On AMD it is far ahead of the default, MKL.
+            fused = "none" if activation == "identity" else activation
+            return self.xp.ops.mkldnn._linear_pointwise(inputs, weight.T, bias, fused, [], "")
+        return self.activate(self.xp.addmm(bias, inputs, weight), activation)
+
+    def sigmoid(self, values: Any) -> Any:
+        return values.sigmoid()
+
+    def bernoulli(self, x: Any, logits: Any) -> Any:
+        softplus = self.xp.nn.functional.softplus(logits)
+        if self.xp.compiler.is_compiling():
+            return (x[:, None] * logits - softplus).sum(-1)
+        return (x[:, None] @ logits.transpose(1, 2))[:, 0] - softplus.sum(-1)
+
+    def normal(self, like: Any, draws: int) -> Any:
+        return self.xp.randn(like.shape[0], draws, like.shape[1], dtype=like.dtype)
+
+    def bits(self, like: Any) -> Any:
+        return self.xp.randint(2**UNIFORM_BITS, like.shape, dtype=self.xp.int32)
+
+
+class OnnxOps(TorchOps):
+    def bernoulli(self, x: Any, logits: Any) -> Any:
+        # ONNX Runtime's Softplus is not vectorised, and its Sigmoid is.
+        softplus = logits.relu() - logits.abs().sigmoid().log()
+        return (logits @ x[..., None])[..., 0] - softplus.sum(-1)
+
+
+class JaxOps(Ops):
+    def __init__(self, key: Any) -> None:
+        import jax
+
+        self.xp, self.ndtri, self.random = jax.numpy, jax.scipy.special.ndtri, jax.random
+        self.key = key
+
+    def normal(self, like: Any, draws: int) -> Any:
+        return self.random.normal(self.key, (len(like), draws, like.shape[1]), like.dtype)
+
+    def bits(self, like: Any) -> Any:
+        return self.random.randint(self.key, like.shape, 0, 2**UNIFORM_BITS, np.int32)
+
+
+def chunk_sizes(n: int, wanted: Sequence[float]) -> list[int]:
+    """The divisors of n nearest to `wanted`, so that compilers see one shape."""
+    divisors = np.flatnonzero(n % np.arange(1, n + 1) == 0) + 1
+    return sorted({int(divisors[np.abs(np.log(divisors / size)).argmin()]) for size in wanted})
+
+
+def _by_chunk(function: Callable[..., Any], x: Any, size: int, join: Any, pooled: bool) -> Any:
+    """Calls function(chunk, first row) in turn, or with `pooled` one chunk a thread."""
+    if size == len(x):
+        return function(x, 0)
+    starts = range(0, len(x), size)
+    chunks = [x[start : start + size] for start in starts]
+    if pooled:
+        with BLAS.limit(limits=1):
+            parts = list(_POOL.map(function, chunks, starts))
+    else:
+        parts = list(map(function, chunks, starts))
+    return tuple(join(field) for field in zip(*parts, strict=True))
+
+
+def run_numpy(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> Variants:
+    def function(chunk: Array, start: int) -> Any:
+        return formula(NumpyOps(start), weights, chunk)
+
+    return {
+        f"chunks of {size}": partial(_by_chunk, function, x, size, np.concatenate, True)
+        for size in sizes
+    }
+
+
+def tensors_of(weights: Weights) -> dict[str, Any]:
+    import torch
+
+    torch.manual_seed(0)
+    return {  # Layers are stored outputs x inputs, as in `torch.nn.Linear`.
+        name: torch.tensor(array.T.copy()).T if name.endswith(".weight") else torch.tensor(array)
+        for name, array in weights.items()
+    }
+
+
+def run_torch(
+    formula: Formula, weights: Weights, x: Array, sizes: list[int], compiled: bool = False
+) -> Variants:
+    import torch
+
+    torch.compiler.reset()
+    tensors, rows = tensors_of(weights), torch.from_numpy(x)
+    has_layers = x.dtype == np.float32 and torch.backends.mkldnn.is_available()
+    kernels = {"": TorchOps()} | ({", oneDNN": TorchOps(onednn=True)} if has_layers else {})
+
+    def call(function: Any, ops: Ops, size: int) -> Any:
+        with torch.no_grad():
+            return _by_chunk(lambda x, _: function(ops, tensors, x), rows, size, torch.cat, False)
+
+    if compiled:  # Compiling is slow, so only the kernel that is faster eagerly gets it.
+        best = min(kernels, key=lambda name: trial(partial(call, formula, kernels[name], sizes[0])))
+        kernels, formula = {best: kernels[best]}, torch.compile(formula, dynamic=False)
+    return {
+        f"chunks of {size}{name}": partial(call, formula, ops, size)
+        for size in sizes
+        for name, ops in kernels.items()
+    }
+
+
+def run_jax(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> Variants:
+    import jax
+
+    jax.config.update("jax_enable_x64", x.dtype == np.float64)
+
+    @jax.jit
+    def function(weights: Any, chunks: Any) -> Any:
+        keys = jax.random.split(jax.random.key(0), len(chunks))
+        fields = jax.lax.map(
+            lambda part: formula(JaxOps(part[0]), weights, part[1]), (keys, chunks)
+        )
+        return [field.reshape(-1, *field.shape[2:]) for field in fields]
+
+    def call(weights: Any, chunks: Any) -> Any:
+        return jax.block_until_ready(function(weights, chunks))
+
+    return {
+        f"chunks of {size}": partial(
+            call, *jax.device_put((weights, x.reshape(-1, size, x.shape[1])))
+        )
+        for size in sizes
+    }
+
+
+def run_onnx(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> Variants:
+    import onnxruntime
+    import torch
+
+    if x.dtype != np.float32:
+        raise UnsupportedError("it has no float64 kernels for some operators")
+    tensors, graph = tensors_of(weights), io.BytesIO()
+
+    class Module(torch.nn.Module):
+        def forward(self, rows: Any) -> Any:
+            return formula(OnnxOps(), tensors, rows)
+
+    axes = {"x": {0: "rows"}}
+    example = (torch.from_numpy(x[:2]),)
+    torch.onnx.export(Module(), example, graph, input_names=["x"], dynamic_axes=axes, dynamo=False)
+
+    def runner(threads: int) -> Callable[..., Any]:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        session = onnxruntime.InferenceSession(graph.getvalue(), options, ["CPUExecutionProvider"])
+        return lambda chunk, _: session.run(None, {"x": chunk})
+
+    # One chunk a thread, where there are enough, also spreads the operators that it runs serially.
+    runners = {True: runner(1), False: runner(THREADS)}
+    pooled = {size: len(x) >= size * THREADS for size in sizes}
+    return {
+        f"chunks of {size}": partial(_by_chunk, runners[many], x, size, np.concatenate, many)
+        for size, many in pooled.items()
+    }
+
+
+class Library(NamedTuple):
+    run: Callable[[Formula, Weights, Array, list[int]], Variants]
+    needs: tuple[str, ...]
+
+
+LIBRARIES = {
+    "NumPy": Library(run_numpy, ()),
+    "PyTorch": Library(run_torch, ("torch",)),
+    "torch.compile": Library(partial(run_torch, compiled=True), ("torch",)),
+    "JAX": Library(run_jax, ("jax",)),
+    "ONNX Runtime": Library(run_onnx, ("onnxruntime", "onnx", "torch")),
+}

@@ -1,0 +1,1 @@
+"""The harness: how workloads are declared, timed and reported."""

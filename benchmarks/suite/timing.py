@@ -1,0 +1,102 @@
+"""Times one group with pytest-benchmark, as one test case for each entry.
+
+An entry is prepared, its fastest variant found, its answer judged, and only then timed.
+"""
+
+import math
+import time
+from collections import defaultdict
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import pytest
+
+from benchmarks.suite.inputs import Inputs
+from benchmarks.suite.machine import roofline
+from benchmarks.suite.workload import Entry, Record, Target, UnsupportedError, Workload, trial
+
+_ROUNDS, _FEW_ROUNDS, _SLOW_SECONDS = 7, 3, 0.3
+_TARGET_KEYS = ("label", "value", *Target._fields[1:])
+_records: dict[str, dict[str, Record]] = defaultdict(dict)
+_absent: dict[str, dict[str, str]] = defaultdict(dict)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    cases = [
+        pytest.param(workload, entry, id=f"{workload.name}: {entry.name}")
+        for workload in _workloads(metafunc.config)
+        for entry in workload.entries
+    ]
+    metafunc.parametrize(("workload", "entry"), cases)
+
+
+def summaries(config: pytest.Config) -> list[dict[str, Any]]:
+    return [_summary(workload) for workload in _workloads(config)]
+
+
+def test_speed(benchmark: Any, pytestconfig: pytest.Config, workload: Workload, entry: Entry):
+    run = pytestconfig.getoption("run")
+    benchmark.group, benchmark.params = workload.name, None
+    try:
+        if missing := [name for name in entry.needs if not find_spec(name)]:
+            raise UnsupportedError(f"{', '.join(missing)} not installed")
+        variants = entry.prepare()
+    except UnsupportedError as reason:
+        _absent[workload.name][entry.name] = str(reason)
+        pytest.skip(str(reason))
+    _wait_for_idle_threads()
+
+    judge = entry.judge or (lambda answer: None)
+    if entry.once:
+        [(setting, call)] = variants.items()
+        facts = judge(benchmark.pedantic(call))
+    else:
+        trials = {setting: trial(call) for setting, call in variants.items()}
+        setting = min(trials, key=trials.__getitem__)
+        facts = judge(variants[setting]())
+        few = run["inputs"]["quick"] or trials[setting] > _SLOW_SECONDS
+        benchmark.pedantic(
+            variants[setting],
+            rounds=_FEW_ROUNDS if few else _ROUNDS,
+            iterations=math.ceil(workload.round_seconds / trials[setting]),
+        )
+    seconds = benchmark.stats.stats.min / entry.rows
+    record = {"role": entry.role, "setting": setting, "rows": entry.rows, "seconds": seconds}
+    record |= roofline(run["machine"], entry.cost, seconds) if entry.cost else {}
+    _records[workload.name][entry.name] = record | (facts or {})
+
+
+@cache
+def _workloads(config: pytest.Config) -> list[Workload]:
+    run = config.getoption("run")
+    module = import_module(f"benchmarks.groups.{run['group']}")
+    return list(module.workloads(Inputs(**run["inputs"])))
+
+
+def _wait_for_idle_threads() -> None:
+    """Worker threads spin for a while after a job, and would slow the next library."""
+    for _ in range(100):
+        start = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - start < 0.002:
+            return
+
+
+def _summary(workload: Workload) -> dict[str, Any]:
+    records, absent = _records[workload.name], _absent[workload.name]
+    return {
+        "name": workload.name,
+        "headline": workload.headline,
+        "entries": records,
+        "absent": {
+            entry.name: absent.get(entry.name, "FAILED")
+            for entry in workload.entries
+            if entry.name not in records
+        },
+        "targets": [
+            dict(zip(_TARGET_KEYS, (*measure(records), *rest), strict=True))
+            for measure, *rest in workload.targets
+        ],
+    }

@@ -1,0 +1,112 @@
+"""The one way to declare a benchmark: a `Workload` of `Entry`s, with `Target`s."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+Call: TypeAlias = Callable[[], Any]
+Variants: TypeAlias = Mapping[str, Call]
+Facts: TypeAlias = dict[str, float]
+Record: TypeAlias = dict[str, Any]
+"""What is saved of a timed entry: "role", "setting", "rows", "seconds" a row, and its facts."""
+
+
+class UnsupportedError(Exception):
+    """A peer cannot run this workload."""
+
+
+class Cost(NamedTuple):
+    """The work in one row, which places an entry under the roofline."""
+
+    flops: int
+    bytes: int
+    dtype: str
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One contender on `rows` rows.
+
+    `prepare` gives named ways to do the work, and the fastest is timed. `judge` raises if the
+    answer is wrong, and may return facts about it. A `once` entry is too slow to be repeated, and
+    is judged after its timing.
+    """
+
+    name: str
+    rows: int
+    prepare: Callable[[], Variants]
+    judge: Callable[[Any], Facts | None] | None = None
+    role: str = "ours"
+    needs: Sequence[str] = ()
+    cost: Cost | None = None
+    once: bool = False
+
+
+def just(call: Call) -> Callable[[], Variants]:
+    """`Entry.prepare` for work that has one form and needs no preparation."""
+    return lambda: {"": call}
+
+
+def trial(call: Call) -> float:
+    """The best of a few calls. The first, which compiles and warms up, is never the only one."""
+    seconds: list[float] = []
+    while len(seconds) < 2 or (sum(seconds[1:]) < 0.03 and len(seconds) < 20):
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
+class Target(NamedTuple):
+    """`measure` gives a label and a value, which is None if an entry that it needs was not run."""
+
+    measure: Callable[[Mapping[str, Record]], tuple[str, float | None]]
+    form: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+def speedup(at_least: float | None, over: str = "peer", of: str = "vaeber") -> Target:
+    """The speed of entry `of`, per row, over that of the fastest with the name or role `over`."""
+
+    def measure(records: Mapping[str, Record]) -> tuple[str, float | None]:
+        rivals = [(r["seconds"], name) for name, r in records.items() if over in (name, r["role"])]
+        if not rivals or of not in records:
+            return f"{of} against {over}", None
+        seconds, name = min(rivals)
+        rival = name if name == over else f"the fastest {over} ({name})"
+        return f"{of} against {rival}", seconds / records[of]["seconds"]
+
+    return Target(measure, "{:,.2f}x", at_least)
+
+
+def fact(
+    key: str,
+    form: str,
+    of: str = "vaeber",
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> Target:
+    """A number that the judge or the harness recorded for entry `of`."""
+
+    def measure(records: Mapping[str, Record]) -> tuple[str, float | None]:
+        return key if of == "vaeber" else f"{of}: {key}", records.get(of, {}).get(key)
+
+    return Target(measure, form, at_least, at_most)
+
+
+def peak_share(at_least: float) -> Target:
+    return fact("share of FMA peak", "{:.1%}", at_least=at_least)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A timed round lasts at least `round_seconds`. A `headline` is drawn in the plot."""
+
+    name: str
+    entries: Sequence[Entry]
+    targets: Sequence[Target] = ()
+    headline: bool = False
+    round_seconds: float = 0.05
