@@ -93,7 +93,7 @@ def _from_other(value: Any, name: str) -> Array:
         dense = value.detach().to_dense()
         narrow = dense.is_floating_point() and dense.element_size() < 4  # NumPy has no bfloat16
         return np.asarray((dense.float() if narrow else dense).numpy(force=True))
-    if isinstance(value, Iterable) and not hasattr(value, "__array__"):
+    if isinstance(value, Iterable) and not (hasattr(value, "shape") or hasattr(value, "__array__")):
         return real_array(list(value), name)
     return np.asarray(value)
 

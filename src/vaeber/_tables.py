@@ -91,20 +91,21 @@ def tables(
     An iterator of two-dimensional chunks gives one table a chunk, and anything else gives one.
     """
     first_row = 0
-    shape = (0, 0)
+    shape, names = (0, 0), columns
     for chunk in _chunks(value) if hasattr(value, "__next__") else (value,):
-        table = as_table(chunk, name, width, columns, first_row)
-        if table.n and first_row and table.d != shape[1]:
+        # Without `columns`, the first chunk's names put later chunks in order, but drop nothing.
+        wider = names is not columns and getattr(chunk, "shape", shape)[1:] > shape[1:]
+        table = as_table(chunk, name, width, None if wider else names, first_row)
+        if not first_row:
+            shape, names = (table.n, table.d), columns or table.names
+            if table.n and table.d and width not in (None, table.d):
+                raise ValueError(f"{name} must have {width} columns, got shape {shape}")
+        elif table.n and table.d != shape[1]:
             raise ValueError(
                 f"rows of {name} have unequal length: "
                 f"row 0 has {shape[1]} columns and row {first_row} has {table.d}"
             )
-        if not first_row:
-            shape = (table.n, table.d)
-            columns = columns or table.names
         if table.n and table.d:
-            if width is not None and table.d != width:
-                raise ValueError(f"{name} must have {width} columns, got shape {shape}")
             yield first_row, table
             first_row += table.n
     if not first_row:

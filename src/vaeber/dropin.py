@@ -3,6 +3,7 @@
 import gc
 import operator
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 from vaeber._types import BackendName, NanPolicy, Stream
@@ -39,6 +40,15 @@ class ElboDict(dict[str, Any]):
     def __repr__(self) -> str:
         scalars = (f"{key}={value!r}" for key, value in self.items() if key not in _ARRAYS)
         return f"ElboDict({', '.join(scalars)})"
+
+    def __eq__(self, other: object) -> bool:
+        return float(self) == other if isinstance(other, Real) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __int__(self) -> int:
+        return int(float(self))
 
     def __float__(self) -> float:
         return float(self["elbo"])

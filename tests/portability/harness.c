@@ -1,0 +1,125 @@
+/* Runs one job of the C core on the fastest instruction set of this CPU, and names that set on
+ * standard error. Arrays arrive on standard input and leave on standard output, each after its
+ * length in bytes; an empty one stands for NULL. Memory is freed by exiting. */
+#include "vaeber.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const vb_call CALL = {.threads = 2};
+
+static void require(bool condition) {
+    if (!condition) {
+        exit(EXIT_FAILURE);
+    }
+}
+
+static void *receive(void) {
+    int64_t bytes;
+    require(fread(&bytes, sizeof bytes, 1, stdin) == 1);
+    void *array = bytes ? malloc((size_t)bytes) : NULL;
+    require(!bytes || fread(array, (size_t)bytes, 1, stdin) == 1);
+    return array;
+}
+
+static double number(void) {
+    return *(double *)receive();
+}
+
+static void send(const void *array, int64_t bytes) {
+    fwrite(&bytes, sizeof bytes, 1, stdout);
+    fwrite(array, (size_t)bytes, 1, stdout);
+}
+
+static double *doubles(int64_t count) {
+    return calloc((size_t)count, sizeof(double));
+}
+
+static vb_matrix receive_rows(void) {
+    vb_matrix x = {.type = VB_F64, .column_stride = sizeof(double)};
+    x.rows = (int64_t)number();
+    x.columns = (int64_t)number();
+    x.row_stride = x.columns * x.column_stride;
+    x.data = receive();
+    return x;
+}
+
+static void linear_job(const vb_variant *core, vb_matrix x) {
+    vb_linear_model model = {.d = x.columns};
+    model.m = (int64_t)number();
+    model.n_samples = (int64_t)number();
+    model.scale = number();
+    model.skip = (int64_t)number();
+    model.default_encoder = number();
+    model.weights = receive();
+    model.bias = receive();
+    model.directions = receive();
+    vb_linear_rows rows = {NULL, NULL, doubles(x.rows), doubles(x.rows), doubles(x.rows)};
+    rows.mu = receive();
+    rows.logvar = receive();
+    vb_linear *plan;
+    vb_linear_totals totals = {0};
+    require(core->create_linear(&CALL, &model, &plan) == VB_OK);
+    require(core->score_linear(&CALL, plan, &x, &rows, &totals) == VB_OK);
+    send(rows.mu, x.rows * model.m * 8);
+    send(rows.kl, x.rows * 8);
+    send(rows.recon, x.rows * 8);
+    send(&totals.analytic, 8);
+}
+
+static vb_stack receive_stack(void) {
+    vb_stack stack = {.clip_low = -1e30, .clip_high = 1e30};
+    stack.hidden = (int)number();
+    stack.heads = (int)number();
+    vb_layer *layers = calloc((size_t)(stack.hidden + stack.heads), sizeof *layers);
+    for (int i = 0; i < stack.hidden + stack.heads; i++) {
+        const double *field = receive();
+        layers[i] = (vb_layer){(int64_t)field[0], (int64_t)field[1], (int)field[2], field[3]};
+    }
+    stack.layers = layers;
+    return stack;
+}
+
+/* The importance estimate of each row, and the parameters after three steps of Adam. */
+static void neural_job(const vb_variant *core, vb_matrix x) {
+    vb_network_model model = {.components = 1, .trainable = true};
+    model.encoder = receive_stack();
+    model.decoder = receive_stack();
+    int64_t m = model.decoder.layers[0].inputs;
+    model.prior_mean = model.prior_logvar = model.prior_log_norm = doubles(m);
+    model.log_constant = number();
+    model.directions = receive();
+    int64_t parameter_bytes = (int64_t)number();
+    void *parameters = receive(), *mu = doubles(x.rows * m), *logvar = doubles(x.rows * m);
+    vb_network *net;
+    require(core->create_network(&model, &net) == VB_OK);
+    core->write(net, VB_PARAMETERS, parameters);
+
+    vb_draws draws = {VB_IMPORTANCE, 20, 7, true, 4};
+    double *totals = doubles(3 * m + VB_MAX_CURVE + VB_BUCKETS * draws.replicates), total;
+    vb_scores scores = {doubles(x.rows), doubles(x.rows),        doubles(x.rows),
+                        doubles(x.rows), malloc((size_t)x.rows), totals};
+    require(core->encode(&CALL, net, &x, mu, logvar) == VB_OK);
+    require(core->score(&CALL, net, &x, mu, logvar, false, &draws, &scores) == VB_OK);
+    send(scores.value, x.rows * 8);
+
+    vb_objective objective = {VB_BOUND, {VB_ESTIMATOR_B, 1, 7, true, 1}, 1, false, NULL, NULL};
+    vb_optimizer optimizer = {true, 1e-3, 0, 0.9, 0.999, 1e-2, 0};
+    vb_schedule schedule = {10, 0, 3, 0, true};
+    require(core->train(&CALL, net, &x, &objective, &optimizer, &schedule, &total) == VB_OK);
+    core->read(net, VB_PARAMETERS, parameters);
+    send(parameters, parameter_bytes);
+}
+
+int main(int count, char **arguments) {
+    require(count == 3);
+    int fastest = 0;
+    while (vb_instruction_set(fastest + 1)) {
+        fastest++;
+    }
+    fputs(vb_instruction_set(fastest), stderr);
+    const vb_variant *core = vb_variant_for(fastest, strcmp(arguments[2], "float64") == 0);
+    (strcmp(arguments[1], "linear") == 0 ? linear_job : neural_job)(core, receive_rows());
+    return EXIT_SUCCESS;
+}
