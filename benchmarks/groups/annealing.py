@@ -1,6 +1,7 @@
 """Annealed importance sampling in float32, against the same algorithm in JAX."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -30,7 +31,7 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
             require_another_run(values, [run[f"{key}_per_point"] for run in runs()])
 
     # A gradient in z is one pass of the decoder forward and one back.
-    cost = neural.cost(model, 2 * (_CHAINS + 1) * (_STEPS * _LEAPFROG + 1))
+    cost = neural.cost(replace(model, encoder=None), 2 * (_CHAINS + 1) * (_STEPS * _LEAPFROG + 1))
     yield Workload(
         f"Annealing, MNIST 784-500-20, {_STEPS} steps",
         [

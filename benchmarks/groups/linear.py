@@ -105,7 +105,7 @@ def peers(
             weights = linear.decoder_and_draws(d, m, _DRAWS) | given["encoder"] | given["decoder"]
             return _PEERS[name].run(formula, weights, x, [n])
         width = max(d, m) * (_DRAWS if literal else 1)
-        cells = (2**12, 2**15, 2**17) if name == "Numba" else (2**15, 2**17, 2**20, 2**23)
+        cells = (2**12, 2**13, 2**14, 2**15) if name == "Numba" else (2**14, 2**17, 2**20, 2**23)
         sizes = chunk_sizes(n, [count / width for count in cells])
         return _PEERS[name].run(formula, linear.default_model(d, m, _DRAWS), x, sizes)
 

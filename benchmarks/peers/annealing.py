@@ -1,12 +1,12 @@
-"""`vaeber.annealed_log_likelihood` from the encoder, step for step, as a formula for JAX."""
+"""`vaeber.annealed_log_likelihood` from the prior, step for step, as a formula for JAX."""
 
 import math
 from typing import Any
 
 from benchmarks.peers.libraries import Formula
-from benchmarks.peers.neural import draw, reconstruction
+from benchmarks.peers.neural import reconstruction
 
-_FIRST_STEP, _ACCEPTANCE = 0.5, 0.7
+_FIRST_STEP, _ACCEPTANCE, _LEAST_GAIN = 0.5, 0.7, 0.1
 
 
 def annealed(n_steps: int, n_chains: int, n_leapfrog: int) -> Formula:
@@ -14,48 +14,36 @@ def annealed(n_steps: int, n_chains: int, n_leapfrog: int) -> Formula:
     import jax
     import jax.numpy as jnp
 
-    gain = min(1, 2 / math.sqrt(n_steps))
-
     def formula(ops: Any, w: Any, x: Any) -> tuple[Any, ...]:
-        mu, logvar, _, first = draw(ops, w, x, n_chains + 1)
-        mu, logvar = mu[:, None], logvar[:, None]
-        sigma = jnp.exp(logvar / 2)
+        first = jax.random.normal(ops.key, (len(x), n_chains + 1, len(w["decoder.0.weight"])))
 
-        def visit(z: Any) -> dict[str, Any]:
-            """log q, log p(x, z) and their gradients, less the constant that they share."""
+        def visit(z: Any) -> tuple[Any, Any, Any]:
+            """z, log p(x | z) and its gradient."""
             recon, pull_back = jax.vjp(lambda z: reconstruction(ops, w, x, z), z)
-            return {
-                "z": z,
-                "log_q": -(ops.squares((z - mu) / sigma) + logvar.sum(-1))[..., None] / 2,
-                "log_p": (recon - ops.squares(z) / 2)[..., None],
-                "slope_q": (mu - z) / sigma**2,
-                "slope_p": pull_back(jnp.ones_like(recon))[0] - z,
-            }
+            return z, recon[..., None], pull_back(jnp.ones_like(recon))[0]
 
         def temperature(carry: Any, index: Any) -> tuple[Any, Any]:
             here, step_size, log_weights = carry
-            beta, chains = (index + 1) / n_steps, log_weights.shape
-            keys = jax.random.split(jax.random.fold_in(ops.key, index + 1), 3)
+            beta, chains = ((index + 1) / n_steps) ** 4, log_weights.shape
+            keys = jax.random.split(jax.random.fold_in(ops.key, index), 3)
+            step = step_size * 2 ** (jax.random.uniform(keys[0], chains) - 0.5)
 
-            def tempered(at: Any, part: str) -> Any:
-                return (1 - beta) * at[f"{part}_q"] + beta * at[f"{part}_p"]
-
-            def energy(at: Any, momentum: Any) -> Any:
-                return ops.squares(momentum)[..., None] / 2 - tempered(at, "log")
+            def energy(z: Any, recon: Any, _: Any, momentum: Any) -> Any:
+                return (ops.squares(momentum) + ops.squares(z))[..., None] / 2 - beta * recon
 
             def leapfrog(_: int, state: Any) -> Any:
-                at, momentum = state
-                momentum += step / 2 * tempered(at, "slope")
-                at = visit(at["z"] + step * momentum)
-                return at, momentum + step / 2 * tempered(at, "slope")
+                z, _, slope, momentum = state
+                momentum += step / 2 * (beta * slope - z)
+                z, recon, slope = visit(z + step * momentum)
+                return z, recon, slope, momentum + step / 2 * (beta * slope - z)
 
-            log_weights += (here["log_p"] - here["log_q"]) / n_steps
-            step = step_size * sigma * 2 ** (jax.random.uniform(keys[0], chains) - 0.5)
-            before = here, jax.random.normal(keys[1], first.shape)
+            log_weights += (beta - (index / n_steps) ** 4) * here[1]
+            before = *here, jax.random.normal(keys[1], first.shape)
             after = jax.lax.fori_loop(0, n_leapfrog, leapfrog, before)
             acceptance = jnp.nan_to_num(jnp.exp(jnp.minimum(energy(*before) - energy(*after), 0)))
             accepted = jax.random.uniform(keys[2], chains) < acceptance
-            here = {name: jnp.where(accepted, after[0][name], here[name]) for name in here}
+            here = jax.tree.map(lambda new, old: jnp.where(accepted, new, old), after[:3], here)
+            gain = jnp.clip(12 / (index + 1), _LEAST_GAIN, 1)
             step_size *= jnp.exp(gain * (acceptance[:, :1] - _ACCEPTANCE))
             return (here, step_size, log_weights), acceptance[:, 1:, 0].mean(-1)
 

@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 
 import vaeber
 from benchmarks.suite.inputs import Array
-from benchmarks.suite.workload import UnsupportedError, Variants, trial
+from benchmarks.suite.workload import Call, UnsupportedError, Variants, trial
 
 Formula: TypeAlias = Callable[["Ops", Any, Any], tuple[Any, ...]]
 Weights: TypeAlias = dict[str, Array]
@@ -184,28 +184,54 @@ def tensors_of(weights: Weights) -> dict[str, Any]:
     }
 
 
-def run_torch(
-    formula: Formula, weights: Weights, x: Array, sizes: list[int], compiled: bool = False
-) -> Variants:
+def _module(formula: Formula, ops: Ops, weights: Weights) -> Any:
+    """Compilers and exporters treat a module's parameters as constants."""
     import torch
 
-    torch.compiler.reset()
-    tensors, rows = tensors_of(weights), torch.from_numpy(x)
-    has_layers = x.dtype == np.float32 and torch.backends.mkldnn.is_available()
-    kernels = {"": TorchOps()} | ({", oneDNN": TorchOps(onednn=True)} if has_layers else {})
+    class Module(torch.nn.Module):
+        def forward(self, rows: Any) -> Any:
+            return formula(ops, dict(zip(weights, self.tensors, strict=True)), rows)
 
-    def call(function: Any, ops: Ops, size: int) -> Any:
-        with torch.no_grad():
-            return _by_chunk(lambda x, _: function(ops, tensors, x), rows, size, torch.cat, False)
+    module = Module()
+    module.tensors = torch.nn.ParameterList(tensors_of(weights).values())
+    return module.requires_grad_(False)
 
-    if compiled:  # Compiling is slow, so only the kernel that is faster eagerly gets it.
-        best = min(kernels, key=lambda name: trial(partial(call, formula, kernels[name], sizes[0])))
-        kernels, formula = {best: kernels[best]}, torch.compile(formula, dynamic=False)
+
+def _torch_kernels(x: Array) -> dict[str, Ops]:
+    import torch
+
+    onednn = x.dtype == np.float32 and torch.backends.mkldnn.is_available()
+    return {"": TorchOps()} | ({", oneDNN": TorchOps(onednn=True)} if onednn else {})
+
+
+def _torch_call(function: Callable[[Any], Any], x: Array, size: int) -> Call:
+    import torch
+
+    arguments = lambda chunk, _: function(chunk), torch.from_numpy(x), size, torch.cat, False
+    return partial(torch.no_grad()(_by_chunk), *arguments)
+
+
+def run_torch(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> Variants:
+    tensors = tensors_of(weights)
     return {
-        f"chunks of {size}{name}": partial(call, formula, ops, size)
+        f"chunks of {size}{name}": _torch_call(partial(formula, ops, tensors), x, size)
         for size in sizes
-        for name, ops in kernels.items()
+        for name, ops in _torch_kernels(x).items()
     }
+
+
+def run_compiled(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> Variants:
+    """Compiling is slow, so it gets two chunk sizes and the kernel that is faster eagerly."""
+    import torch
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    config.freezing = config.fallback_random = True  # The eager generator is the faster one.
+    sizes = sizes[1:3] or sizes
+    modules = {name: _module(formula, ops, weights) for name, ops in _torch_kernels(x).items()}
+    name = min(modules, key=lambda name: trial(_torch_call(modules[name], x[: sizes[0]], sizes[0])))
+    compiled = torch.compile(modules[name], dynamic=False)
+    return {f"chunks of {size}{name}": _torch_call(compiled, x, size) for size in sizes}
 
 
 def run_jax(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> Variants:
@@ -238,15 +264,9 @@ def run_onnx(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> 
 
     if x.dtype != np.float32:
         raise UnsupportedError("it has no float64 kernels for some operators")
-    tensors, graph = tensors_of(weights), io.BytesIO()
-
-    class Module(torch.nn.Module):
-        def forward(self, rows: Any) -> Any:
-            return formula(OnnxOps(), tensors, rows)
-
-    axes = {"x": {0: "rows"}}
-    example = (torch.from_numpy(x[:2]),)
-    torch.onnx.export(Module(), example, graph, input_names=["x"], dynamic_axes=axes, dynamo=False)
+    module, graph = _module(formula, OnnxOps(), weights), io.BytesIO()
+    example, axes = (torch.from_numpy(x[:2]),), {"x": {0: "rows"}}
+    torch.onnx.export(module, example, graph, input_names=["x"], dynamic_axes=axes, dynamo=False)
 
     def runner(threads: int) -> Callable[..., Any]:
         options = onnxruntime.SessionOptions()
@@ -272,7 +292,7 @@ class Library(NamedTuple):
 LIBRARIES = {
     "NumPy": Library(run_numpy, ()),
     "PyTorch": Library(run_torch, ("torch",)),
-    "torch.compile": Library(partial(run_torch, compiled=True), ("torch",)),
+    "torch.compile": Library(run_compiled, ("torch",)),
     "JAX": Library(run_jax, ("jax",)),
     "ONNX Runtime": Library(run_onnx, ("onnxruntime", "onnx", "torch")),
 }

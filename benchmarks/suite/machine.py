@@ -4,9 +4,11 @@ import ctypes
 import os
 import platform
 import subprocess
-import timeit
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ import cpuinfo
 import numpy as np
 
 import vaeber
-from benchmarks.suite.workload import Cost, Facts
+from benchmarks.suite.workload import Call, Cost, Facts
 
 # Vector bytes, independent chains (most of the registers) and compiler flags.
 _LEVELS = {
@@ -83,24 +85,39 @@ def _compile(scratch: Path, dtype: str, width: int, chains: int, flags: list[str
     return ctypes.CDLL(str(library))
 
 
-def _best_seconds(task: Callable[[Any], object], shares: list[Any]) -> float:
-    with ThreadPoolExecutor(len(shares)) as pool:
-        return min(timeit.repeat(lambda: list(pool.map(task, shares)), number=1, repeat=12))
+def _on_every_core(threads: int, prepare: Callable[[], Call], repeats: int) -> float:
+    """The shortest time in which pinned threads, started together, all finished their calls."""
+    barrier = threading.Barrier(threads)
+
+    def spans(cpu: int) -> list[tuple[float, float]]:
+        os.sched_setaffinity(0, {cpu})
+        call, times = prepare(), []
+        for _ in range(repeats):
+            barrier.wait()
+            start = time.perf_counter()
+            call()
+            times.append((start, time.perf_counter()))
+        return times
+
+    with ThreadPoolExecutor(threads) as pool:
+        times = np.array(list(pool.map(spans, sorted(os.sched_getaffinity(0))[:threads])))
+    return float((times[..., 1].max(axis=0) - times[..., 0].min(axis=0)).min())
 
 
 def _peak(
     scratch: Path, threads: int, dtype: str, width: int, chains: int, flags: list[str]
 ) -> float:
     probe = _compile(scratch, dtype, width, chains, flags).multiply_add
-    probe.argtypes = [ctypes.c_int64, ctypes.c_double]
+    call = partial(probe, ctypes.c_int64(_STEPS), ctypes.c_double(0.5))
     flops = 2 * _STEPS * chains * (width // np.dtype(dtype).itemsize)
-    return threads * flops / _best_seconds(lambda steps: probe(steps, 0.5), [_STEPS] * threads)
+    return threads * flops / _on_every_core(threads, lambda: call, 40)
 
 
 def _bandwidth(scratch: Path, threads: int, width: int, streams: int, flags: list[str]) -> float:
     probe = _compile(scratch, "float64", width, streams, flags).read_buffer
-    probe.argtypes = [ctypes.c_void_p, ctypes.c_int64]
-    with ThreadPoolExecutor(threads) as pool:  # Pages belong to the node that first touches them.
-        buffers = list(pool.map(np.ones, [_BUFFER_BYTES // 8] * threads))
-    seconds = _best_seconds(lambda buffer: probe(buffer.ctypes.data, buffer.nbytes), buffers)
-    return threads * _BUFFER_BYTES / seconds
+
+    def prepare() -> Call:
+        buffer = np.ones(_BUFFER_BYTES // 8)  # Its pages go to the node of the thread that reads.
+        return partial(probe, buffer.ctypes, ctypes.c_int64(buffer.nbytes))
+
+    return threads * _BUFFER_BYTES / _on_every_core(threads, prepare, 15)

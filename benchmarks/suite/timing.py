@@ -25,7 +25,12 @@ _absent: dict[str, dict[str, str]] = defaultdict(dict)
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     cases = [
-        pytest.param(workload, entry, id=f"{workload.name}: {entry.name}")
+        pytest.param(
+            workload,
+            entry,
+            id=f"{workload.name}: {entry.name}",
+            marks=[pytest.mark.ours] if entry.role == "ours" else [],
+        )
         for workload in _workloads(metafunc.config)
         for entry in workload.entries
     ]
@@ -39,6 +44,7 @@ def summaries(config: pytest.Config) -> list[dict[str, Any]]:
 def test_speed(benchmark: Any, pytestconfig: pytest.Config, workload: Workload, entry: Entry):
     run = pytestconfig.getoption("run")
     benchmark.group, benchmark.params = workload.name, None
+    _absent[workload.name][entry.name] = "FAILED"  # Stands unless the entry gets a record.
     try:
         if missing := [name for name in entry.needs if not find_spec(name)]:
             raise UnsupportedError(f"{', '.join(missing)} not installed")
@@ -91,7 +97,7 @@ def _summary(workload: Workload) -> dict[str, Any]:
         "headline": workload.headline,
         "entries": records,
         "absent": {
-            entry.name: absent.get(entry.name, "FAILED")
+            entry.name: absent.get(entry.name, "deselected")
             for entry in workload.entries
             if entry.name not in records
         },

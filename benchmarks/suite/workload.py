@@ -79,7 +79,7 @@ def speedup(at_least: float | None, over: str = "peer", of: str = "vaeber") -> T
         rival = name if name == over else f"the fastest {over} ({name})"
         return f"{of} against {rival}", seconds / records[of]["seconds"]
 
-    return Target(measure, "{:,.2f}x", at_least)
+    return Target(measure, "{:,.0f}x" if (at_least or 0) >= 100 else "{:,.2f}x", at_least)
 
 
 def fact(
