@@ -93,11 +93,11 @@ def fit(
             (a posterior over the decoder's weights too).
         preset: "paper" takes its defaults from Kingma and Welling (2014).
         model: A model to go on from, in place of the options from `activation` to `prior`.
-        activation: Of the hidden layers.
+        activation: Of the hidden layers; "tanh" by default.
         output: The activation of a Gaussian's mean.
-        scale: A Gaussian's standard deviation, in scaled units: learned for each "feature",
-            computed from z by a "head", or fixed at a number or at one for each feature.
-        min_scale: The floor of a learned scale, in scaled units.
+        scale: A Gaussian's standard deviation, in scaled units: computed from z by a "head" (the
+            default), learned for each "feature", or fixed at a number or at one for each feature.
+        min_scale: The floor of a learned scale, in scaled units; 0.1 by default.
         scaler: "auto" standardises the columns under a Gaussian likelihood; None never does.
         prior: p(z), by default the standard normal.
         dtype: float32 (the default for a new model) or float64.

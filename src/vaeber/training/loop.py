@@ -16,7 +16,9 @@ from vaeber.training.run import DivergenceError, Record, Run, Stop
 _SLICE_WORK = 2**34  # parameters times draws: a few tenths of a second
 _SLICE_ROWS = 2**18
 _PROBE_ROWS = 64
-_ABSURD_FACTOR = 10
+# How far a typical row's bound may fall below its first value, in units of that value's size.
+_UNSOUND_FALL = 3  # training may recover from this, but such a model is never returned
+_HOPELESS_FALL = 30
 
 
 class Loop:
@@ -36,7 +38,7 @@ class Loop:
         if not math.isfinite(first):
             raise ValueError("the bound overflows before any training: check the scale of x")
         size = abs(first - start.log_constant) + start.n_features
-        self.absurd = first - _ABSURD_FACTOR * size
+        self.unsound, self.hopeless = first - _UNSOUND_FALL * size, first - _HOPELESS_FALL * size
         # Slices depend on no clock, so that the history's sums keep their bits too.
         work = start.n_parameters * self.recipe.n_samples * method.cost
         self.slice = max(1, min(_SLICE_ROWS, _SLICE_WORK // work) // self.recipe.batch_size)
@@ -64,6 +66,9 @@ class Loop:
                         break
         if self.checkpoint is not None:
             self.checkpoint.save(self.method, self.at)
+        oldest_wanted = 1 if self.recipe.early_stopping else self.at.history[-1].epoch
+        if self.at.epoch < oldest_wanted:
+            self._diverge("the bound ended far below where it began", self.at.step - 1)
         return self._result(stop)
 
     def _stop(self, last: int) -> Stop | None:
@@ -89,7 +94,7 @@ class Loop:
         model, health = method.model(), self._health()
         if model is None:
             self._diverge("a weight is no longer finite", at.step - 1)
-        if not health > self.absurd:
+        if not health > self.hopeless:
             self._diverge(f"a typical row's bound fell to {health:.3g}", at.step - 1)
         epoch, rows_seen = at.step // method.steps_per_epoch, self._rows_seen(at.step)
         bound = math.nan if self.validation is None else method.validate(model, self.validation)
@@ -98,7 +103,7 @@ class Loop:
         measured: dict[str, Any] = {method.measure: mean}
         at.history.append(record._replace(**measured))
         at.total = 0.0
-        if not self.recipe.early_stopping or bound >= at.best:
+        if health > self.unsound and (not self.recipe.early_stopping or bound >= at.best):
             at.model, at.epoch, at.best = model, epoch, bound
 
     @np.errstate(all="ignore")

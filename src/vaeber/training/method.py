@@ -68,12 +68,12 @@ class Method(ABC):
 
     def probe(self, numbers: Array) -> Floats:
         """A cheap score of some training rows that falls steeply when training blows up."""
-        x, draws = self.rows.take(numbers), self.objective.draws._replace(n_samples=1)
+        x, draws = self.rows.take(numbers), self.objective.draws
         mu, logvar = self.learner.encode(x, self.threads)
         scores = self.learner.score(x, mu, logvar, draws, False, self.threads)
         # A KL that the objective does not hold down may grow without any harm.
         weight = 0 if self.recipe.kl_warmup else min(1, self.recipe.kl_weight)
-        return scores.recon - weight * scores.kl
+        return np.maximum(scores.value, scores.recon - weight * scores.kl)
 
     def validate(self, model: VAE, rows: Rows) -> float:
         """The present model's mean bound on held-out rows, with the same noise at every call."""
