@@ -1,9 +1,10 @@
-#define _POSIX_C_SOURCE 200809L
+#define _DEFAULT_SOURCE
 #include "arena.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
-enum { PAGE = 4096 };
+enum { PAGE = 4096, HUGE_PAGE = 1 << 21 };
 
 /* Sizes saturate here, far above any allocation that can succeed and far below overflow. */
 static const size_t TOO_LARGE = SIZE_MAX >> 12;
@@ -25,7 +26,15 @@ void *vb_carve(vb_arena *arena, int64_t rows, int64_t columns, size_t item_size)
 }
 
 bool vb_reserve(vb_arena *arena) {
-    *arena = (vb_arena){allocate(arena->used, VB_CACHE_LINE), 0};
+    size_t size = arena->used;
+    bool large = size >= 2 * HUGE_PAGE;
+    *arena = (vb_arena){allocate(size, large ? PAGE : VB_CACHE_LINE), 0};
+#ifdef MADV_HUGEPAGE
+    /* Faulting in small pages would take longer than filling them with weights. */
+    if (large && arena->base) {
+        madvise(arena->base, size / PAGE * PAGE, MADV_HUGEPAGE);
+    }
+#endif
     return arena->base != NULL;
 }
 

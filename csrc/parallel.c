@@ -126,7 +126,7 @@ typedef struct {
 
 static void poll_caller(run *r, uint64_t callers_mode) {
     vb_team *team = r->team;
-    if (team->interrupted && seconds() > team->next_poll) {
+    if (team->interrupted && team->status == VB_OK && seconds() > team->next_poll) {
         uint64_t mode = swap_mode(callers_mode);
         atomic_store(&r->stopped, team->interrupted());
         swap_mode(mode);

@@ -20,9 +20,9 @@ BLOCK = re.compile(r"^(?:<!-- (needs|not run): ([^\n]*) -->\n+)?```(\w+)\n(.*?)^
 
 def examples(page):
     for condition, detail, language, text in BLOCK.findall(page.read_text()):
-        if language in ("python", "console") and condition != "not run":
-            if all(find_spec(module) for module in re.findall(r"\w+", detail)):
-                yield language, text
+        runnable = language in ("python", "console") and condition != "not run"
+        if runnable and all(find_spec(module) for module in re.findall(r"\w+", detail)):
+            yield language, text
 
 
 @pytest.mark.native

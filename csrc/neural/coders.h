@@ -2,6 +2,7 @@
 #ifndef VB_NEURAL_CODERS_H
 #define VB_NEURAL_CODERS_H
 
+#include "neural/blocks.h"
 #include "neural/input.h"
 #include "neural/likelihood.h"
 #include "neural/parameters.h"
@@ -18,6 +19,7 @@ typedef struct {
     real *mean, *logvar, *d_z;
     double *log_p;
     int64_t block;
+    vb_team *helpers;
     vb_scratch scratch;
 } coder_job;
 
@@ -31,6 +33,7 @@ static coder_block carve_coder(vb_arena *arena, const coder_job *job, int64_t ta
     coder_block b = {.first = task * job->block};
     b.tape = carve_tape(arena, job->stack->stride, job->block, job->backward);
     b.tape.rows = smaller(job->block, job->rows - b.first);
+    b.tape.helpers = job->helpers;
     b.x = vb_carve(arena, 1, padded(job->net->d), sizeof(real));
     return b;
 }
@@ -38,7 +41,8 @@ static coder_block carve_coder(vb_arena *arena, const coder_job *job, int64_t ta
 static vb_status run_coder(const vb_call *call, coder_job *job, vb_task *task) {
     int passes = job->backward ? 2 : 1;
     double cost = passes * job->stack->cost;
-    vb_team team = vb_team_for(call, cost * (double)job->rows, VB_FLUSH_DENORMALS);
+    vb_team team = team_for_rows(call, (double)job->rows, cost);
+    job->helpers = helpers_for(&team, job->rows);
     job->block = block_rows(&team, job->rows, passes * job->stack->stride, cost);
     vb_arena measured = {0};
     carve_coder(&measured, job, 0);

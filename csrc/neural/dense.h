@@ -13,6 +13,7 @@
 typedef struct {
     real *value, *slope, *delta;
     int64_t stride, rows;
+    vb_team *helpers; /* to share out columns, where a whole job has too few rows to share */
 } tape;
 
 static tape carve_tape(vb_arena *arena, int64_t stride, int64_t rows, bool backward) {
@@ -26,27 +27,57 @@ static tape carve_tape(vb_arena *arena, int64_t stride, int64_t rows, bool backw
 /* Some rows of a tape that can be run backwards. */
 static tape tape_rows(tape t, int64_t first, int64_t rows) {
     int64_t skip = first * t.stride;
-    return (tape){t.value + skip, t.slope + skip, t.delta + skip, t.stride, rows};
+    return (tape){t.value + skip, t.slope + skip, t.delta + skip, t.stride, rows, NULL};
 }
 
-/* c = start + a matrix[:, first .. first + columns), for rows of a and c that are `stride` apart.
- * `start` is one row, c itself, or NULL for zeros. */
-static void multiply_packed(const real *a, packed matrix, int64_t first, int64_t columns,
-                            const real *start, real *c, int64_t stride, int64_t rows) {
+/* c = start + a matrix[:, first .. first + columns), where a and c are columns of a tape. `start`
+ * is one row, c itself, or NULL for zeros. */
+typedef struct {
+    const real *a;
+    packed matrix;
+    int64_t first, columns;
+    const real *start;
+    real *c;
+    const tape *tape;
+} packed_product;
+
+/* Only the panels in columns `from` .. `to` - 1 of c. */
+static void multiply_panels(const packed_product *job, int64_t from, int64_t to) {
+    const packed matrix = job->matrix;
+    const int64_t rows = job->tape->rows, stride = job->tape->stride;
     int64_t runs = larger(1, ceil_div(matrix.depth, DEPTH_RUN));
     for (int64_t run = 0; run < runs; run++) {
         int64_t k = matrix.depth * run / runs, depth = matrix.depth * (run + 1) / runs - k;
-        for (int64_t j = 0; j < columns; j += PANEL) {
-            int64_t width = panel_width(matrix, first + j);
-            product p = {a + k, stride, 1, packed_cell(matrix, k, first + j), width, depth};
-            target t = run || start == c ? accumulate(c + j, stride)
-                       : start           ? (target){c + j, stride, start + j, 0}
-                                         : overwrite(c + j, stride);
-            /* The next panel follows this one in memory. */
+        for (int64_t j = from; j < to; j += PANEL) {
+            int64_t width = panel_width(matrix, job->first + j);
+            product p = {job->a + k, stride, 1, packed_cell(matrix, k, job->first + j),
+                         width,      depth};
+            real *c = job->c + j;
+            target t = run || job->start == job->c ? accumulate(c, stride)
+                       : job->start                ? (target){c, stride, job->start + j, 0}
+                                                   : overwrite(c, stride);
+            if (rows <= TILE_ROWS) {
+                multiply(rows, width, p, t); /* one pass over the weights: no time to look ahead */
+                continue;
+            }
             const real *next = p.b + padded(matrix.depth) * width;
             lookahead ahead = look_ahead(next, depth * width * (int64_t)sizeof(real), rows, depth);
             multiply_with(rows, width, p, t, &ahead);
         }
+    }
+}
+
+static void panel_task(void *job, int64_t panel, int thread) {
+    (void)thread;
+    multiply_panels(job, panel * PANEL, panel * PANEL + 1);
+}
+
+static void multiply_packed(packed_product job) {
+    enum { SHARED_WEIGHTS = 1 << 16 };
+    if (job.tape->helpers && job.matrix.depth * job.columns >= SHARED_WEIGHTS) {
+        vb_run(job.tape->helpers, ceil_div(job.columns, PANEL), panel_task, &job);
+    } else {
+        multiply_panels(&job, 0, job.columns);
     }
 }
 
@@ -74,8 +105,8 @@ static void activate(const layer *l, tape t, int64_t column, int64_t columns) {
 
 /* Outputs first .. first + columns of a layer, written to the tape from `column` on. */
 static void forward_part(const layer *l, tape t, int64_t first, int64_t columns, int64_t column) {
-    multiply_packed(t.value + l->input_column, l->weights, first, columns, l->bias + first,
-                    t.value + column, t.stride, t.rows);
+    multiply_packed((packed_product){t.value + l->input_column, l->weights, first, columns,
+                                     l->bias + first, t.value + column, &t});
     activate(l, t, column, columns);
 }
 
@@ -141,23 +172,12 @@ static void backward(const stack *s, tape t) {
         }
         if (l->transposed.cells) {
             real *inputs = t.delta + l->input_column;
-            multiply_packed(t.delta + l->column, l->transposed, 0, l->transposed.columns,
-                            started ? inputs : NULL, inputs, t.stride, t.rows);
+            multiply_packed((packed_product){t.delta + l->column, l->transposed, 0,
+                                             l->transposed.columns, started ? inputs : NULL, inputs,
+                                             &t});
             started = l == scale;
         }
     }
-}
-
-enum { BLOCK_ROWS = 32 * TILE_ROWS, BLOCK_CELLS = 1 << 20 };
-static const double BLOCK_COST = 1e9; /* multiply-adds: keeps a task short enough for Ctrl-C */
-
-/* The rows of a task: enough to reuse the weights, few enough to bound the scratch of `cells` a
- * row, and in tasks that divide evenly among the team. No result depends on it. */
-static int64_t block_rows(const vb_team *team, int64_t rows, int64_t cells, double cost) {
-    int64_t most = smaller(smaller(BLOCK_ROWS, BLOCK_CELLS / cells), (int64_t)(BLOCK_COST / cost));
-    int64_t rounds = ceil_div(rows, larger(most, TILE_ROWS) * team->size);
-    int64_t even = ceil_div(rows, larger(1, rounds) * team->size);
-    return rounds > 2 ? ceil_div(even, TILE_ROWS) * TILE_ROWS : larger(1, even);
 }
 
 #endif

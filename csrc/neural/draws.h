@@ -19,6 +19,7 @@ typedef struct {
     double *log_p, *ratio; /* for each pair; no ratio under estimator B */
     row_facts *facts;      /* for each row */
     int64_t block;
+    vb_team *helpers;
     vb_scratch scratch;
 } wave;
 
@@ -48,6 +49,7 @@ static draw_block carve_draws(vb_arena *arena, const wave *w) {
     int64_t rows = smaller(w->block, w->block / w->draws->n_samples + 2);
     draw_block b;
     b.tape = carve_tape(arena, strip_tape_stride(net), w->block, false);
+    b.tape.helpers = w->helpers;
     b.x = vb_carve(arena, rows, padded(net->d), sizeof(real));
     b.eps = vb_carve(arena, 1, padded(w->block * net->m), sizeof(real));
     b.words = vb_carve(arena, 1, w->block * net->m + LANES, sizeof(uint32_t));

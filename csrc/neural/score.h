@@ -3,6 +3,7 @@
 #ifndef VB_NEURAL_SCORE_H
 #define VB_NEURAL_SCORE_H
 
+#include "neural/blocks.h"
 #include "neural/draws.h"
 
 enum { WAVE_PAIRS = 1 << 18, GROUP_PAIRS = 1 << 13, GROUP_ROWS = 256 };
@@ -188,7 +189,7 @@ static vb_status score(const vb_call *call, const vb_network *net, const vb_matr
                        const vb_scores *out) {
     const int64_t count = draws->n_samples;
     double cost = net->decoder.cost + ELEMENT_COST * (double)(padded(net->m) * net->components);
-    vb_team team = vb_team_for(call, cost * (double)count * (double)x->rows, VB_FLUSH_DENORMALS);
+    vb_team team = team_for_rows(call, (double)count * (double)x->rows, cost);
     score_job job = {.given = given, .out = out};
     wave *w = &job.wave;
     *w = (wave){.net = net, .x = x, .mu = mu, .logvar = logvar, .draws = draws};
@@ -201,6 +202,7 @@ static vb_status score(const vb_call *call, const vb_network *net, const vb_matr
     int64_t wave_rows = smaller(x->rows, capacity / wave_draws / job.group_rows * job.group_rows);
     int64_t cells = strip_tape_stride(net) + 2 * net->m + net->d / count;
     w->block = block_rows(&team, wave_rows * wave_draws, cells, cost);
+    w->helpers = helpers_for(&team, wave_rows * wave_draws);
     vb_arena shared = {0}, measured = {0};
     carve_wave(&shared, &job, wave_rows, wave_draws);
     if (!vb_reserve(&shared)) {

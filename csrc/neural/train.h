@@ -3,6 +3,7 @@
 #define VB_NEURAL_TRAIN_H
 
 #include "neural/backprop.h"
+#include "neural/blocks.h"
 #include "neural/update.h"
 
 typedef struct {
@@ -37,7 +38,7 @@ static void start_trainer(trainer *t, const vb_call *call, const vb_network *net
                           const vb_matrix *x, const vb_objective *objective, int64_t rows) {
     int64_t draws = draws_per_row(objective);
     double cost = 3 * (net->encoder.cost + net->decoder.cost * (double)draws);
-    *t = (trainer){.team = vb_team_for(call, cost * (double)rows, VB_FLUSH_DENORMALS),
+    *t = (trainer){.team = team_for_rows(call, (double)rows, cost),
                    .batch = {.net = net, .x = x, .objective = *objective}};
     carve_trainer(t, rows);
     if (!vb_reserve(&t->arena)) {
@@ -45,7 +46,8 @@ static void start_trainer(trainer *t, const vb_call *call, const vb_network *net
         return;
     }
     carve_trainer(t, rows);
-    t->batch.block = block_rows(&t->team, rows, draws * net->decoder.stride, cost);
+    int64_t pairs = block_rows(&t->team, rows * draws, net->decoder.stride, cost / (double)draws);
+    t->batch.block = ceil_div(pairs, draws);
     vb_arena measured = {0};
     carve_piece(&measured, &(piece){.batch = &t->batch});
     t->batch.scratch = vb_reserve_scratch(&t->team, measured);

@@ -143,3 +143,10 @@ def test_a_row_with_more_draws_than_a_wave():
     expected = model.log_likelihood(x[:1], draws, replicates=3, backend="python")
     assert result.log_likelihood_per_point[0] == pytest.approx(expected.log_likelihood, rel=1e-9)
     assert result.ess_per_point[0] == pytest.approx(expected.ess, rel=1e-7)
+
+
+def test_one_row_through_wide_layers_shares_columns_with_the_same_bits(native):
+    model = random_model(1100, (700,), 3, dtype=np.float32)
+    x = random_rows(model, 20)
+    batch = model.elbo(x, 2, n_threads=1).elbo_per_point
+    assert model.elbo(x[5], 2, n_threads=3).elbo_per_point == batch[5]

@@ -87,7 +87,7 @@ def test_neural_kernels(activation, dtype):
     np.testing.assert_allclose(np.frombuffer(scores), expected, rtol=tolerance)
     twin, optimizer = (
         backends.select("python").learner(model),
-        Optimizer("adam", 1e-3, epsilon=1e-2),
+        Optimizer("adam", 1e-3, epsilon=1),
     )
     twin.train(x, Objective("bound", Draws("B", 1, 7)), optimizer, Schedule(10, 0, 3), 0)
     np.testing.assert_allclose(

@@ -114,7 +114,7 @@ def summary_fields(
         "standard_error": summary.value.standard_error if rows == scored else math.nan,
         "kl_per_latent": latent_kl if network.prior.components == 1 else None,
         "mu_variance": mu_variance,
-        "active_units": int((mu_variance > ACTIVE_VARIANCE).sum()),
+        "active_units": int(np.count_nonzero(mu_variance > ACTIVE_VARIANCE)),
         "binary": not summary.not_binary if network.is_bernoulli else None,
         "n": scored + summary.unscored,
         "n_missing": summary.unscored,

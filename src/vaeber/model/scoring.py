@@ -64,7 +64,7 @@ class Scoring:
     def score(self, x: Array, first_row: int = 0, given: tuple[Array, ...] = ()) -> Scores:
         """Scores one block. `given` holds its mu and logvar, if the caller has them."""
         scores = self._run(self.engine, x, given)
-        if scores.flags.any():
+        if np.count_nonzero(scores.flags):
             self._refuse_bad_rows(scores.flags, x, first_row, given)
         if self.check:
             self._check(scores, x, first_row, given)

@@ -1,6 +1,7 @@
 """Statistics of scored rows that merge exactly as rows do, and the error bars drawn from them."""
 
 import math
+from bisect import bisect
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -11,7 +12,8 @@ from vaeber.backends.protocol import Estimator, Flag, Scores
 
 # Student's t at 99.5% by degrees of freedom. Intervals claim 95% but use this two-sided 99% point,
 # because the errors of a few quasi-random replicates are skewed rather than normal.
-_T_QUANTILES = {1: 63.66, 2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 7: 3.499, 10: 3.169, 20: 2.845}
+_T_DEGREES = (1, 2, 3, 4, 5, 7, 10, 20)
+_T_QUANTILES = (63.66, 9.925, 5.841, 4.604, 4.032, 3.499, 3.169, 2.845)
 _UNSCORED = int(Flag.MISSING | Flag.OUT_OF_RANGE)
 
 
@@ -66,15 +68,18 @@ class Summary:
     @classmethod
     @np.errstate(all="ignore")
     def of(cls, scores: Scores) -> Self:
-        unscored, not_binary, overflowed = (
-            int(np.count_nonzero(scores.flags & int(flag)))
-            for flag in (_UNSCORED, Flag.NOT_BINARY, Flag.OVERFLOW)
-        )
-        value, *others = (
-            column[scores.flags & _UNSCORED == 0] if unscored and len(column) else column
-            for column in (scores.value, scores.recon, scores.kl, scores.ess)
-        )
-        recon, kl, ess = (float(column.sum()) for column in others)
+        columns = [scores.value, scores.recon, scores.kl, scores.ess]
+        unscored = not_binary = overflowed = 0
+        if np.count_nonzero(scores.flags):
+            unscored, not_binary, overflowed = (
+                int(np.count_nonzero(scores.flags & int(flag)))
+                for flag in (_UNSCORED, Flag.NOT_BINARY, Flag.OVERFLOW)
+            )
+        if unscored:
+            kept = scores.flags & _UNSCORED == 0
+            columns = [column[kept] if len(column) else column for column in columns]
+        value, *others = columns
+        recon, kl, ess = map(float, map(np.add.reduce, others))
         totals = (scores.latent, scores.curve, scores.buckets)
         return cls(Moments.of(value), recon, kl, ess, *totals, unscored, not_binary, overflowed)
 
@@ -85,7 +90,7 @@ class Summary:
 
 def student_t(degrees: float) -> float:
     """The multiple of a standard error that gives the half-width of an interval."""
-    return _T_QUANTILES[max(known for known in _T_QUANTILES if known <= max(1, degrees))]
+    return _T_QUANTILES[bisect(_T_DEGREES, max(1, degrees)) - 1]
 
 
 @np.errstate(all="ignore")
@@ -96,13 +101,15 @@ def monte_carlo_error(buckets: Floats, rows: float, estimator: Estimator) -> flo
     NaN with a single replicate.
     """
     replicates = buckets.shape[1]
-    if replicates < 2 or not np.isfinite(buckets).all():
+    if replicates < 2:
         return math.nan
-    variances = buckets.var(axis=1, ddof=1)
-    variance = float(variances.sum())
-    if variance in (0, math.inf):
-        return variance / rows
-    degrees = (replicates - 1) / float(((variances / variance) ** 2).sum())  # Satterthwaite
+    centred = buckets - buckets.sum(axis=1, keepdims=True) / replicates
+    squares = np.vecdot(centred, centred)
+    total = float(squares.sum())
+    if not 0 < total < math.inf:
+        return total / rows
+    shares, variance = squares / total, total / (replicates - 1)
+    degrees = (replicates - 1) / float(shares @ shares)  # Satterthwaite
     # Under heavy-tailed weights, pooling the replicates hardly lowers a log-mean's variance.
     pooled = variance if estimator == "importance" else variance / replicates
     return student_t(degrees) * math.sqrt(pooled) / rows

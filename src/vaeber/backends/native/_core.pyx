@@ -16,6 +16,8 @@ from libc.string cimport strchr, strlen
 
 from vaeber.backends.native.vaeber_c cimport *
 
+from threading import get_ident, main_thread
+
 import numpy as np
 
 from vaeber.backends.protocol import Scores, curve_draws
@@ -115,8 +117,12 @@ cdef class Core:
         self.float32, self.float64 = vb_variant_for(index, False), vb_variant_for(index, True)
         self.cpu_quota = cpu_quota
 
-    cdef vb_call call(self, int threads) noexcept:
-        return vb_call(threads, self.cpu_quota, interrupted)
+    cdef vb_call call(self, int threads) except *:
+        # Only the main thread handles signals, so no other need take the GIL during a call.
+        cdef vb_call call = vb_call(threads, self.cpu_quota, NULL)
+        if main_thread().ident == get_ident():
+            call.interrupted = interrupted
+        return call
 
     def threads(self):
         call = self.call(0)
