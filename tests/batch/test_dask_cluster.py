@@ -9,7 +9,7 @@ import pytest
 from jobs import NAMES, small_model
 
 import vaeber.dask
-from vaeber.batch import score_files
+from vaeber.batch import ReadOptions, score_files
 from vaeber.batch.parts import Parts
 from vaeber.model.scoring import Scoring
 
@@ -93,6 +93,21 @@ def test_unknown_chunk_sizes_and_errors(model, x):
 def test_an_error_on_a_worker_names_the_file(client):
     with pytest.raises(ValueError, match=r"x\.npy holds"):
         score_files(small_model(likelihood="bernoulli"), "x.npy", scheduler=client)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("way", ["scaled", "missing on the workers", "different on the workers"])
+def test_rows_are_sent_where_workers_cannot_map_them(client, model, x, monkeypatch, way):
+    if way == "missing on the workers":
+        monkeypatch.setattr(Path, "absolute", lambda path: Path("elsewhere", path))
+    elif way == "different on the workers":
+        np.save("other.npy", x[1:])
+        monkeypatch.setattr(Path, "absolute", lambda path: Path(os.getcwd(), "other.npy"))
+    scale = 2 if way == "scaled" else None
+    score_files(model, "x.npy", "out.npy", read=ReadOptions(scale=scale), scheduler=client)
+    assert (
+        np.load("out.npy")["elbo"].tolist() == model.elbo(x / (scale or 1)).elbo_per_point.tolist()
+    )
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -1,7 +1,7 @@
 """Scoring jobs over files.
 
 Rows flow one way: `formats` read files, `inputs` matches their columns and cuts them into blocks,
-`runners` score the blocks here or on Dask, `parts` keeps them, and `outputs` joins them.
+`runners` or `cluster` score the blocks, `parts` keeps them, and `outputs` joins them.
 """
 
 from vaeber.batch.job import ScoreSummary, score_files

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike as OsPathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from vaeber._extras import require
 from vaeber._files import PathLike
 from vaeber._types import Array
 from vaeber.batch.formats import open_source
+from vaeber.batch.formats.arrays import NpySource
 from vaeber.batch.formats.source import Source, cell, name_key
 from vaeber.batch.options import ReadOptions
 from vaeber.network import Network
@@ -29,6 +30,8 @@ class Block(NamedTuple):
     x: Array
     ids: Any
     """An Arrow record batch of the id columns, or None."""
+    verbatim: bool
+    """Whether x is a slice of a .npy file as it stands, which another process could map too."""
 
 
 class _Selection(NamedTuple):
@@ -83,11 +86,17 @@ class Inputs:
                 for x, columns in source.read(features, ids, size):
                     if self._refuse_missing:
                         _require_finite(x, first_row, self.labels)
-                    yield Block(source.path, first_row, self._transform(x), self._ids(columns))
+                    x, passed = self._transform(x), self._ids(columns)
+                    yield Block(source.path, first_row, x, passed, self.is_verbatim(source))
                     first_row += len(x)
                     empty = False
         if empty:
             raise ValueError(f"{self}: there are no rows of data")
+
+    def is_verbatim(self, source: Source) -> TypeGuard[NpySource]:
+        """Whether the rows are those of a .npy file, with no column dropped or value changed."""
+        edited = self.options.scale or self.options.binarize is not None or self.options.ignore
+        return isinstance(source, NpySource) and not edited
 
     @property
     def empty_rows_skipped(self) -> int:
@@ -165,6 +174,12 @@ def naming(path: Path) -> Iterator[None]:
         if getattr(error, "errno", None):
             raise
         raise ValueError(f"{path}: it is damaged ({str(error).strip()})") from None
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    """What changes when a file is written."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _require_finite(x: Array, first_row: int, labels: Sequence[str]) -> None:

@@ -15,11 +15,12 @@ from vaeber._files import PathLike, atomic_path
 from vaeber._progress import progress_bar
 from vaeber._result import Result
 from vaeber._types import BackendName
-from vaeber.batch.inputs import Block, Inputs
+from vaeber.batch.cluster import run_on_cluster
+from vaeber.batch.inputs import Block, Inputs, stamp
 from vaeber.batch.options import ReadOptions
 from vaeber.batch.outputs import check_output, writer_for
 from vaeber.batch.parts import Parts
-from vaeber.batch.runners import read_ahead, run_here, run_on_cluster, write_behind
+from vaeber.batch.runners import read_ahead, run_here, write_behind
 from vaeber.batch.scorer import Scored, Scorer, merge
 from vaeber.batch.worst import MAX_TOP, Worst
 from vaeber.model.summary import Summary
@@ -180,8 +181,7 @@ class Job:
         }
 
     def _stamps(self) -> dict[str, Any]:
-        stats = [path.stat() for path in self.inputs.paths]
-        return {"input": [[stat.st_size, stat.st_mtime_ns] for stat in stats]}
+        return {"input": list(map(stamp, self.inputs.paths))}
 
 
 def _feed(update: Callable[[bytes], None], part: Any) -> None:

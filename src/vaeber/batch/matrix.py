@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from vaeber._types import Array
-from vaeber.batch.formats.arrays import NpySource
 from vaeber.batch.inputs import Inputs
 
 
@@ -38,9 +37,8 @@ def complete_rows(inputs: Inputs, folder: Path) -> Iterator[tuple[Array, int]]:
 
 
 def _in_place(inputs: Inputs) -> Array | None:
-    (source, *others), options = inputs.sources, inputs.options
-    edited = options.scale or options.binarize is not None or options.ignore
-    if others or edited or not isinstance(source, NpySource):
+    source, *others = inputs.sources
+    if others or not inputs.is_verbatim(source):
         return None
     array = source.mapped()
     if array.ndim > 2 and not array.flags.c_contiguous:  # flattening would copy it

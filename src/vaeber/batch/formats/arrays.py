@@ -23,12 +23,15 @@ class ArraySource(Source):
             raise ValueError(f"it holds no rows of values: its shape is {shape}")
         super().__init__(path, shape[0], math.prod(shape[1:]))
 
+    def matrix(self, rows: Array) -> Array:
+        """Some of the array's rows, flat and in a dtype that the backends read."""
+        return as_table(rows.reshape(-1, len(self.labels)), "the array").whole()
+
     def _pick(self, rows: Array, features: list[int], ids: list[int]) -> tuple[Array, Any]:
         if ids:
             raise ValueError("--id needs a table (Parquet, CSV or TSV), and this is an array")
-        rows = rows.reshape(-1, len(self.labels))
-        picked = rows if len(features) == len(self.labels) else rows[:, features]
-        return as_table(picked, "the array").whole(), []
+        x = self.matrix(rows)
+        return x if len(features) == len(self.labels) else x[:, features], []
 
 
 class NpySource(ArraySource):
