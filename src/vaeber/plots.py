@@ -6,7 +6,7 @@ Those that show rows as images take their `shape`, (height, width), which by def
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -160,7 +160,7 @@ def _axes(ax: "Axes | None", inches: tuple[float, float] = _CHART_INCHES) -> "Ax
 
 
 def _figure(ax: "Axes") -> "Figure":
-    return cast("Figure", ax.figure.figure)  # the whole figure, also from within a subfigure
+    return ax.figure.figure  # the whole figure, also from within a subfigure
 
 
 def _image_shape(d: int, shape: Sequence[int] | None) -> tuple[int, int]:
@@ -182,8 +182,8 @@ def _mosaic(
     lines = math.ceil(len(rows) / columns)
     tiles = np.full((lines * columns, model.n_features), np.nan)
     tiles[: len(rows)] = rows
-    picture = tiles.reshape(lines, columns, height, width).swapaxes(1, 2)
-    picture = picture.reshape(lines * height, columns * width)
+    grid = tiles.reshape(lines, columns, height, width).swapaxes(1, 2)
+    picture = grid.reshape(lines * height, columns * width)
     inch = _MOSAIC_INCHES / max(picture.shape)
     ax = _axes(ax, (inch * picture.shape[1] + 0.5, inch * picture.shape[0] + 0.5))
     image = ax.imshow(picture, "gray", aspect=height / width, extent=(0, columns, 0, lines))

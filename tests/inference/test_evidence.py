@@ -116,3 +116,9 @@ def test_appendix_d_refuses_many_latents():
     model, x, *_ = linear_gaussian(m=6)
     with pytest.raises(ValueError, match=r"at most 5 latents.*has 6.*annealed_log_likelihood"):
         marginal_log_likelihood(model, x)
+
+
+def test_appendix_d_gives_no_value_from_chains_that_never_settled():
+    model, x, *_ = linear_gaussian(m=5, n=100, noise=0.001)
+    with pytest.raises(RuntimeError, match=r"row \d+ was still drifting.*n_warmup"):
+        marginal_log_likelihood(model, x, n_samples=20, n_chains=2, n_leapfrog=1)

@@ -68,6 +68,11 @@ def marginal_log_likelihood(
 
     size = job.block_rows(chains, count * (chains + model.latent_dim))
     rows = job.run(x, estimate, size, nan_policy, progress)
+    for row in np.flatnonzero(rows.kept)[rows.scored["unsettled"]][:1]:
+        raise RuntimeError(
+            f"every chain of row {row} was still drifting after the warm-up; "
+            "raise n_warmup, n_leapfrog or n_chains"
+        )
     return MarginalResult(**marginal_fields(job, rows, chains, leapfrog))
 
 
@@ -93,9 +98,11 @@ def _estimate(fitted: Trace, fresh: Trace, step_size: Array) -> Columns:
         return log_sum_exp(np.where(members, log_mass + np.log(shares), -np.inf))
 
     without_each = [combine(measured & (np.arange(chains) != left)) for left in range(chains)]
+    variance = jackknife_variance(np.stack(without_each, axis=1))
     return {
         "value": combine(measured),
-        "variance": jackknife_variance(np.stack(without_each, axis=1)),
+        "variance": np.where(measured.sum(axis=1) > 1, variance, np.inf),
+        "unsettled": ~measured.any(axis=1) & np.isfinite(fresh.log_p).any(axis=(1, 2)),
         "acceptance": fresh.acceptance,
     }
 
