@@ -15,11 +15,11 @@ from benchmarks.suite.workload import Entry, Facts, Workload, just, speedup
 
 _GOAL = 0.2
 _LADDER = sorted({step << power >> 2 for power in range(11) for step in (4, 5, 6, 7)})
-_TIMED_ROWS = 96
+_TIMED_ROWS = 64
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
-    model, x = inputs.model(MNIST), inputs.rows(MNIST)[: max(_TIMED_ROWS, inputs.size(500))]
+    model, x = inputs.model(MNIST), inputs.rows(MNIST)[: max(_TIMED_ROWS, inputs.size(400))]
     timed = x[:_TIMED_ROWS]
     reference = model.elbo(x, 2048, seed=1, replicates=1).elbo_per_point
 

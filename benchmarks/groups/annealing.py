@@ -23,7 +23,7 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
     runs = cache(lambda: [ours(seed) for seed in range(3)])
 
     def prepare() -> Variants:
-        sizes = chunk_sizes(len(x), (15, 30, 60))
+        sizes = chunk_sizes(len(x), (15, 60))
         return run_jax(annealed(_STEPS, _CHAINS, _LEAPFROG), weights_of(model), x, sizes)
 
     def judge(answer: Any) -> None:

@@ -19,18 +19,18 @@ _K, _K_PIECE = 5000, 1000
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
     mnist, digits = inputs.model(MNIST), inputs.rows(MNIST)
-    faces = np.resize(inputs.rows(FREY), (inputs.size(960), 560))
-    table = binary_rows(inputs.size(20_480), 32)
+    faces = np.resize(inputs.rows(FREY), (inputs.size(480), 560))
+    table = binary_rows(inputs.size(10_240), 32)
     tuned = [speedup(1.7), speedup(2), peak_share(0.85)]
     for name, model, x, n_samples, targets in (
-        ("MNIST 784-500-20", mnist, digits[: inputs.size(480)], 64, tuned),
-        ("MNIST 784-500-20", mnist, digits[: inputs.size(10_000)], 1, [speedup(1.3)]),
+        ("MNIST 784-500-20", mnist, digits[: inputs.size(240)], 64, tuned),
+        ("MNIST 784-500-20", mnist, digits[: inputs.size(5000)], 1, [speedup(1.3)]),
         ("Frey Face 560-200-10", inputs.model(FREY), faces, 64, [speedup(1.7)]),
         ("tabular 32-64-8", random_model(32, 64, 8), table, 64, [speedup(3)]),
     ):
         entries = contest(model, x, n_samples, LIBRARIES)
         yield Workload(f"ELBO, {name}, L = {n_samples}", entries, targets, headline=True)
-    yield _log_likelihood(mnist, digits[: inputs.size(8)])
+    yield _log_likelihood(mnist, digits[: inputs.size(4)])
 
 
 def cost(model: VAE, n_samples: int, threads: int | None = None) -> Cost:

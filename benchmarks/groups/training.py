@@ -12,7 +12,7 @@ from benchmarks.suite.workload import Entry, Facts, Target, Workload, just, spee
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
-    epochs = 2 if inputs.quick else 5
+    epochs = 2 if inputs.quick else 4
     yield _contest(inputs.rows(MNIST), 500, 20, epochs, [speedup(1.5), speedup(2)])
     yield _contest(binary_rows(20_000, 32), 64, 8, epochs, [speedup(3)])
 

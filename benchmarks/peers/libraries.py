@@ -229,7 +229,8 @@ def run_compiled(formula: Formula, weights: Weights, x: Array, sizes: list[int])
     config.freezing = config.fallback_random = True  # The eager generator is the faster one.
     sizes = sizes[1:3] or sizes
     modules = {name: _module(formula, ops, weights) for name, ops in _torch_kernels(x).items()}
-    name = min(modules, key=lambda name: trial(_torch_call(modules[name], x[: sizes[0]], sizes[0])))
+    eager = {name: _torch_call(module, x[: sizes[0]], sizes[0]) for name, module in modules.items()}
+    name = min(eager, key=lambda name: trial(eager[name]).seconds)
     compiled = torch.compile(modules[name], dynamic=False)
     return {f"chunks of {size}{name}": _torch_call(compiled, x, size) for size in sizes}
 

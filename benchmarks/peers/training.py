@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.peers.libraries import JaxOps, TorchOps, tensors_of
+from benchmarks.peers.libraries import JaxOps, TorchOps
 from benchmarks.peers.neural import elbo, weights_of
 from benchmarks.suite.inputs import Array
 from benchmarks.suite.workload import Variants
@@ -60,7 +60,7 @@ def train_torch(start: VAE, x: Array, epochs: int) -> Variants:
     ops, data, bound = TorchOps(), torch.from_numpy(x), elbo(1)
 
     def call() -> Any:
-        w = {name: each.requires_grad_() for name, each in tensors_of(weights_of(start)).items()}
+        w = {name: torch.tensor(each, requires_grad=True) for name, each in start.parameters.items()}
         optimizer = torch.optim.Adagrad(
             w.values(), weight_decay=1 / len(x), eps=_EPSILON, fused=True
         )

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import metadata
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ _LEVELS = {
     "avx512": (64, 24, ["-mavx512f", "-mfma"]),
 }
 _C_TYPES = {"float32": "float", "float64": "double"}
-_STEPS = 5_000_000
+_STEPS = 2_000_000
 _BUFFER_BYTES = 2**28
 _LIBRARIES = (
     "numpy",
@@ -46,12 +47,11 @@ def describe(scratch: Path) -> dict[str, Any]:
     """The CPU, the libraries, peak flops by instruction set and dtype, and bytes a second."""
     info = vaeber.info()
     threads = info["threads"]
-    levels = {level: _LEVELS[level] for level in info["instruction_sets"]}
-    peak = {
-        level: {dtype: _peak(scratch, threads, dtype, *shape) for dtype in _C_TYPES}
-        for level, shape in levels.items()
-    }
-    width, _, flags = max(levels.values())
+    levels = info["instruction_sets"]
+    peak = {level: dict.fromkeys(_C_TYPES, 0.0) for level in levels}
+    for _, level, dtype in product(range(5), levels, _C_TYPES):  # Passes outlast a busy moment.
+        peak[level][dtype] = max(peak[level][dtype], _peak(scratch, threads, level, dtype))
+    width, _, flags = max(_LEVELS[level] for level in levels)
     installed = {each.name.lower(): each.version for each in metadata.distributions()}
     return {
         "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
@@ -64,10 +64,14 @@ def describe(scratch: Path) -> dict[str, Any]:
     }
 
 
-def roofline(machine: dict[str, Any], cost: Cost, seconds: float) -> Facts:
-    """Where a row that takes `seconds` stands, at the instruction set that this process uses."""
-    cores = (cost.threads or machine["threads"]) / machine["threads"]
-    computing = cost.flops / (machine["peak"][vaeber.info()["instruction_set"]][cost.dtype] * cores)
+def roofline(machine: dict[str, Any], scratch: Path, cost: Cost, seconds: float) -> Facts:
+    """Where a row that takes `seconds` stands, at the instruction set that this process uses.
+
+    A shared host's speed drifts, so the peak is measured again, and the higher one counts.
+    """
+    level, threads = vaeber.info()["instruction_set"], cost.threads or machine["threads"]
+    earlier = machine["peak"][level][cost.dtype] * threads / machine["threads"]
+    computing = cost.flops / max(earlier, _peak(scratch, threads, level, cost.dtype))
     return {
         "GFLOP/s": cost.flops / seconds / 1e9,
         "share of FMA peak": computing / seconds,
@@ -81,7 +85,8 @@ def _compile(scratch: Path, dtype: str, width: int, chains: int, flags: list[str
     defines = [f"-DREAL={_C_TYPES[dtype]}", f"-DBYTES={width}", f"-DCHAINS={chains}"]
     source = Path(__file__).with_name("probe.c")
     compiler = os.environ.get("CC", "cc").split()
-    subprocess.run([*compiler, *options, *flags, *defines, source, "-o", library], check=True)
+    if not library.exists():
+        subprocess.run([*compiler, *options, *flags, *defines, source, "-o", library], check=True)
     return ctypes.CDLL(str(library))
 
 
@@ -104,13 +109,12 @@ def _on_every_core(threads: int, prepare: Callable[[], Call], repeats: int) -> f
     return float((times[..., 1].max(axis=0) - times[..., 0].min(axis=0)).min())
 
 
-def _peak(
-    scratch: Path, threads: int, dtype: str, width: int, chains: int, flags: list[str]
-) -> float:
+def _peak(scratch: Path, threads: int, level: str, dtype: str) -> float:
+    width, chains, flags = _LEVELS[level]
     probe = _compile(scratch, dtype, width, chains, flags).multiply_add
     call = partial(probe, ctypes.c_int64(_STEPS), ctypes.c_double(0.5))
     flops = 2 * _STEPS * chains * (width // np.dtype(dtype).itemsize)
-    return threads * flops / _on_every_core(threads, lambda: call, 40)
+    return threads * flops / _on_every_core(threads, lambda: call, 10)
 
 
 def _bandwidth(scratch: Path, threads: int, width: int, streams: int, flags: list[str]) -> float:

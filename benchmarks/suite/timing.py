@@ -9,6 +9,7 @@ from collections import defaultdict
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -60,17 +61,18 @@ def test_speed(benchmark: Any, pytestconfig: pytest.Config, workload: Workload, 
         facts = judge(benchmark.pedantic(call))
     else:
         trials = {setting: trial(call) for setting, call in variants.items()}
-        setting = min(trials, key=trials.__getitem__)
-        facts = judge(variants[setting]())
-        few = run["inputs"]["quick"] or trials[setting] > _SLOW_SECONDS
+        setting = min(trials, key=lambda setting: trials[setting].seconds)
+        facts = judge(trials[setting].answer)
+        few = run["inputs"]["quick"] or trials[setting].seconds > _SLOW_SECONDS
         benchmark.pedantic(
             variants[setting],
             rounds=_FEW_ROUNDS if few else _ROUNDS,
-            iterations=math.ceil(workload.round_seconds / trials[setting]),
+            iterations=math.ceil(workload.round_seconds / trials[setting].seconds),
         )
     seconds = benchmark.stats.stats.min / entry.rows
     record = {"role": entry.role, "setting": setting, "rows": entry.rows, "seconds": seconds}
-    record |= roofline(run["machine"], entry.cost, seconds) if entry.cost else {}
+    if entry.cost:
+        record |= roofline(run["machine"], Path(run["inputs"]["scratch"]), entry.cost, seconds)
     _records[workload.name][entry.name] = record | (facts or {})
 
 

@@ -1,6 +1,6 @@
 """The one way to declare a benchmark: a `Workload` of `Entry`s, with `Target`s."""
 
-import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -49,14 +49,17 @@ def just(call: Call) -> Callable[[], Variants]:
     return lambda: {"": call}
 
 
-def trial(call: Call) -> float:
-    """The best of a few calls. The first, which compiles and warms up, is never the only one."""
-    seconds: list[float] = []
-    while len(seconds) < 2 or (sum(seconds[1:]) < 0.03 and len(seconds) < 20):
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
+class Trial(NamedTuple):
+    seconds: float
+    answer: Any
+
+
+def trial(call: Call) -> Trial:
+    """The best time of a few calls after one that compiles and warms up, and that one's answer."""
+    answer, seconds = call(), []
+    while sum(seconds) < 0.02 and len(seconds) < 20:
+        seconds.append(timeit.timeit(call, number=1))
+    return Trial(min(seconds), answer)
 
 
 class Target(NamedTuple):
