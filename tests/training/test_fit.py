@@ -206,9 +206,9 @@ def test_divergence_keeps_the_last_good_model(likelihood, method, backend):
 def test_a_finite_but_absurd_bound_is_divergence(tmp_path):
     """The paper's preset idles for 100 steps, so two epochs are sound and the third is not."""
     x, path = digits()[:500] / 16, tmp_path / "run"
-    options = {"preset": "paper", "batch_size": 10, "checkpoint": path, "learning_rate": 10}
+    options = {"preset": "paper", "batch_size": 10, "checkpoint": path, "learning_rate": 100}
     with pytest.raises(vaeber.DivergenceError, match=r"epoch 3: .*fell to.*from epoch 2") as caught:
-        vaeber.fit(x, 2, 4, epochs=9, output="identity", scale=1, **options)
+        vaeber.fit(x, 2, 4, epochs=9, output="identity", scale=1, dtype="f8", **options)
     assert np.array_equal(vaeber.load(path).flatten(), caught.value.model.flatten())
 
 

@@ -104,7 +104,8 @@ def fit(
         feature_names: By default a data frame's column names. They also pick its columns.
         batch_size: Rows in a minibatch.
         optimizer: "adam" (the default) or "adagrad".
-        learning_rate: By default 0.001 for Adam and 0.02 for Adagrad.
+        learning_rate: By default 0.02 for Adagrad and 0.001 for Adam, or down to a quarter of
+            that for Gaussian rows of more than 256 columns.
         weight_decay: On the mean loss. The default, 1 / rows, is a N(0, I) prior on the weights.
         binarize: Draw each cell afresh from Bernoulli(its value) on every visit.
         estimator: "B", "A", or "importance" for the importance-weighted objective.
@@ -114,12 +115,12 @@ def fit(
         validation: Held-out rows, a fraction of x to hold out, or None. "auto" holds out a tenth,
             up to 5,000 rows, unless `epochs` is given.
         early_stopping: With validation, stop when it no longer gains, and return the best model.
-        patience: Epochs to wait for a gain. By default 5, or 1,000 minibatches if that is more.
+        patience: Epochs to wait for a gain. By default 10, or 1,000 minibatches if that is more.
         report_every: Epochs between the records of the history.
         callback: Called with the `Run` so far after each record. Returning True stops training.
         progress: Show a progress bar (needs tqdm).
         checkpoint: A file in which to keep the state of training.
-        resume: Go on from `checkpoint` if it exists. Of the options, `epochs` may have changed.
+        resume: Go on from `checkpoint` if it exists. `epochs` and `patience` may have changed.
         backend: "native", "python", or "auto" for the native one where it was built.
 
     Raises:

@@ -17,6 +17,7 @@ from vaeber.training.rows import Rows
 from vaeber.training.run import Record
 
 _MOST_UNSAVED_SECONDS = 30
+_FREE = ("epochs", "patience")  # no step depends on these, so a finished run can be extended
 
 
 @dataclass
@@ -43,8 +44,9 @@ class Checkpoint:
             raise FileExistsError(
                 f"checkpoint {path} exists: pass resume=True to go on from it, or delete it"
             )
-        # No step depends on the number of epochs, so a finished run can be extended.
-        self.inputs = {name: _describe(value) for name, value in inputs.items() if name != "epochs"}
+        self.inputs = {
+            name: _describe(value) for name, value in inputs.items() if name not in _FREE
+        }
 
     def is_due(self, at: Position) -> bool:
         """Whether a kill would now lose half of the work, or more than half a minute of it."""

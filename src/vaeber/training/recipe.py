@@ -9,11 +9,11 @@ from vaeber.model.draws import plan_draws
 from vaeber.model.gradient import MAX_GRADIENT_DRAWS
 from vaeber.network import Network
 
-_RATES = {"adam": 1e-3, "adagrad": 0.02}
+_WIDE_COLUMNS = 256
 _ADAGRAD_IDLE_STEPS = 100
 _AUTO_STEPS = 30_000
 _AUTO_REPORT_STEPS = 50
-_PATIENCE_EPOCHS, _PATIENCE_STEPS = 5, 1000
+_PATIENCE_EPOCHS, _PATIENCE_STEPS = 10, 1000
 _AEVB_ONLY = {"estimator": None, "n_samples": 1, "kl_weight": 1, "kl_warmup": 0}
 
 
@@ -51,7 +51,8 @@ class Recipe(NamedTuple):
         def given(name: str, default: Any) -> tuple[Any, str]:
             return default if getattr(self, name) is None else getattr(self, name), name
 
-        optimizer = _checks.choice(*given("optimizer", "adagrad" if paper else "adam"), _RATES)
+        rates = {"adam": _adam_rate(network), "adagrad": 0.02}
+        optimizer = _checks.choice(*given("optimizer", "adagrad" if paper else "adam"), rates)
         n_samples = _checks.count(self.n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
         patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / per_epoch))
         report_every = math.ceil(_AUTO_REPORT_STEPS / per_epoch) if self.epochs is None else 1
@@ -59,7 +60,7 @@ class Recipe(NamedTuple):
             epochs=_checks.count(*given("epochs", math.ceil(_AUTO_STEPS / per_epoch))),
             batch_size=batch_size,
             optimizer=optimizer,
-            learning_rate=_checks.positive(*given("learning_rate", _RATES[optimizer])),
+            learning_rate=_checks.positive(*given("learning_rate", rates[optimizer])),
             weight_decay=_checks.non_negative(*given("weight_decay", 1 / n)),
             binarize=bool(given("binarize", paper and network.is_bernoulli)[0]),
             estimator=plan_draws(network, self.estimator, n_samples).estimator,
@@ -79,3 +80,10 @@ class Recipe(NamedTuple):
         """Adagrad's first steps are all of full size; the paper's recipe sits them out."""
         idle = _ADAGRAD_IDLE_STEPS if paper and self.optimizer == "adagrad" else 0
         return Optimizer(self.optimizer, self.learning_rate, self.weight_decay, idle)
+
+
+def _adam_rate(network: Network) -> float:
+    """Lower for wide Gaussian rows: most of their minibatches hold some far-out cell, whose huge
+    gradient throws the weights off in proportion to the rate."""
+    share = 1 if network.is_bernoulli else _WIDE_COLUMNS / network.n_features
+    return 1e-3 * min(1, max(0.25, share))
