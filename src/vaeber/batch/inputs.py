@@ -4,6 +4,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from os import PathLike as OsPathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
@@ -143,10 +144,14 @@ class _Finder:
 
     def __init__(self, labels: list[str]) -> None:
         self._labels = labels
-        self._places = defaultdict(list)
-        for index, label in enumerate(labels):
-            self._places[name_key(label)].append(index)
         self._taken: dict[int, str] = {}
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places = defaultdict(list)
+        for index, label in enumerate(self._labels):
+            places[name_key(label)].append(index)
+        return places
 
     def __call__(self, name: str) -> int:
         alike = self._places[name_key(name)]

@@ -12,7 +12,7 @@ from vaeber.batch.scorer import Scored
 from vaeber.model.vae import VAE
 
 MAX_TOP = 10_000
-_FEATURES = 3
+_FEATURES, _DRAWS = 3, 64
 
 
 class Worst:
@@ -55,22 +55,25 @@ class Worst:
 
 @np.errstate(all="ignore")
 def feature_costs(model: VAE, x: Floats, backend: BackendName) -> tuple[Floats, Floats]:
-    """A row's reconstruction at its posterior mean, and the nats that each feature loses there.
+    """A row's mean reconstruction over its posterior, and the mean nats that each feature loses.
 
     The loss is measured from a decoder that predicts the feature exactly, so it is never negative
     and does not depend on the feature's unit.
     """
     engine = model._engine(backend)
-    output, logvar = engine.decode(engine.encode(x[None], 1)[0], 1)
-    mean = output[0].astype(np.float64)
+    mu, posterior_logvar = engine.encode(x[None], 1)
+    eps = np.random.default_rng(0).standard_normal((_DRAWS // 2, model.latent_dim))
+    z = mu + np.exp(posterior_logvar / 2) * np.vstack([eps, -eps])
+    output, logvar = engine.decode(z.astype(model.dtype), 1)
+    mean = output.astype(np.float64)
     scaled = model.scaler.apply(x) if model.scaler else x
     if logvar is None:
         log_p = -np.logaddexp(0, [-mean, mean])
         shares = np.array([scaled, 1 - scaled])
-        costs = np.where(shares > 0, shares * (np.log(shares) - log_p), 0).sum(axis=0)
+        costs = np.where(shares > 0, shares * (np.log(shares) - log_p.mean(axis=1)), 0).sum(axis=0)
         mean = np.exp(log_p[0])
     else:
-        costs = (scaled - mean) ** 2 * np.exp(-logvar[0].astype(np.float64)) / 2
+        costs = np.mean((scaled - mean) ** 2 * np.exp(-logvar.astype(np.float64)), axis=0) / 2
     if np.isnan(costs).any():  # the networks overflowed, so the largest inputs are to blame
         costs = np.where(abs(scaled) == abs(scaled).max(), np.inf, np.nan)
-    return model._unscale(mean), costs
+    return model._unscale(mean.mean(axis=0)), costs

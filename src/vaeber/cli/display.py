@@ -51,7 +51,7 @@ def worst_rows(top: Sequence[Mapping[str, Any]], separator: str = "; ") -> list[
     for row in top:
         features = separator.join(
             f"{feature['name']} = {number(feature['value'], 4)} "
-            f"(expected {number(feature['expected'], 3)}, {number(feature['cost'], 3)} nats)"
+            f"(expected {number(feature['expected'], 4)}, {number(feature['cost'], 4)} nats)"
             for feature in row["features"]
         )
         place = [row["file"]] * several_files + [row["row"], *row["ids"].values()]

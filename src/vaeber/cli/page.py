@@ -114,8 +114,8 @@ def _latents(result: Mapping[str, Any]) -> list[str]:
 
 def _worst(top: Sequence[Mapping[str, Any]]) -> list[str]:
     note = (
-        "Rows count from 0. A feature's cost is what it loses, at the row's posterior mean, "
-        "against a decoder that predicts it exactly."
+        "Rows count from 0. A feature's cost is what it loses, on average over the row's "
+        "posterior, against a decoder that predicts it exactly."
     )
     return ["<h2>Lowest-scoring rows</h2>", _text(note, "note"), _table(worst_rows(top, "\n"))]
 
