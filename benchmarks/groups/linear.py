@@ -106,7 +106,8 @@ def peers(
             return _PEERS[name].run(formula, weights, x, [n])
         width = max(d, m) * (_DRAWS if literal else 1)
         cells = (2**12, 2**13, 2**14, 2**15) if name == "Numba" else (2**14, 2**17, 2**20, 2**23)
-        sizes = chunk_sizes(n, [count / width for count in cells])
+        fewest = 1 if literal else m / 4  # Fewer rows would spend their time reading weights.
+        sizes = chunk_sizes(n, [max(fewest, count / width) for count in cells])
         return _PEERS[name].run(formula, linear.default_model(d, m, _DRAWS), x, sizes)
 
     def judge(answer: Any) -> None:

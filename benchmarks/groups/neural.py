@@ -14,6 +14,7 @@ from benchmarks.suite.workload import Cost, Entry, Workload, just, peak_share, s
 from vaeber import VAE
 
 _CHUNK_CELLS = (2**18, 2**20, 2**22)
+_FEWEST_DRAWS = 128  # Smaller chunks would spend their time reading weights.
 _K, _K_PIECE = 5000, 1000
 
 
@@ -57,7 +58,9 @@ def peers(
 ) -> Iterator[tuple[str, Callable[[], Any], tuple[str, ...]]]:
     """Each library's name, `Entry.prepare` and `Entry.needs`."""
     width = n_samples * max(len(array) for array in weights.values() if array.ndim == 1)
-    sizes = chunk_sizes(len(x), [cells / width for cells in _CHUNK_CELLS])
+    sizes = chunk_sizes(
+        len(x), [max(_FEWEST_DRAWS / n_samples, cells / width) for cells in _CHUNK_CELLS]
+    )
     for name in names:
         yield name, partial(LIBRARIES[name].run, formula, weights, x, sizes), LIBRARIES[name].needs
 

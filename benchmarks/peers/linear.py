@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peers.libraries import NumpyOps, Ops, Weights
-from vaeber.backends.python.linear import default_matrix
+from vaeber import normal_stream
 from vaeber.backends.python.normal import sobol_normals
 
 LOG_2PI = math.log(2 * math.pi)
@@ -18,14 +18,18 @@ LOG_2PI = math.log(2 * math.pi)
 def decoder_and_draws(d: int, m: int, n_samples: int) -> Weights:
     """W and eps as `Vaeber` makes them by default."""
     eps = sobol_normals(3 * d * m + np.arange(n_samples), m)
-    return {"W": default_matrix(2 * d * m, m, d), "eps": eps}
+    return {"W": _default_matrix(2 * d * m, m, d), "eps": eps}
 
 
 def default_model(d: int, m: int, n_samples: int) -> Weights:
     """All that does not depend on the rows. Peers get it free; `Vaeber` makes it in every call."""
-    heads = np.hstack([default_matrix(0, d, m), default_matrix(d * m, d, m, 0.1)])
+    heads = np.hstack([_default_matrix(0, d, m), _default_matrix(d * m, d, m, 0.1)])
     weights = decoder_and_draws(d, m, n_samples)
     return weights | moments(NumpyOps(0), weights) | {"heads": heads}
+
+
+def _default_matrix(skip: int, rows: int, columns: int, factor: float = 1.0) -> Any:
+    return normal_stream(rows * columns, skip).reshape(rows, columns) * (factor / rows**0.5)
 
 
 def moments(ops: Ops, w: Any) -> Weights:

@@ -60,7 +60,9 @@ def train_torch(start: VAE, x: Array, epochs: int) -> Variants:
     ops, data, bound = TorchOps(), torch.from_numpy(x), elbo(1)
 
     def call() -> Any:
-        w = {name: torch.tensor(each, requires_grad=True) for name, each in start.parameters.items()}
+        w = {
+            name: torch.tensor(each, requires_grad=True) for name, each in start.parameters.items()
+        }
         optimizer = torch.optim.Adagrad(
             w.values(), weight_decay=1 / len(x), eps=_EPSILON, fused=True
         )
