@@ -1,5 +1,6 @@
 """What the defaults need to know about each column, gathered a block at a time."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -14,38 +15,54 @@ _ROUNDING_ULPS = 4
 
 
 class Columns:
-    """The range, mean and spread of each column. Refuses a cell that is not finite."""
+    """Refuses a cell that is not finite. Each further statistic costs a pass, so it waits."""
 
     def __init__(self, rows: Rows, name: str) -> None:
-        self.rows, self.name, self.binary = rows, name, True
-        self.low, self.high = np.full(rows.d, np.inf), np.full(rows.d, -np.inf)
-        self.mean = np.zeros(rows.d)
+        self.rows, self.name = rows, name
+        self.least, self.most = math.inf, -math.inf
         for start, block in rows.blocks():
-            low, high = block.min(axis=0), block.max(axis=0)
-            if not np.isfinite([low, high]).all():
+            least, most = float(block.min()), float(block.max())
+            if not math.isfinite(most - least):
                 require_finite(block, name, start, "; drop or fill such rows before training")
-            self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
-            self.mean += block.sum(axis=0, dtype=np.float64) / rows.n
-            self.binary = self.binary and bool(((block == 0) | (block == 1)).all())
+            self.least, self.most = min(self.least, least), max(self.most, most)
+
+    @cached_property
+    def binary(self) -> bool:
+        return all(((x == 0) | (x == 1)).all() for _, x in self.rows.blocks())
+
+    @cached_property
+    def ends(self) -> Floats:
+        """The lowest and the highest value of each column."""
+        low, high = np.full(self.rows.d, np.inf), np.full(self.rows.d, -np.inf)
+        for _, x in self.rows.blocks():
+            low, high = np.minimum(low, x.min(axis=0)), np.maximum(high, x.max(axis=0))
+        return np.array([low, high])
+
+    @cached_property
+    def mean(self) -> Floats:
+        """Summed as offsets from the first row, so that a constant column's is exact."""
+        first = self.rows.take(np.arange(1))[0].astype(np.float64)
+        offsets = sum((x - first).sum(axis=0) for _, x in self.rows.blocks())
+        return np.asarray(first + offsets / self.rows.n)
 
     @cached_property
     def spread(self) -> Floats:
         """The standard deviation, or 1 for a column that is constant up to rounding."""
-        span = self.high - self.low
-        constant = span <= _ROUNDING_ULPS * np.spacing(np.abs(self.high))
-        unit = np.where(constant, 1.0, span)  # squares in this unit neither overflow nor vanish
+        low, high = self.ends
+        constant = high - low <= _ROUNDING_ULPS * np.spacing(np.abs(high))
+        unit = np.where(constant, 1.0, high - low)  # squares in it neither overflow nor vanish
         squares = sum((((x - self.mean) / unit) ** 2).sum(axis=0) for _, x in self.rows.blocks())
         return np.where(constant, 1.0, unit * np.sqrt(squares / self.rows.n))
 
     def standardizer(self) -> Scaler:
-        return Scaler(np.clip(self.mean, self.low, self.high), self.spread)
+        return Scaler(self.mean, self.spread)
 
+    @np.errstate(over="ignore")
     def within_unit_range(self, network: Network) -> bool:
         """Whether the networks see only values in [0, 1]."""
-        ends = np.array([self.low, self.high])
-        with np.errstate(over="ignore"):
-            ends = (network.scaler.apply(ends) if network.scaler else ends).astype(network.dtype)
-        return bool(ends.min() >= 0 and ends.max() <= 1)
+        ends = network.scaler.apply(self.ends) if network.scaler else [self.least, self.most]
+        seen = np.asarray(ends).astype(network.dtype)
+        return bool(seen.min() >= 0 and seen.max() <= 1)
 
     def require_support(self, network: Network) -> None:
         """Raises for the first cell that the likelihood cannot have."""
