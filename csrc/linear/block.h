@@ -126,7 +126,7 @@ INLINE void residual_tile(int features, const block *b, int64_t column, const do
     }
     const double *weights = plan->decoder + column * plan->stride;
     tile_add(residual, features, TILE_VECTORS,
-             (product){weights, plan->stride, 1, b->points[0], PANEL, plan->m}, ahead);
+             (product){weights, plan->stride, 1, b->points[0], PANEL, plan->m}, NULL, ahead);
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
         vec sum = load(squares + v * LANES);
         UNROLLED for (int i = 0; i < features; i++) {
@@ -136,13 +136,21 @@ INLINE void residual_tile(int features, const block *b, int64_t column, const do
     }
 }
 
-/* The next block's rows, if they are contiguous, to be fetched while this one is decoded. */
+/* The next block's rows, if they are contiguous, to be fetched while this one is decoded. With few
+ * latents the decoder has too few steps for them all, so the first are fetched at once. */
 static lookahead next_rows(const block *b) {
+    enum { MOST_AT_ONCE = 8192 };
     const vb_matrix *x = b->x;
-    const char *first = x->data + b->first * x->row_stride;
     bool whole = x->columns <= STRIP && x->row_stride == x->columns * x->column_stride;
     int64_t bytes = whole && x->row_stride > 0 ? b->rows * x->row_stride : 0;
-    return look_ahead(first + bytes, bytes, 2 * x->columns, b->plan->m);
+    uintptr_t next = (uintptr_t)x->data + (uintptr_t)(b->first * x->row_stride + bytes);
+    lookahead ahead = look_ahead(next, bytes, 2 * x->columns, b->plan->m);
+    int64_t excess = bytes - (int64_t)ahead.step * 2 * x->columns / TILE_ROWS * b->plan->m;
+    for (int64_t done = 0; done < smaller(excess, MOST_AT_ONCE); done += VB_CACHE_LINE) {
+        __builtin_prefetch((const void *)ahead.next, 0, 2);
+        ahead.next += VB_CACHE_LINE;
+    }
+    return ahead;
 }
 
 /* One strip, for the half of the rows that starts at `lane`, around one centre. */
@@ -176,9 +184,8 @@ static void decode_half(block *b, int64_t column, int64_t count, int lane, const
     }
 }
 
-static void decode_block(block *b) {
+static void decode_block(block *b, lookahead ahead) {
     const vb_linear *plan = b->plan;
-    lookahead ahead = next_rows(b);
     for (int64_t column = 0; column < plan->d; column += STRIP) {
         int64_t count = smaller(STRIP, plan->d - column);
         if (!plan->encoder || plan->d > STRIP) {

@@ -97,8 +97,9 @@ static void linear_task(void *context, int64_t task, int thread) {
         } else {
             load_posterior(job->out, &b);
         }
+        lookahead ahead = next_rows(&b);
         spread_block(&b);
-        decode_block(&b);
+        decode_block(&b, ahead);
         for (int lane = 0; lane < b.rows; lane++) {
             finish_row(job, &b, lane, &totals);
         }

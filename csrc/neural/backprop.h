@@ -29,6 +29,7 @@ typedef struct {
     const batch *batch;
     int64_t first, draws;
     tape encoder, decoder;
+    int64_t *rows; /* of x, and as many again for the shuffle */
     real *eps;
     uint32_t *words, *latest;
     double *log_w;
@@ -42,6 +43,7 @@ static int64_t draws_per_row(const vb_objective *objective) {
 static void carve_piece(vb_arena *arena, piece *p) {
     const batch *b = p->batch;
     int64_t m = b->net->m, pairs = b->block * draws_per_row(&b->objective);
+    p->rows = vb_carve(arena, 2, b->block, sizeof(int64_t));
     p->eps = vb_carve(arena, 1, padded(pairs * m), sizeof(real));
     p->words = vb_carve(arena, 1, pairs * m + LANES, sizeof(uint32_t));
     p->latest = vb_carve(arena, b->objective.draws.replicates, padded(m), sizeof(uint32_t));
@@ -59,10 +61,18 @@ static void gather(const piece *p) {
     const vb_objective *objective = &b->objective;
     const int64_t m = b->net->m;
     for (int64_t i = 0; i < p->encoder.rows; i++) {
-        int64_t row = b->first + p->first + i;
-        row = b->shuffle ? shuffled(row, b->x->rows, b->shuffle_seed, b->epoch) : row;
+        p->rows[i] = b->first + p->first + i;
+    }
+    if (b->shuffle) {
+        shuffle(p->rows, p->encoder.rows, b->x->rows, b->shuffle_seed, b->epoch,
+                p->rows + b->block);
+    }
+    for (int64_t i = 0; i < p->encoder.rows; i++) {
+        prefetch_row(b->x, p->rows[i]);
+    }
+    for (int64_t i = 0; i < p->encoder.rows; i++) {
         real *x = p->encoder.value + i * p->encoder.stride;
-        uint64_t key = row_key(load_row(b->net, b->x, row, true, x), objective->draws.seed);
+        uint64_t key = row_key(load_row(b->net, b->x, p->rows[i], true, x), objective->draws.seed);
         if (objective->binarize) {
             binarize(x, b->net->d, key);
         }

@@ -2,84 +2,8 @@
 #ifndef VB_NEURAL_DENSE_H
 #define VB_NEURAL_DENSE_H
 
-#include "neural/network.h"
+#include "neural/product.h"
 #include "simd/activations.h"
-
-/* Longer products are cut into runs, so that a run's weights and inputs stay in the L2 cache. */
-#define DEPTH_RUN (3328 / (int64_t)sizeof(real))
-
-/* Three matrices of one shape. Evaluation has only values. `delta` is the objective's gradient in
- * a value, and after the backward pass in its pre-activation. */
-typedef struct {
-    real *value, *slope, *delta;
-    int64_t stride, rows;
-    vb_team *helpers; /* to share out columns, where a whole job has too few rows to share */
-} tape;
-
-static tape carve_tape(vb_arena *arena, int64_t stride, int64_t rows, bool backward) {
-    tape t = {.stride = stride, .rows = rows};
-    t.value = vb_carve(arena, rows, stride, sizeof(real));
-    t.slope = backward ? vb_carve(arena, rows, stride, sizeof(real)) : NULL;
-    t.delta = backward ? vb_carve(arena, rows, stride, sizeof(real)) : NULL;
-    return t;
-}
-
-/* Some rows of a tape that can be run backwards. */
-static tape tape_rows(tape t, int64_t first, int64_t rows) {
-    int64_t skip = first * t.stride;
-    return (tape){t.value + skip, t.slope + skip, t.delta + skip, t.stride, rows, NULL};
-}
-
-/* c = start + a matrix[:, first .. first + columns), where a and c are columns of a tape. `start`
- * is one row, c itself, or NULL for zeros. */
-typedef struct {
-    const real *a;
-    packed matrix;
-    int64_t first, columns;
-    const real *start;
-    real *c;
-    const tape *tape;
-} packed_product;
-
-/* Only the panels in columns `from` .. `to` - 1 of c. */
-static void multiply_panels(const packed_product *job, int64_t from, int64_t to) {
-    const packed matrix = job->matrix;
-    const int64_t rows = job->tape->rows, stride = job->tape->stride;
-    int64_t runs = larger(1, ceil_div(matrix.depth, DEPTH_RUN));
-    for (int64_t run = 0; run < runs; run++) {
-        int64_t k = matrix.depth * run / runs, depth = matrix.depth * (run + 1) / runs - k;
-        for (int64_t j = from; j < to; j += PANEL) {
-            int64_t width = panel_width(matrix, job->first + j);
-            product p = {job->a + k, stride, 1, packed_cell(matrix, k, job->first + j),
-                         width,      depth};
-            real *c = job->c + j;
-            target t = run || job->start == job->c ? accumulate(c, stride)
-                       : job->start                ? (target){c, stride, job->start + j, 0}
-                                                   : overwrite(c, stride);
-            if (rows <= TILE_ROWS) {
-                multiply(rows, width, p, t); /* one pass over the weights: no time to look ahead */
-                continue;
-            }
-            const real *next = p.b + padded(matrix.depth) * width;
-            lookahead ahead = look_ahead(next, depth * width * (int64_t)sizeof(real), rows, depth);
-            multiply_with(rows, width, p, t, &ahead);
-        }
-    }
-}
-
-static void panel_task(void *job, int64_t panel, int thread) {
-    (void)thread;
-    multiply_panels(job, panel * PANEL, panel * PANEL + 1);
-}
-
-static void multiply_packed(packed_product job) {
-    enum { SHARED_WEIGHTS = 1 << 16 };
-    if (job.tape->helpers && job.matrix.depth * job.columns >= SHARED_WEIGHTS) {
-        vb_run(job.tape->helpers, ceil_div(job.columns, PANEL), panel_task, &job);
-    } else {
-        multiply_panels(&job, 0, job.columns);
-    }
-}
 
 INLINE void activate_as(vb_activation kind, real alpha, tape t, int64_t column, int64_t columns) {
     for (int64_t row = 0; row < t.rows; row++) {

@@ -109,22 +109,35 @@ INLINE uint64_t step_seed(uint64_t seed, int64_t step) {
     return derive(mix64(seed), 2 * (uint64_t)step);
 }
 
-/* The row at a position of an epoch's order: a Feistel network, walked until it lands below n. */
-static int64_t shuffled(int64_t position, int64_t n, uint64_t seed, int64_t epoch) {
+INLINE uint64_t feistel(uint64_t word, int half, uint64_t key) {
     enum { ROUNDS = 6 };
-    uint64_t key = derive(mix64(seed), 2 * (uint64_t)epoch + 1), row = (uint64_t)position;
+    uint64_t mask = (UINT64_C(1) << half) - 1, left = word >> half, right = word & mask;
+    UNROLLED for (uint64_t turn = 0; turn < ROUNDS; turn++) {
+        uint64_t mixed = left ^ (derive(key, right * ROUNDS + turn) & mask);
+        left = right;
+        right = mixed;
+    }
+    return left << half | right;
+}
+
+/* Turns positions in an epoch's order into rows: a Feistel network, walked until it lands below n.
+ * All of them walk together, so that their steps overlap. `walking` is scratch for `count`. */
+static void shuffle(int64_t *rows, int64_t count, int64_t n, uint64_t seed, int64_t epoch,
+                    int64_t *walking) {
+    uint64_t key = derive(mix64(seed), 2 * (uint64_t)epoch + 1);
     int half = (65 - __builtin_clzll((uint64_t)(n - 1) | 63)) / 2;
-    uint64_t mask = (UINT64_C(1) << half) - 1;
-    do {
-        uint64_t left = row >> half, right = row & mask;
-        for (uint64_t turn = 0; turn < ROUNDS; turn++) {
-            uint64_t mixed = left ^ (derive(key, right * ROUNDS + turn) & mask);
-            left = right;
-            right = mixed;
+    for (int64_t i = 0; i < count; i++) {
+        walking[i] = i;
+    }
+    while (count) {
+        int64_t outside = 0;
+        for (int64_t k = 0; k < count; k++) {
+            int64_t i = walking[outside] = walking[k];
+            rows[i] = (int64_t)feistel((uint64_t)rows[i], half, key);
+            outside += rows[i] >= n;
         }
-        row = left << half | right;
-    } while (row >= (uint64_t)n);
-    return (int64_t)row;
+        count = outside;
+    }
 }
 
 #endif

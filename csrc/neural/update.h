@@ -89,7 +89,14 @@ INLINE void update_rows(const update_job *job, patch p, int64_t input, int64_t r
         __builtin_prefetch(theta + j, 1);
         __builtin_prefetch(theta + VB_SECOND_MOMENT * job->slot_size + j, 1);
     }
-    multiply(rows, width, sum, overwrite(gradient, width));
+    if (!l->input_column && looks_sparse(sum, rows)) {
+        step_list list;
+        list_steps(sum, rows, &list);
+        multiply_listed(rows, width, sum, overwrite(gradient, width), &list,
+                        &(lookahead){(uintptr_t)theta, 0});
+    } else {
+        multiply(rows, width, sum, overwrite(gradient, width));
+    }
     if (job->flat) {
         copy_rows(job->flat + l->flat + input * outputs + p.column, outputs, gradient, width, rows,
                   smaller(PANEL, outputs - p.column));

@@ -47,4 +47,13 @@ static const double *read_cells(const vb_matrix *x, int64_t row, int64_t first, 
     return to;
 }
 
+/* Starts to fetch the beginning of a row that is about to be read out of order. */
+INLINE void prefetch_row(const vb_matrix *x, int64_t row) {
+    int64_t bytes =
+        x->column_stride <= 8 ? smaller(1024, (x->columns - 1) * x->column_stride + 64) : 0;
+    for (int64_t offset = 0; offset < bytes; offset += 64) {
+        __builtin_prefetch(x->data + row * x->row_stride + offset);
+    }
+}
+
 #endif

@@ -31,15 +31,18 @@ typedef struct {
 
 /* Spreads `bytes` over products of `rows` rows and `depth` steps, at a cache line a step or less.
  */
-INLINE lookahead look_ahead(const void *next, int64_t bytes, int64_t rows, int64_t depth) {
+INLINE lookahead look_ahead(uintptr_t next, int64_t bytes, int64_t rows, int64_t depth) {
     int64_t steps = larger(1, ceil_div(rows, TILE_ROWS) * depth);
-    return (lookahead){(uintptr_t)next, (uintptr_t)smaller(64, ceil_div(bytes, steps))};
+    return (lookahead){next, (uintptr_t)smaller(64, ceil_div(bytes, steps))};
 }
 
-/* `rows` and `vectors` must be constants, so that the tile stays in registers. */
-INLINE void tile_add(tile sums, int rows, int vectors, product p, lookahead *ahead) {
-    const real *a = p.a, *b = p.b;
-    for (int64_t k = 0; k < p.depth; k++, a += p.a_step, b += p.b_step) {
+/* `rows` and `vectors` must be constants, so that the tile stays in registers. With `steps`, the
+ * product's depth counts them, and only those values of k are visited. */
+INLINE void tile_add(tile sums, int rows, int vectors, product p, const uint16_t *steps,
+                     lookahead *ahead) {
+    for (int64_t step = 0; step < p.depth; step++) {
+        int64_t k = steps ? steps[step] : step;
+        const real *a = p.a + k * p.a_step, *b = p.b + k * p.b_step;
         vec line[TILE_VECTORS];
         if (ahead) {
             __builtin_prefetch((const void *)ahead->next, 0, 2);
@@ -79,7 +82,8 @@ INLINE target accumulate(real *c, int64_t c_row) {
 #define ADVANCE(pointer, cells) __asm__("" : "=r"(pointer) : "0"((pointer) + (cells)))
 
 /* Leaves the target at the next tile. */
-INLINE void multiply_tile(int rows, int vectors, const product *p, target *t, lookahead *ahead) {
+INLINE void multiply_tile(int rows, int vectors, const product *p, target *t, const uint16_t *steps,
+                          lookahead *ahead) {
     tile sums;
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int v = 0; v < vectors; v++) {
@@ -87,7 +91,7 @@ INLINE void multiply_tile(int rows, int vectors, const product *p, target *t, lo
         }
         ADVANCE(t->start, t->start_row);
     }
-    tile_add(sums, rows, vectors, *p, ahead);
+    tile_add(sums, rows, vectors, *p, steps, ahead);
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int v = 0; v < vectors; v++) {
             store(t->c + v * LANES, sums[i][v]);
@@ -96,28 +100,30 @@ INLINE void multiply_tile(int rows, int vectors, const product *p, target *t, lo
     }
 }
 
-INLINE void multiply_panel(int64_t rows, int vectors, product p, target t, lookahead *ahead) {
+INLINE void multiply_panel(int64_t rows, int vectors, product p, target t, const uint16_t *steps,
+                           lookahead *ahead) {
     for (; rows > TILE_ROWS; rows -= TILE_ROWS, p.a += TILE_ROWS * p.a_row) {
-        multiply_tile(TILE_ROWS, vectors, &p, &t, ahead);
+        multiply_tile(TILE_ROWS, vectors, &p, &t, steps, ahead);
     }
     UNROLLED for (int last = 1; last <= TILE_ROWS; last++) {
         if (rows == last) {
-            multiply_tile(last, vectors, &p, &t, ahead);
+            multiply_tile(last, vectors, &p, &t, steps, ahead);
         }
     }
 }
 
 /* Any number of rows of C, `width` <= PANEL columns wide in whole vectors. */
-INLINE void multiply_with(int64_t rows, int64_t width, product p, target t, lookahead *ahead) {
+INLINE void multiply_with(int64_t rows, int64_t width, product p, target t, const uint16_t *steps,
+                          lookahead *ahead) {
     UNROLLED for (int vectors = 1; vectors <= TILE_VECTORS; vectors++) {
         if (width == vectors * LANES) {
-            multiply_panel(rows, vectors, p, t, ahead);
+            multiply_panel(rows, vectors, p, t, steps, ahead);
         }
     }
 }
 
 static void multiply(int64_t rows, int64_t width, product p, target t) {
-    multiply_with(rows, width, p, t, NULL);
+    multiply_with(rows, width, p, t, NULL, NULL);
 }
 
 #endif

@@ -150,3 +150,15 @@ def test_one_row_through_wide_layers_shares_columns_with_the_same_bits(native):
     x = random_rows(model, 20)
     batch = model.elbo(x, 2, n_threads=1).elbo_per_point
     assert model.elbo(x[5], 2, n_threads=3).elbo_per_point == batch[5]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sparse_rows_skip_work_but_keep_their_bits(native, dtype):
+    model = random_model(901, (70,), 3, dtype=dtype)
+    random = np.random.default_rng(0)
+    x, dense = random.random((103, 901)) < 0.02, random_rows(model, 12)
+    mu = model.encode(x, n_threads=1)[0]
+    # Dense rows at the head of a block turn the skipping off.
+    np.testing.assert_array_equal(model.encode(np.vstack([dense, x]), n_threads=1)[0][12:], mu)
+    got, expected = (model.gradient(x, backend=name).gradient for name in ("native", "python"))
+    assert_close(got.values(), expected.values(), dtype)
