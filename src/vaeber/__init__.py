@@ -1,12 +1,27 @@
-"""Fast, trustworthy evaluation of a variational autoencoder's evidence lower bound on CPUs."""
+"""Fast, trustworthy evaluation of a variational autoencoder's evidence lower bound on CPUs.
+
+`vaeber.batch`, `vaeber.dask`, `vaeber.plots` and `vaeber.sklearn` are imported on their own.
+"""
 
 from vaeber._verify import BackendMismatchError
-from vaeber.dropin import ElboDict, vae_elbo
+from vaeber.diagnostics import info
+from vaeber.dropin import vae_elbo
+from vaeber.inference import (
+    annealed_log_likelihood,
+    gradient_variance,
+    inference_gap,
+    marginal_log_likelihood,
+    sample_posterior,
+    score_function_gradient,
+)
 from vaeber.linear import Vaeber, VaeberResult
+from vaeber.model.compare import compare
+from vaeber.model.exact import exact, linear_vae
 from vaeber.model.results import ElboResult, LogLikelihoodResult
-from vaeber.model.vae import VAE
+from vaeber.model.vae import VAE, load
 from vaeber.network import Bernoulli, Dense, Encoder, Gaussian, Prior, ScaleHead, Scaler
 from vaeber.normal import ndtri, normal_stream
+from vaeber.training import DivergenceError, Run, draw_model, fit
 
 __version__ = "0.1.0"
 
@@ -15,45 +30,31 @@ __all__ = [
     "BackendMismatchError",
     "Bernoulli",
     "Dense",
-    "ElboDict",
+    "DivergenceError",
     "ElboResult",
     "Encoder",
     "Gaussian",
     "LogLikelihoodResult",
     "Prior",
+    "Run",
     "ScaleHead",
     "Scaler",
     "Vaeber",
     "VaeberResult",
+    "annealed_log_likelihood",
+    "compare",
+    "draw_model",
+    "exact",
+    "fit",
+    "gradient_variance",
+    "inference_gap",
+    "info",
+    "linear_vae",
+    "load",
+    "marginal_log_likelihood",
     "ndtri",
     "normal_stream",
+    "sample_posterior",
+    "score_function_gradient",
     "vae_elbo",
 ]
-
-_LATER = {
-    "info": "diagnostics",
-    "load": "model.vae",
-    "compare": "model.compare",
-    "exact": "model.exact",
-    "linear_vae": "model.exact",
-    "fit": "training",
-    "draw_model": "training",
-    "Run": "training",
-    "ExactResult": "model.exact",
-    "Comparison": "model.compare",
-    "DivergenceError": "training",
-    "sample_posterior": "inference",
-    "marginal_log_likelihood": "inference",
-    "annealed_log_likelihood": "inference",
-    "inference_gap": "inference",
-    "score_function_gradient": "inference",
-    "gradient_variance": "inference",
-}
-
-
-def __getattr__(name: str) -> object:
-    from importlib import import_module
-
-    if name not in _LATER:
-        raise AttributeError(name)
-    return getattr(import_module(f"vaeber.{_LATER[name]}"), name)
