@@ -102,7 +102,7 @@ def _estimate(fitted: Trace, fresh: Trace, step_size: Array) -> Columns:
     return {
         "value": combine(measured),
         "variance": np.where(measured.sum(axis=1) > 1, variance, np.inf),
-        "unsettled": ~measured.any(axis=1) & np.isfinite(fresh.log_p).any(axis=(1, 2)),
+        "unsettled": np.asarray(~measured.any(axis=1) & np.isfinite(fresh.log_p).any(axis=(1, 2))),
         "acceptance": fresh.acceptance,
     }
 
