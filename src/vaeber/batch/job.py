@@ -156,7 +156,7 @@ class Job:
             if self._stamps() != stamps:
                 raise ValueError("an input changed while it was being read")
             with atomic_path(parts.staged_output) as temporary:
-                write(temporary, lambda scores: parts.rows(count, scores))
+                write(temporary, lambda scores: read_ahead(parts.rows(count, scores)))
             check_output(output, self.inputs.paths, overwrite)
             parts.staged_output.replace(output.resolve())
         except BaseException as error:
