@@ -13,7 +13,7 @@ from benchmarks.suite.judges import require_another_run
 from benchmarks.suite.workload import Cost, Entry, Workload, just, peak_share, speedup
 from vaeber import VAE
 
-_CHUNK_CELLS = (2**18, 2**20, 2**22)
+_CHUNK_CELLS = (2**18, 2**20, 2**22, 2**24)
 _FEWEST_DRAWS = 128  # Smaller chunks would spend their time reading weights.
 _K, _K_PIECE = 5000, 1000
 

@@ -193,8 +193,9 @@ def _module(formula: Formula, ops: Ops, weights: Weights) -> Any:
             return formula(ops, dict(zip(weights, self.tensors, strict=True)), rows)
 
     module = Module()
-    module.tensors = torch.nn.ParameterList(tensors_of(weights).values())
-    return module.requires_grad_(False)
+    constant = partial(torch.nn.Parameter, requires_grad=False)
+    module.tensors = torch.nn.ParameterList(map(constant, tensors_of(weights).values()))
+    return module
 
 
 def _torch_kernels(x: Array) -> dict[str, Ops]:
