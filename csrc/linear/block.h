@@ -47,8 +47,21 @@ INLINE void into_lanes(const double *const from[LANES], int64_t count, double *t
         }
     }
     for (; c < count; c++) {
+        vec cells = {0};
         UNROLLED for (int i = 0; i < LANES; i++) {
-            to[c * PANEL + i] = from[i][c];
+            cells[i] = from[i][c];
+        }
+        store(to + c * PANEL, cells);
+    }
+}
+
+/* to[lane][c] = from[c][lane], for the first `rows` lanes. */
+INLINE void out_of_lanes(const double *from, int64_t count, int64_t rows, double *to) {
+    for (int64_t c = 0; c < count; c++) {
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            if (i < rows) {
+                to[i * count + c] = from[c * PANEL + i];
+            }
         }
     }
 }
@@ -56,11 +69,13 @@ INLINE void into_lanes(const double *const from[LANES], int64_t count, double *t
 /* Lanes past the last row repeat it. */
 static void gather_columns(const block *b, const vb_matrix *from, int64_t column, int64_t count,
                            lanes *to) {
+    const vb_matrix x = *from;
+    const int64_t first = b->first, last = first + b->rows - 1;
     for (int lane = 0; lane < PANEL; lane += LANES) {
         const double *rows[LANES];
-        for (int i = 0; i < LANES; i++) {
-            int64_t row = b->first + smaller(lane + i, b->rows - 1);
-            rows[i] = read_cells(from, row, column, count, b->widened + i * count);
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            rows[i] = read_cells(&x, smaller(first + lane + i, last), column, count,
+                                 is_plain(&x) ? NULL : b->widened + i * count);
         }
         into_lanes(rows, count, to[0] + lane);
     }

@@ -210,8 +210,10 @@ static vb_status create_linear(const vb_call *call, const vb_linear_model *model
     plan.gain = -0.5 / (model->scale * plan.unit) / (model->scale * plan.unit);
     plan.constant = -(double)d * (LOG_SQRT_2PI + log(model->scale));
 
-    double cells = (double)m * (3.0 * (double)d + (double)model->n_samples);
-    vb_team team = vb_team_for(call, cells * (double)(FUNCTION_COST + m), VB_KEEP_DENORMALS);
+    double draws = (double)model->n_samples,
+           matrices = 2 * model->default_encoder + !model->weights;
+    double cost = (matrices * (double)d + draws) * FUNCTION_COST + ((double)d + draws) * (double)m;
+    vb_team team = vb_team_for(call, cost * (double)m, VB_KEEP_DENORMALS);
     preparation job = {.model = model, .plan = &plan};
     job.weight_rows = padded(ceil_div(WEIGHT_TASK_CELLS / 3, m));
     job.draws_per_task = smaller(model->n_samples, ceil_div(NOISE_TASK_CELLS, m));

@@ -37,49 +37,62 @@ static bool has_missing_cell(const linear_job *job, const block *b, int64_t row)
            !(all_finite(job->out->mu + row * m, m) && all_finite(job->out->logvar + row * m, m));
 }
 
-static void finish_row(const linear_job *job, const block *b, int lane, vb_linear_totals *totals) {
-    const vb_linear *plan = b->plan;
+/* Gives a row whose bound is not finite its outputs, and its terms of the sums. */
+static void mend_row(const linear_job *job, block *b, int lane, vb_linear_totals *totals) {
     const vb_linear_rows *out = job->out;
-    int64_t m = plan->m, row = b->first + lane;
-    for (int64_t j = 0; plan->encoder && j < m; j++) {
-        out->mu[row * m + j] = b->heads[j][lane];
-        out->logvar[row * m + j] = b->heads[m + j][lane];
-    }
-    double kl = b->kl[lane], recon = plan->constant + plan->gain * b->sampled[lane];
-    double analytic = plan->constant + plan->gain * b->analytic[lane];
-    if (!isfinite(recon - kl) || !isfinite(analytic)) {
-        if (has_missing_cell(job, b, row)) {
-            for (int64_t j = 0; j < m; j++) {
-                out->mu[row * m + j] = out->logvar[row * m + j] = NAN;
-            }
-            out->elbo[row] = out->kl[row] = out->recon[row] = NAN;
-            totals->missing++;
-            return;
+    int64_t m = b->plan->m, row = b->first + lane;
+    if (has_missing_cell(job, b, row)) {
+        for (int64_t j = 0; j < m; j++) {
+            out->mu[row * m + j] = out->logvar[row * m + j] = NAN;
         }
-        kl = isnan(kl) ? INFINITY : kl;
-        recon = analytic = -INFINITY;
+        out->elbo[row] = out->kl[row] = out->recon[row] = NAN;
+        b->kl[lane] = b->sampled[lane] = b->analytic[lane] = 0;
+        totals->missing++;
+    } else {
+        out->kl[row] = b->kl[lane] = isnan(b->kl[lane]) ? INFINITY : b->kl[lane];
+        out->elbo[row] = out->recon[row] = b->sampled[lane] = b->analytic[lane] = -INFINITY;
         totals->overflowed++;
     }
-    out->elbo[row] = recon - kl;
-    out->kl[row] = kl;
-    out->recon[row] = recon;
-    totals->kl += kl;
-    totals->recon += recon;
-    totals->analytic += analytic;
 }
 
-static void load_posterior(const vb_linear_rows *given, block *b) {
-    int64_t m = b->plan->m;
-    for (int lane = 0; lane < PANEL; lane += LANES) {
-        const double *mu[LANES], *logvar[LANES];
-        for (int i = 0; i < LANES; i++) {
-            int64_t row = b->first + smaller(lane + i, b->rows - 1);
-            mu[i] = given->mu + row * m;
-            logvar[i] = given->logvar + row * m;
+/* Writes the block's outputs and adds it to the totals. */
+static void finish_block(const linear_job *job, block *b, vb_linear_totals *totals) {
+    const vb_linear *plan = b->plan;
+    const vb_linear_rows out = *job->out;
+    const int64_t m = plan->m, first = b->first, rows = b->rows;
+    vec kl_sum = splat(0), recon_sum = splat(0), analytic_sum = splat(0);
+    for (int lane = 0; lane < rows; lane += LANES) {
+        int64_t count = smaller(LANES, rows - lane);
+        if (plan->encoder) {
+            out_of_lanes(b->heads[0] + lane, m, count, out.mu + (first + lane) * m);
+            out_of_lanes(b->heads[m] + lane, m, count, out.logvar + (first + lane) * m);
         }
-        into_lanes(mu, m, b->heads[0] + lane);
-        into_lanes(logvar, m, b->heads[m] + lane);
+        vec kl = load(b->kl + lane), recon = plan->constant + plan->gain * load(b->sampled + lane);
+        vec analytic = plan->constant + plan->gain * load(b->analytic + lane);
+        store(b->sampled + lane, recon);
+        store(b->analytic + lane, analytic);
+        store_some(out.elbo + first + lane, recon - kl, count);
+        store_some(out.kl + first + lane, kl, count);
+        store_some(out.recon + first + lane, recon, count);
+        bits bad = ~(is_finite(recon - kl) & is_finite(analytic));
+        for (int i = 0; any(bad) && i < count; i++) {
+            if (bad[i]) {
+                mend_row(job, b, lane + i, totals);
+            }
+        }
+        kl_sum += keep_first(load(b->kl + lane), count, 0);
+        recon_sum += keep_first(load(b->sampled + lane), count, 0);
+        analytic_sum += keep_first(load(b->analytic + lane), count, 0);
     }
+    totals->kl += lane_sum(kl_sum);
+    totals->recon += lane_sum(recon_sum);
+    totals->analytic += lane_sum(analytic_sum);
+}
+
+static void load_posterior(const double *given, const block *b, lanes *to) {
+    int64_t m = b->plan->m, cell = sizeof(double);
+    gather_columns(b, &(vb_matrix){(const char *)given, VB_F64, b->x->rows, m, m * cell, cell}, 0,
+                   m, to);
 }
 
 static void linear_task(void *context, int64_t task, int thread) {
@@ -95,14 +108,13 @@ static void linear_task(void *context, int64_t task, int thread) {
         if (b.plan->encoder) {
             encode_block(&b);
         } else {
-            load_posterior(job->out, &b);
+            load_posterior(job->out->mu, &b, b.heads);
+            load_posterior(job->out->logvar, &b, b.heads + b.plan->m);
         }
         lookahead ahead = next_rows(&b);
         spread_block(&b);
         decode_block(&b, ahead);
-        for (int lane = 0; lane < b.rows; lane++) {
-            finish_row(job, &b, lane, &totals);
-        }
+        finish_block(job, &b, &totals);
     }
     job->partials[task] = totals;
 }

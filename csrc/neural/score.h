@@ -71,7 +71,7 @@ static void fold_draws(const wave *w, int64_t row, tally *t) {
 static bool is_finite_row(const real *cells, int64_t count) {
     bits found = {0};
     for (int64_t j = 0; j < count; j += LANES) {
-        found |= ~WHERE(magnitude(load_some(cells + j, count - j)) <= REAL_MAX);
+        found |= ~is_finite(load_some(cells + j, count - j));
     }
     return !any(found);
 }

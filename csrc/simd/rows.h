@@ -23,16 +23,9 @@
         break;                                                                                     \
     }
 
-/* `count` cells of a row from column `first` on: in place if they are aligned, contiguous doubles
- * already, and else converted into `to`. */
-static const double *read_cells(const vb_matrix *x, int64_t row, int64_t first, int64_t count,
-                                double *restrict to) {
-    const int64_t stride = x->column_stride;
-    const char *restrict from = x->data + row * x->row_stride + first * stride;
-    if (x->type == VB_F64 && stride == sizeof(double) && (uintptr_t)from % sizeof(double) == 0) {
-        return (const double *)from;
-    }
-    switch (x->type) {
+static void widen_cells(vb_type type, const char *restrict from, int64_t stride, int64_t count,
+                        double *restrict to) {
+    switch (type) {
         WIDEN_CASE(VB_F64, double)
         WIDEN_CASE(VB_F32, float)
         WIDEN_CASE(VB_U8, uint8_t)
@@ -44,6 +37,23 @@ static const double *read_cells(const vb_matrix *x, int64_t row, int64_t first, 
         WIDEN_CASE(VB_U64, uint64_t)
         WIDEN_CASE(VB_I64, int64_t)
     }
+}
+
+/* Whether the cells are aligned doubles, side by side within a row. */
+INLINE bool is_plain(const vb_matrix *x) {
+    uintptr_t offsets = (uintptr_t)x->data | (uintptr_t)x->row_stride;
+    return x->type == VB_F64 && x->column_stride == sizeof(double) && offsets % sizeof(double) == 0;
+}
+
+/* `count` cells of a row from column `first` on: in place if plain, and else converted into `to`.
+ */
+INLINE const double *read_cells(const vb_matrix *x, int64_t row, int64_t first, int64_t count,
+                                double *to) {
+    const char *from = x->data + row * x->row_stride + first * x->column_stride;
+    if (is_plain(x)) {
+        return (const double *)from;
+    }
+    widen_cells(x->type, from, x->column_stride, count, to);
     return to;
 }
 

@@ -203,6 +203,10 @@ INLINE vec magnitude(vec v) {
     return (vec)((bits)v & ~(bits)splat((real)-0.0));
 }
 
+INLINE bits is_finite(vec v) {
+    return WHERE(magnitude(v) <= REAL_MAX);
+}
+
 INLINE vec square_root(vec v) {
 #ifdef X86
     return X86(sqrt)(v);
