@@ -30,7 +30,7 @@ class LazyScores(NamedTuple):
 
     def compute(self, **options: Any) -> tuple[Any, ScoreSummary]:
         """Both in memory, with each row scored once. `options` go to `dask.compute`."""
-        # Optimised apart, the two graphs would no longer share their tasks.
+        # As delayed chunks, since Dask warns when a DataFrame is computed beside other things.
         chunks = list(self.rows.to_delayed(optimize_graph=False))
         parts, summary = require("dask", "dask").compute(chunks, self.summary, **options)
         if isinstance(parts[0], np.ndarray):
@@ -79,7 +79,9 @@ def score(
     shared = dask.delayed(scorer, name=f"vaeber-model-{uuid4().hex}", traverse=False)
     task = dask.delayed(_score_chunk, nout=2)
     scored = [task(shared, chunk, number, threads) for number, chunk in enumerate(chunks)]
-    parts, summaries = map(list, zip(*scored, strict=True))
+    # A task with one dependent would be fused into it, and then run again for the summary.
+    parts = [dask.delayed(_first)(rows, summary) for rows, summary in scored]
+    summaries = [summary for _, summary in scored]
     while len(summaries) > 1:
         starts = range(0, len(summaries), _FAN_IN)
         summaries = [dask.delayed(merge)(*summaries[i : i + _FAN_IN]) for i in starts]
@@ -113,6 +115,10 @@ def _score_chunk(
     if is_instance(chunk, "pandas", "DataFrame"):
         return type(chunk)(columns, index=chunk.index), summaries
     return records(columns, [(name, np.float64) for name in columns]), summaries
+
+
+def _first(rows: Any, summary: object) -> Any:
+    return rows
 
 
 def _summarise(scorer: Scorer, summaries: tuple[Summary, ...]) -> ScoreSummary:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +75,9 @@ def test_each_row_is_scored_lazily_once_and_on_one_thread(model, x, monkeypatch,
     assert not calls
     lazy.compute(scheduler="sync")
     assert calls == [(10, 1)] * 5
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        da.compute(*lazy, scheduler="sync")
+    assert calls == [(10, 1)] * 10
 
 
 def test_unknown_chunk_sizes_and_errors(model, x):
