@@ -1,4 +1,4 @@
-"""Offsets past 2^31 and 2^32. The input's untouched pages cost no memory, but reading takes time."""
+"""Offsets past 2^31 and 2^32. Untouched pages cost no memory, but reading them takes time."""
 
 import os
 
