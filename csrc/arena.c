@@ -4,6 +4,16 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+/* Under AddressSanitizer, a poisoned gap follows each array. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+enum { GAP = 4 * VB_CACHE_LINE };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size) ((void)(start), (void)(size))
+#define ASAN_UNPOISON_MEMORY_REGION ASAN_POISON_MEMORY_REGION
+enum { GAP };
+#endif
+
 enum { PAGE = 4096, HUGE_PAGE = 1 << 21 };
 
 /* Sizes saturate here, far above any allocation that can succeed and far below overflow. */
@@ -19,9 +29,14 @@ static char *allocate(size_t size, size_t alignment) {
 }
 
 void *vb_carve(vb_arena *arena, int64_t rows, int64_t columns, size_t item_size) {
-    void *start = arena->base ? arena->base + arena->used : NULL;
-    double end = (double)arena->used + (double)rows * (double)columns * (double)item_size;
-    arena->used = end < (double)TOO_LARGE ? round_up((size_t)end, VB_CACHE_LINE) : TOO_LARGE;
+    char *start = arena->base ? arena->base + arena->used : NULL;
+    double size = (double)rows * (double)columns * (double)item_size;
+    bool fits = (double)arena->used + size < (double)TOO_LARGE;
+    arena->used = fits ? arena->used + round_up((size_t)size + GAP, VB_CACHE_LINE) : TOO_LARGE;
+    if (start) {
+        ASAN_UNPOISON_MEMORY_REGION(start, (size_t)size);
+        ASAN_POISON_MEMORY_REGION(start + (size_t)size, GAP);
+    }
     return start;
 }
 

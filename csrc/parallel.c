@@ -45,12 +45,14 @@ static uint64_t swap_mode(uint64_t mode) {
 
 #ifdef _OPENMP
 static bool lost_its_threads;
+static _Thread_local int running_threads = 1; /* OpenMP keeps a pool for each calling thread */
 
 /* libgomp's child would wait for workers that fork did not copy. Ending them first lets both
  * processes start new ones; where the runtime cannot do that, the child uses one thread. */
 static _Thread_local bool workers_ended;
 
 static void before_fork(void) {
+    running_threads = 1;
 #ifdef VB_HAVE_OMP_PAUSE
     workers_ended = omp_pause_resource_all(omp_pause_soft) == 0;
 #endif
@@ -81,6 +83,38 @@ int vb_threads(const vb_call *call) {
     return call->cpu_quota && call->cpu_quota < threads ? call->cpu_quota : threads;
 }
 
+static void *wait_at(void *gate) {
+    pthread_mutex_lock(gate);
+    pthread_mutex_unlock(gate);
+    return NULL;
+}
+
+/* libgomp ends the process if a thread cannot start, as under a cap on memory or on processes. So a
+ * team that grows first tries threads of its own, and takes half of those that started if any did
+ * not: the job still needs memory. */
+static int startable(int wanted) {
+    if (wanted > running_threads) {
+        pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+        int needed = wanted - running_threads, started = 0;
+        pthread_t trials[needed];
+        pthread_mutex_lock(&gate);
+        while (started < needed && !pthread_create(&trials[started], NULL, wait_at, &gate)) {
+            started++;
+        }
+        pthread_mutex_unlock(&gate);
+        for (int i = 0; i < started; i++) {
+            pthread_join(trials[i], NULL);
+        }
+        wanted = started == needed ? wanted : running_threads + started / 2;
+    }
+    if (wanted > 1 && wanted != running_threads) {
+#pragma omp parallel num_threads(wanted)
+        atomic_signal_fence(memory_order_seq_cst); /* an empty region would be optimised away */
+        running_threads = wanted;
+    }
+    return wanted;
+}
+
 bool vb_has_openmp(void) {
     return true;
 }
@@ -88,6 +122,10 @@ bool vb_has_openmp(void) {
 int vb_threads(const vb_call *call) {
     (void)call;
     return 1;
+}
+
+static int startable(int wanted) {
+    return wanted;
 }
 
 bool vb_has_openmp(void) {
@@ -102,8 +140,10 @@ static double seconds(void) {
 }
 
 vb_team vb_team_for(const vb_call *call, double multiply_adds, vb_denormals denormals) {
-    int size = multiply_adds < PARALLEL_MULTIPLY_ADDS ? 1 : vb_threads(call);
-    return (vb_team){size, denormals, call->interrupted, seconds() + POLL_SECONDS, VB_OK};
+    int size = multiply_adds < PARALLEL_MULTIPLY_ADDS ? 1 : startable(vb_threads(call));
+    uint64_t mode = swap_mode(KEEP_MODE);
+    swap_mode(mode);
+    return (vb_team){size, denormals, call->interrupted, seconds() + POLL_SECONDS, mode, VB_OK};
 }
 
 /* ---- Tasks ---- */
@@ -124,10 +164,10 @@ typedef struct {
     atomic_bool stopped;
 } run;
 
-static void poll_caller(run *r, uint64_t callers_mode) {
+static void poll_caller(run *r) {
     vb_team *team = r->team;
     if (team->interrupted && team->status == VB_OK && seconds() > team->next_poll) {
-        uint64_t mode = swap_mode(callers_mode);
+        uint64_t mode = swap_mode(team->callers_mode);
         atomic_store(&r->stopped, team->interrupted());
         swap_mode(mode);
         team->next_poll = seconds() + POLL_SECONDS;
@@ -144,7 +184,7 @@ static void work(run *r, int thread) {
                 r->task(r->job, task, thread);
             }
             if (thread == 0) {
-                poll_caller(r, mode);
+                poll_caller(r);
             }
         }
     }

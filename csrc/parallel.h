@@ -13,6 +13,7 @@ typedef struct {
     vb_denormals denormals;
     bool (*interrupted)(void);
     double next_poll;
+    uint64_t callers_mode; /* of floating point, for `interrupted` to run in */
     vb_status status;
 } vb_team;
 

@@ -15,8 +15,8 @@ enum { WEIGHT_TASK_CELLS = 4096, NOISE_TASK_CELLS = 4096 };
 struct vb_linear {
     int64_t d, m;
     int64_t stride; /* of rows of m numbers, with room for one more */
-    /* Residuals are scaled by `unit`, a power of two near 1 / s, so that their squares overflow
-     * only if the result does. recon = constant + gain |scaled residual|^2. */
+    /* Residuals are scaled by `unit`, a power of two near 1 / s, so that any s is safe while
+     * W / s can be squared. recon = constant + gain |scaled residual|^2. */
     double unit, constant, gain;
     double *encoder; /* 2m x d: the columns of A and then of B; NULL if mu and logvar are given */
     double *decoder; /* d x stride: -unit W^T */

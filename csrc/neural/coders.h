@@ -66,14 +66,18 @@ static void encode_task(void *context, int64_t task, int thread) {
     const coder_job *job = context;
     vb_arena arena = vb_scratch_of(job->scratch, thread);
     coder_block b = carve_coder(&arena, job, task);
+    bool missing[BLOCK_ROWS];
     for (int64_t i = 0; i < b.tape.rows; i++) {
-        real *input = b.tape.value + i * b.tape.stride;
-        if (load_row(job->net, job->x, b.first + i, false, input).flags) {
-            input[0] = NAN; /* reaches every output, unlike an infinity under tanh */
-        }
+        missing[i] =
+            load_row(job->net, job->x, b.first + i, false, b.tape.value + i * b.tape.stride).flags;
     }
     forward(job->stack, b.tape);
     copy_heads(job, b);
+    for (int64_t i = 0, m = job->net->m; i < b.tape.rows; i++) {
+        for (int64_t j = 0; missing[i] && j < m; j++) {
+            job->mean[(b.first + i) * m + j] = job->logvar[(b.first + i) * m + j] = NAN;
+        }
+    }
 }
 
 static vb_status encode(const vb_call *call, const vb_network *net, const vb_matrix *x, void *mu,

@@ -98,7 +98,8 @@ static void panel_task(void *job, int64_t panel, int thread) {
 
 static void multiply_packed(packed_product job) {
     enum { SHARED_WEIGHTS = 1 << 16 };
-    if (job.tape->helpers && job.matrix.depth * job.columns >= SHARED_WEIGHTS) {
+    int64_t tiles = ceil_div(job.tape->rows, TILE_ROWS);
+    if (job.tape->helpers && tiles * job.matrix.depth * job.columns >= SHARED_WEIGHTS) {
         vb_run(job.tape->helpers, ceil_div(job.columns, PANEL), panel_task, &job);
     } else {
         multiply_panels(&job, 0, job.columns);

@@ -195,7 +195,7 @@ static vb_status score(const vb_call *call, const vb_network *net, const vb_matr
     *w = (wave){.net = net, .x = x, .mu = mu, .logvar = logvar, .draws = draws};
     job.group_rows = larger(1, smaller(GROUP_ROWS, GROUP_PAIRS / count));
     job.n_totals = 3 * net->m + VB_MAX_CURVE + VB_BUCKETS * draws->replicates;
-    job.partial_stride = tape_stride(job.n_totals);
+    job.partial_stride = job.n_totals + VB_CACHE_LINE / sizeof(double); /* no shared lines */
 
     int64_t capacity = larger(WAVE_PAIRS, team.size * GROUP_PAIRS);
     int64_t wave_draws = smaller(count, capacity);

@@ -24,7 +24,7 @@ static tape carve_tape(vb_arena *arena, int64_t stride, int64_t rows, bool backw
 /* Some rows of a tape that can be run backwards. */
 static tape tape_rows(tape t, int64_t first, int64_t rows) {
     int64_t skip = first * t.stride;
-    return (tape){t.value + skip, t.slope + skip, t.delta + skip, t.stride, rows, NULL};
+    return (tape){t.value + skip, t.slope + skip, t.delta + skip, t.stride, rows, t.helpers};
 }
 
 #endif

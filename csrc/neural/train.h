@@ -13,6 +13,18 @@ typedef struct {
     vb_arena arena;
 } trainer;
 
+/* Lists the patches of the layers that the objective reaches, or only counts them. */
+static void list_reached(trainer *t, patch *patches) {
+    batch *b = &t->batch;
+    t->update = (update_job){patches, .slot_size = b->net->slot_size};
+    if (b->objective.kind != VB_DECODER) {
+        list_patches(&t->update, &b->net->encoder, &b->encoder);
+    }
+    if (b->objective.kind != VB_ENCODER) {
+        list_patches(&t->update, &b->net->decoder, &b->decoder);
+    }
+}
+
 static void carve_trainer(trainer *t, int64_t rows) {
     batch *b = &t->batch;
     const vb_network *net = b->net;
@@ -22,15 +34,8 @@ static void carve_trainer(trainer *t, int64_t rows) {
         carve_tape(&t->arena, net->decoder.stride, rows * draws_per_row(&b->objective), true);
     b->values = vb_carve(&t->arena, 1, rows, sizeof(double));
     b->reported = vb_carve(&t->arena, 1, rows, sizeof(double));
-    /* The list comes last, so that it can be carved before it has been counted. */
-    t->update = (update_job){vb_carve(&t->arena, 0, 0, 0), .slot_size = net->slot_size};
-    if (b->objective.kind != VB_DECODER) {
-        list_patches(&t->update, &net->encoder, &b->encoder);
-    }
-    if (b->objective.kind != VB_ENCODER) {
-        list_patches(&t->update, &net->decoder, &b->decoder);
-    }
-    vb_carve(&t->arena, 1, t->update.count, sizeof(patch));
+    list_reached(t, NULL);
+    list_reached(t, vb_carve(&t->arena, 1, t->update.count, sizeof(patch)));
 }
 
 /* Prepares for batches of up to `rows` rows. A failure is left in the team's status. */
@@ -62,6 +67,7 @@ static vb_status end_trainer(trainer *t) {
 static bool backprop(trainer *t, int64_t first, int64_t rows) {
     batch *b = &t->batch;
     b->first = first;
+    b->decoder.helpers = rows == 1 ? &t->team : NULL; /* one task, perhaps of many draws */
     b->rows = b->encoder.rows = rows;
     b->decoder.rows = rows * draws_per_row(&b->objective);
     return t->team.status == VB_OK && vb_run(&t->team, ceil_div(rows, b->block), backprop_task, b);

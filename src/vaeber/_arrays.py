@@ -1,7 +1,7 @@
 """Turns array-like arguments into NumPy arrays of real numbers, or says why they are not."""
 
 import sys
-from collections.abc import Iterable, Mapping, Set, Sized
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from numbers import Number
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from vaeber._types import Array, Floats
 _NOT_ARRAYS = (str, bytes, bytearray, Mapping, Set)
 # np.asarray reads lists of these faithfully. It would drop a row's mask or read bytes as numbers.
 _PLAIN_ITEMS = frozenset({list, tuple, float, int, np.float64, np.ndarray})
+_NOT_REAL = (complex, np.complexfloating, np.timedelta64)
 _KINDS = {"c": "complex numbers", "M": "dates", "m": "durations", "V": "structured records"}
 
 
@@ -27,7 +28,7 @@ def real_array(value: Any, name: str, first_row: int = 0) -> Array:
     A masked array keeps its mask. `first_row` offsets the row numbers in errors.
     """
     if isinstance(value, (list, tuple)):
-        array = _from_sequence(value, name)
+        array = _from_sequence(value, name, first_row)
     elif isinstance(value, np.ndarray):
         array = value if hasattr(value, "mask") else np.asarray(value)
     else:
@@ -63,14 +64,16 @@ def locate(index: tuple[Any, ...], first_row: int = 0) -> str:
     return f" at index {', '.join(map(str, index))}" if index else ""
 
 
-def _from_sequence(items: Any, name: str) -> Array:
+def copied_rows(items: Iterable[Any], name: str) -> Iterator[Any]:
+    """Numbers as they are, and rows as new arrays: a generator may refill one buffer."""
+    for row, item in enumerate(items):
+        is_cell = isinstance(item, str) or not isinstance(item, Iterable)
+        yield item if is_cell else np.array(widen(real_array(item, f"row {row} of {name}")))
+
+
+def _from_sequence(items: Any, name: str, first_row: int) -> Array:
     if not _PLAIN_ITEMS.issuperset(map(type, items)):
-        items = [
-            item
-            if isinstance(item, str) or not isinstance(item, Iterable)
-            else widen(real_array(item, f"row {row} of {name}"))
-            for row, item in enumerate(items)
-        ]
+        items = list(copied_rows(items, name))
     try:
         return np.asarray(items)
     except ValueError:
@@ -79,7 +82,8 @@ def _from_sequence(items: Any, name: str) -> Array:
             if length != lengths[0]:
                 raise ValueError(
                     f"rows of {name} have unequal length: "
-                    f"row 0 has {lengths[0]} columns and row {row} has {length}"
+                    f"row {first_row} has {lengths[0]} columns "
+                    f"and row {first_row + row} has {length}"
                 ) from None
         raise ValueError(f"{name} must hold one number in each cell, not sequences") from None
 
@@ -94,7 +98,7 @@ def _from_other(value: Any, name: str) -> Array:
         narrow = dense.is_floating_point() and dense.element_size() < 4  # NumPy has no bfloat16
         return np.asarray((dense.float() if narrow else dense).numpy(force=True))
     if isinstance(value, Iterable) and not (hasattr(value, "shape") or hasattr(value, "__array__")):
-        return real_array(list(value), name)
+        return real_array(list(copied_rows(value, name)), name)
     return np.asarray(value)
 
 
@@ -103,7 +107,7 @@ def _from_objects(cells: Array, name: str, first_row: int) -> Floats:
     for index, cell in np.ndenumerate(np.ma.filled(cells.astype(object), np.nan)):
         if cell is None or is_instance(cell, "pandas.api.typing", "NAType"):
             cell = np.nan
-        if not isinstance(cell, (Number, np.bool_)) or isinstance(cell, (complex, np.timedelta64)):
+        if not isinstance(cell, (Number, np.bool_)) or isinstance(cell, _NOT_REAL):
             raise TypeError(
                 f"{name} must hold real numbers, but has the {type(cell).__name__} "
                 f"{cell!r:.40}{locate(index, first_row)}"

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from numbers import Number
 from typing import Any, TypeVar
 
+import numpy as np
+
 MAX_DRAWS = 2**31
 MAX_SEED = 2**64 - 1
 MAX_SKIP = 2**50
@@ -15,7 +17,7 @@ Choice = TypeVar("Choice", bound=str)
 
 def _scalar(value: Any, name: str) -> Any:
     number = value.item() if getattr(value, "ndim", None) == 0 else value
-    if not isinstance(number, Number) or isinstance(number, complex):
+    if not isinstance(number, Number) or isinstance(number, (complex, np.complexfloating)):
         raise TypeError(f"{name} must be a real number, got {value!r:.60}")
     return number
 

@@ -3,12 +3,12 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
-from vaeber._arrays import is_instance, real_array, widen
+from vaeber._arrays import copied_rows, is_instance, real_array, widen
 from vaeber._types import Array
 
 _BLOCK_CELLS = 2**20
@@ -38,8 +38,7 @@ class Table:
         """Consecutive blocks of at most `most` rows, each with the number of its first row."""
         size = most or self.n
         if self.array is None:
-            # A power of two, so that blocks end where native tasks do and sums keep their bits.
-            size = min(size, max(32, _BLOCK_CELLS >> (self.d - 1).bit_length()))
+            size = min(size, _block_rows(self.d))
         for start in range(0, self.n, size):
             yield start, self.read(start, min(start + size, self.n))
 
@@ -92,7 +91,7 @@ def tables(
     """
     first_row = 0
     shape, names = (0, 0), columns
-    for chunk in _chunks(value) if hasattr(value, "__next__") else (value,):
+    for chunk in _chunks(value, name) if hasattr(value, "__next__") else (value,):
         # Without `columns`, the first chunk's names put later chunks in order, but drop nothing.
         wider = names is not columns and getattr(chunk, "shape", shape)[1:] > shape[1:]
         table = as_table(chunk, name, width, None if wider else names, first_row)
@@ -112,13 +111,26 @@ def tables(
         raise ValueError(f"{name} is empty: its shape is {shape}")
 
 
-def _chunks(items: Iterator[Any]) -> Iterator[Any]:
+def _block_rows(d: int) -> int:
+    """A power of two, so that blocks end where native tasks do and sums keep their bits."""
+    return max(32, _BLOCK_CELLS >> (d - 1).bit_length())
+
+
+def _chunks(items: Iterator[Any], name: str) -> Iterator[Any]:
+    """An iterator's own chunks, or its rows gathered into chunks."""
     for first in items:
-        nested = isinstance(first, (list, tuple)) and first and isinstance(first[0], (list, tuple))
-        if nested or len(getattr(first, "shape", ())) == 2:
-            yield from chain([first], items)
-        else:
-            yield [first, *items]
+        items = chain([first], items)
+        nested = isinstance(first, (list, tuple)) and first and np.iterable(first[0])
+        if len(getattr(first, "shape", ())) == 2 or (nested and not isinstance(first[0], str)):
+            yield from items
+            return
+        rows = copied_rows(items, name)
+        chunk = [next(rows)]
+        size = _block_rows(max(16, np.size(chunk[0])))
+        while chunk := [*chunk, *islice(rows, size - len(chunk))]:
+            yield chunk
+            chunk = []
+        return
 
 
 def _from_container(

@@ -62,6 +62,9 @@ class ElboDict(dict[str, Any]):
     def __abs__(self) -> float:
         return abs(float(self))
 
+    def __pos__(self) -> float:
+        return float(self)
+
     def __neg__(self) -> float:
         return -float(self)
 
@@ -107,8 +110,9 @@ def vae_elbo(
     fields = ElboDict(vars(result))
     # Millions of new lists hold no cycles, but would set off collections that triple the time.
     collecting = gc.isenabled()
-    gc.disable()
     try:
+        if collecting:
+            gc.disable()
         for key in _ARRAYS:
             fields[key] = fields[key].tolist()
     finally:

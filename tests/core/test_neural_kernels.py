@@ -1,12 +1,13 @@
 """Every instruction set against the Python backend, at sizes below, at and above each tile."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from builders import LIKELIHOODS, random_model, random_rows
 
-from vaeber import Prior, Scaler, backends
+from vaeber import Dense, Prior, ScaleHead, Scaler, backends
 from vaeber.backends.protocol import Draws, Objective, Optimizer, Schedule
 from vaeber.network import ACTIVATIONS, SCALE_KINDS
 
@@ -162,3 +163,11 @@ def test_sparse_rows_skip_work_but_keep_their_bits(native, dtype):
     np.testing.assert_array_equal(model.encode(np.vstack([dense, x]), n_threads=1)[0][12:], mu)
     got, expected = (model.gradient(x, backend=name).gradient for name in ("native", "python"))
     assert_close(got.values(), expected.values(), dtype)
+
+
+def test_a_missing_row_encodes_to_nan_even_where_x_does_not_reach(backend):
+    model = random_model()
+    constant = ScaleHead(Dense(np.empty((0, 3))), "logvar")
+    model = replace(model, encoder=replace(model.encoder, scale=constant))
+    posterior = np.hstack(model.encode([[0] * 7, [np.inf] + [0] * 6], backend=backend))
+    assert np.isnan(posterior).sum(axis=1).tolist() == [0, 6]

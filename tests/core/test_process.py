@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -208,14 +209,14 @@ def test_absurd_sizes_under_a_memory_cap():
             lambda: model.sample(10**12),
             lambda: vaeber.fit(x, hidden=(10**9,), epochs=1),
             lambda: vaeber.fit(x, latent_dim=10**9, epochs=1),
-            lambda: vaeber.fit(x, n_samples=60_000, batch_size=4000, epochs=1),
+            lambda: vaeber.fit(x, n_samples=8000, batch_size=4000, epochs=1),
         ):
             try:
                 call()
             except (ValueError, MemoryError):
                 continue
             sys.exit(f"line {call.__code__.co_firstlineno} was not refused")
-        print(vaeber.Vaeber(x).n)
+        print(vaeber.Vaeber(x, latent_dim=30, n_threads=1024).n)  # more stacks than fit
     """
     assert run(script) == "4000"
 
@@ -251,3 +252,12 @@ def test_many_calls_do_not_leak():
         print(-soak(2000) + soak(calls))
     """
     assert float(run(script)) < 0.5
+
+
+def test_a_used_model_is_freed_without_the_cycle_collector():
+    model = random_model()
+    for backend in ("native", "python"):
+        model.elbo(random_rows(model, 2), backend=backend)
+    alive = weakref.ref(model)
+    del model
+    assert alive() is None

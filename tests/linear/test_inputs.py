@@ -209,3 +209,30 @@ def test_bad_values(arguments, message):
 def test_bad_types(arguments, message):
     with pytest.raises(TypeError, match=re.escape(message)):
         Vaeber(**{"x": X} | arguments)
+
+
+@pytest.mark.parametrize("buffer", [np.empty(3), [0.0] * 3])
+def test_a_generator_may_refill_one_buffer(buffer):
+    def rows():
+        for row in X:
+            buffer[:] = row
+            yield buffer
+
+    assert Vaeber(rows()) == Vaeber(X)
+    assert Vaeber(X, {"mu": rows(), "logvar": X}) == Vaeber(X, {"mu": X, "logvar": X})
+
+
+@pytest.mark.native
+def test_a_long_generator_of_rows_is_read_in_chunks():
+    x = np.random.default_rng(0).normal(size=(300, 5000))
+    assert Vaeber(iter(x)) == Vaeber(x)
+    assert Vaeber(iter([list(x[:2]), list(x[2:5])])).n == 5
+    with pytest.raises(ValueError, match="row 300 has 2"):
+        Vaeber(iter([*x, [1, 2]]))
+
+
+def test_numpy_complex_scalars_are_refused():
+    with pytest.raises(TypeError, match="complex64"):
+        Vaeber(np.array([1.0, np.complex64(1j)], object))
+    with pytest.raises(TypeError, match="decoder_scale"):
+        Vaeber(X, decoder_scale=np.clongdouble(1))

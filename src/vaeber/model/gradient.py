@@ -11,7 +11,7 @@ from vaeber.backends.protocol import Learner, Objective
 from vaeber.model.scoring import model_tables, require_probabilities
 from vaeber.network import Network
 
-MAX_GRADIENT_DRAWS = 2**16
+MAX_GRADIENT_DRAWS = 2**13  # all draws of a row are kept for its backward pass
 _TAPE_CELLS = 2**21  # activations kept at once for the backward pass
 
 

@@ -1,5 +1,6 @@
 """`VAE`: an immutable neural model and everything that it can compute."""
 
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal
@@ -19,6 +20,8 @@ from vaeber.model.gradient import MAX_GRADIENT_DRAWS, GradientResult, mean_gradi
 from vaeber.model.results import ElboResult, LogLikelihoodResult
 from vaeber.model.scoring import Scoring, block_rows, model_tables
 from vaeber.network import Network
+
+_DECODED_CELLS = 2**20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -156,16 +159,18 @@ class VAE(Network):
         self, z: Any, *, backend: BackendName = "auto", n_threads: int | None = None
     ) -> Array:
         """The mean of p(x | z) in raw units: probabilities under a Bernoulli likelihood."""
-        latents = np.concatenate([table.whole() for _, table in tables(z, "z", self.latent_dim)])
-        require_finite(latents, "z")
-        return self._unscale(self._decode(latents, backend, n_threads)[0])
+        chunks = tables(z, "z", self.latent_dim)
+        with np.errstate(over="ignore"):
+            latents = np.concatenate([table.whole().astype(self.dtype) for _, table in chunks])
+        require_finite(latents, f"z, as {self.dtype},")
+        return self._rows_from(latents, backend, n_threads)
 
     def reconstruct(
         self, x: Any, *, backend: BackendName = "auto", n_threads: int | None = None
     ) -> Array:
         """`decode` at the posterior mean of each row. A row with a missing cell gives NaN."""
         mu, _ = self.encode(x, backend=backend, n_threads=n_threads)
-        return self._unscale(self._decode(mu, backend, n_threads)[0])
+        return self._rows_from(mu, backend, n_threads)
 
     def sample(
         self,
@@ -179,8 +184,7 @@ class VAE(Network):
         """n rows from the model, in raw units. With `mean`, the means of p(x | z) for n drawn z."""
         random = np.random.default_rng(_checks.seed(seed))
         z = self.prior.sample(_checks.count(n, "n"), self.latent_dim, random)
-        centre, logvar = self._decode(z, backend, n_threads)
-        return self._unscale(centre if mean else draw_rows(centre, logvar, random))
+        return self._rows_from(z, backend, n_threads, None if mean else random)
 
     @cached_property
     def _engines(self) -> dict[str, Engine]:
@@ -189,7 +193,8 @@ class VAE(Network):
     def _engine(self, name: BackendName) -> Engine:
         backend = backends.select(name)
         if backend.name not in self._engines:
-            self._engines[backend.name] = backend.engine(self)
+            # Given a copy, the engine is in no cycle, and its memory goes when the model does.
+            self._engines[backend.name] = backend.engine(copy(self))
         return self._engines[backend.name]
 
     def _scoring(
@@ -204,13 +209,22 @@ class VAE(Network):
         threads = _checks.threads(n_threads)
         return Scoring(self, self._engine(backend), draws, nan_policy, threads, check)
 
-    def _decode(
-        self, z: Array, backend: BackendName, n_threads: int | None
-    ) -> tuple[Array, Array | None]:
-        """The mean of p(x | z) and a Gaussian's logvar, in scaled units."""
-        latents = np.ascontiguousarray(z, self.dtype)
-        output, logvar = self._engine(backend).decode(latents, _checks.threads(n_threads))
-        return sigmoid(output) if self.is_bernoulli else output, logvar
+    def _rows_from(
+        self,
+        z: Array,
+        backend: BackendName,
+        n_threads: int | None,
+        random: "np.random.Generator | None" = None,
+    ) -> Array:
+        """The mean of p(x | z), or with `random` a draw from it, in raw units."""
+        engine, threads = self._engine(backend), _checks.threads(n_threads)
+        rows = np.empty((len(z), self.n_features), np.float64 if self.scaler else self.dtype)
+        size = max(1, _DECODED_CELLS // self.n_features)
+        for block in (slice(start, start + size) for start in range(0, len(z), size)):
+            mean, logvar = engine.decode(np.ascontiguousarray(z[block], self.dtype), threads)
+            mean = sigmoid(mean) if self.is_bernoulli else mean
+            rows[block] = self._unscale(draw_rows(mean, logvar, random) if random else mean)
+        return rows
 
     def _unscale(self, rows: Array) -> Array:
         return self.scaler.invert(rows) if self.scaler else rows

@@ -33,7 +33,6 @@ OBJECTIVES = ("bound", "decoder", "encoder")
 
 cdef enum:
     MAX_VIEWS = 10
-    SOBOL_BITS = 52
 
 
 def instruction_sets():
@@ -168,7 +167,7 @@ cdef class Linear:
         cdef Views views = Views()
         cdef vb_linear_model c
         c.d, c.m, c.n_samples, c.scale, c.skip, _, c.default_encoder, weights, bias = model
-        c.directions = <uint64_t *>views.cells(directions, SOBOL_BITS * c.m, 8, False)
+        c.directions = <uint64_t *>views.cells(directions, VB_SOBOL_BITS * c.m, 8, False)
         c.weights = <double *>views.cells(weights, c.m * c.d, 8, False)
         c.bias = <double *>views.cells(bias, c.d, 8, False)
         self.variant, self.call, self.d, self.m = core.float64, core.call(threads), c.d, c.m
@@ -242,7 +241,7 @@ cdef class Network:
         c.prior_logvar = views.cells(logvar, c.components * self.m, self.size, False)
         c.prior_log_norm = <double *>views.cells(log_norm, c.components, 8, False)
         c.fixed_logvar = views.cells(network.fixed_logvar, self.d, self.size, False)
-        c.directions = <uint64_t *>views.cells(directions, SOBOL_BITS * self.m, 8, False)
+        c.directions = <uint64_t *>views.cells(directions, VB_SOBOL_BITS * self.m, 8, False)
         c.shift = c.scale = NULL
         if network.scaler is not None:
             c.shift = <double *>views.cells(np.full(self.d, network.scaler.shift), self.d, 8, False)

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 cdef extern from "vaeber.h" nogil:
     ctypedef bint c_bool "bool"
 
-    enum: VB_BUCKETS, VB_MAX_CURVE
+    enum: VB_SOBOL_BITS, VB_BUCKETS, VB_MAX_CURVE
 
     ctypedef enum vb_status:
         VB_OK, VB_NO_MEMORY, VB_INTERRUPTED
