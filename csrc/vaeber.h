@@ -148,6 +148,8 @@ typedef struct {
 typedef struct {
     int64_t batch_size, first_step, steps, kl_warmup_steps;
     bool shuffle;
+    const int64_t *gaps; /* sorted: for each held-out row, the training rows before it */
+    int64_t n_gaps;
 } vb_schedule;
 
 typedef struct vb_network vb_network;

@@ -13,8 +13,8 @@ typedef struct {
     const vb_network *net;
     const vb_matrix *x;
     vb_objective objective;
-    int64_t first, rows; /* positions in the epoch's order */
-    bool shuffle;
+    int64_t first, rows;         /* positions in the epoch's order */
+    const vb_schedule *schedule; /* NULL to take the rows in order */
     uint64_t shuffle_seed;
     int64_t epoch;
     tape encoder, decoder; /* the encoder's holds x even where there is no encoder */
@@ -56,6 +56,18 @@ static double row_weight(const piece *p, int64_t row) {
     return b->objective.weights ? b->objective.weights[p->first + row] : 1;
 }
 
+/* Where a training row lies in x, between the held-out rows. */
+static int64_t past_gaps(const vb_schedule *schedule, int64_t row) {
+    int64_t low = 0, high = schedule->n_gaps;
+    while (low < high) {
+        int64_t middle = (low + high) / 2;
+        bool before = schedule->gaps[middle] <= row;
+        low = before ? middle + 1 : low;
+        high = before ? high : middle;
+    }
+    return row + low;
+}
+
 static void gather(const piece *p) {
     const batch *b = p->batch;
     const vb_objective *objective = &b->objective;
@@ -63,11 +75,12 @@ static void gather(const piece *p) {
     for (int64_t i = 0; i < p->encoder.rows; i++) {
         p->rows[i] = b->first + p->first + i;
     }
-    if (b->shuffle) {
-        shuffle(p->rows, p->encoder.rows, b->x->rows, b->shuffle_seed, b->epoch,
-                p->rows + b->block);
+    if (b->schedule) {
+        shuffle(p->rows, p->encoder.rows, b->x->rows - b->schedule->n_gaps, b->shuffle_seed,
+                b->epoch, p->rows + b->block);
     }
     for (int64_t i = 0; i < p->encoder.rows; i++) {
+        p->rows[i] = b->schedule ? past_gaps(b->schedule, p->rows[i]) : p->rows[i];
         prefetch_row(b->x, p->rows[i]);
     }
     for (int64_t i = 0; i < p->encoder.rows; i++) {

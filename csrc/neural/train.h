@@ -88,12 +88,12 @@ static vb_status gradient(const vb_call *call, const vb_network *net, const vb_m
 static vb_status train(const vb_call *call, vb_network *net, const vb_matrix *x,
                        const vb_objective *objective, const vb_optimizer *optimizer,
                        const vb_schedule *schedule, double *total) {
-    const int64_t size = smaller(schedule->batch_size, x->rows),
-                  per_epoch = ceil_div(x->rows, size);
+    const int64_t n = x->rows - schedule->n_gaps;
+    const int64_t size = smaller(schedule->batch_size, n), per_epoch = ceil_div(n, size);
     trainer t;
     start_trainer(&t, call, net, x, objective, size);
     batch *b = &t.batch;
-    b->shuffle = schedule->shuffle;
+    b->schedule = schedule->shuffle ? schedule : NULL;
     b->shuffle_seed = objective->draws.seed;
     *total = 0;
     for (int64_t step = schedule->first_step; step < schedule->first_step + schedule->steps;
@@ -102,7 +102,7 @@ static vb_status train(const vb_call *call, vb_network *net, const vb_matrix *x,
         b->objective.kl_weight = objective->kl_weight * fmin(1, ramp);
         b->objective.draws.seed = step_seed(objective->draws.seed, step);
         b->epoch = step / per_epoch;
-        int64_t first = step % per_epoch * size, rows = smaller(size, x->rows - first);
+        int64_t first = step % per_epoch * size, rows = smaller(size, n - first);
         if (!backprop(&t, first, rows)) {
             break;
         }

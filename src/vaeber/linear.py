@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from vaeber import _checks, _verify, backends
-from vaeber._linear_arguments import decoder_is_undefined, linear_model, posterior_tables
 from vaeber._nonfinite import NAN_POLICIES, refuse_missing, warn_overflow
 from vaeber._result import Result
 from vaeber._tables import Table, as_table, tables
 from vaeber._types import BackendName, Floats, NanPolicy, Stream
 from vaeber.backends.protocol import LinearModel, LinearRows, LinearScorer
+from vaeber.linear_arguments import decoder_is_undefined, linear_model, posterior_tables
 
 _METHODS = {
     "sobol": "SGVB estimator B, closed-form KL, Sobol' draws",

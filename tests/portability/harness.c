@@ -106,7 +106,7 @@ static void neural_job(const vb_variant *core, vb_matrix x) {
 
     vb_objective objective = {VB_BOUND, {VB_ESTIMATOR_B, 1, 7, true, 1}, 1, false, NULL, NULL};
     vb_optimizer optimizer = {true, 1e-3, 0, 0.9, 0.999, 1, 0};
-    vb_schedule schedule = {10, 0, 3, 0, true};
+    vb_schedule schedule = {10, 0, 3, 0, true, NULL, 0};
     require(core->train(&CALL, net, &x, &objective, &optimizer, &schedule, &total) == VB_OK);
     core->read(net, VB_PARAMETERS, parameters);
     send(parameters, parameter_bytes);

@@ -16,9 +16,9 @@ import pytest
 from builders import random_model, random_rows
 
 from vaeber import backends
-from vaeber._linear_arguments import linear_model, posterior_tables
 from vaeber.backends import sobol
 from vaeber.backends.protocol import Draws, Objective, Optimizer, Schedule
+from vaeber.linear_arguments import linear_model, posterior_tables
 from vaeber.network import ACTIVATIONS
 
 pytestmark = pytest.mark.skipif("VAEBER_HARNESS" not in os.environ, reason="needs VAEBER_HARNESS")

@@ -125,6 +125,8 @@ class Schedule(NamedTuple):
     steps: int
     kl_warmup_steps: int = 0
     """Step t scales the KL weight by min(1, (t + 1) / kl_warmup_steps)."""
+    gaps: Array | tuple[()] = ()
+    """Sorted: for each row of x that is held out, the number of training rows before it."""
 
 
 class Engine(Protocol):

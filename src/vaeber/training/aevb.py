@@ -11,7 +11,8 @@ class Aevb(Method):
         learner, objective, optimizer = self.learner, self.objective, self.optimizer
         warmup = math.ceil(self.recipe.kl_warmup * self.steps_per_epoch)
         if self.rows.array is not None:
-            schedule = Schedule(self.recipe.batch_size, steps.start, len(steps), warmup)
+            size, gaps = self.recipe.batch_size, self.rows.gaps
+            schedule = Schedule(size, steps.start, len(steps), warmup, gaps)
             return learner.train(self.rows.array, objective, optimizer, schedule, self.threads)
         # The same steps, for rows that the backend cannot gather by itself.
         total = 0.0

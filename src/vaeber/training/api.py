@@ -16,7 +16,7 @@ from vaeber.network.frozen import require_type
 from vaeber.network.layers import Activation
 from vaeber.training.aevb import Aevb
 from vaeber.training.architecture import Architecture, going_on_from
-from vaeber.training.checkpoint import Checkpoint
+from vaeber.training.checkpoint import Checkpoint, earlier_inputs
 from vaeber.training.columns import Columns
 from vaeber.training.full_vb import FullVb
 from vaeber.training.loop import Loop
@@ -154,7 +154,12 @@ def fit(
         columns = Columns(rows, "x")
         options["model"] = start
     columns.require_support(start)
-    training, held_out = _hold_out(rows, validation, start, epochs is None, seed)
+    open_ended = epochs is None
+    if resume and checkpoint is not None and (earlier := earlier_inputs(checkpoint)):
+        # Both defaults depend on `epochs`, which may have changed.
+        open_ended = earlier["validation"] != "None"
+        report_every = int(earlier["report_every"]) if report_every is None else report_every
+    training, held_out = _hold_out(rows, validation, start, open_ended, seed)
 
     recipe = Recipe(
         method, seed, epochs, batch_size, optimizer, learning_rate, weight_decay, binarize,

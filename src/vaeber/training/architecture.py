@@ -50,6 +50,8 @@ class Architecture(NamedTuple):
             likelihood = "bernoulli" if columns.binary or binarize else "gaussian"
         if likelihood == "bernoulli" and gaussian_options:
             raise ValueError(f"{gaussian_options[0]} applies only with likelihood='gaussian'")
+        if self.min_scale is not None and not isinstance(self.scale, (str, type(None))):
+            raise ValueError("min_scale is the floor of a learned scale, and this scale is fixed")
         defaults = _defaults(columns.rows.d, likelihood == "gaussian", paper)
         defaults["feature_names"] = columns.rows.names
         filled = self._replace(

@@ -79,6 +79,14 @@ class Checkpoint:
         return Position(model, epoch, best, step, total, self.saved_seconds, history)
 
 
+def earlier_inputs(path: PathLike) -> Mapping[str, str]:
+    """The descriptions of the data and options of the run in a checkpoint; none without one."""
+    inputs: Mapping[str, str] = (
+        storage.read(path)[2].get("inputs", {}) if Path(path).exists() else {}
+    )
+    return inputs
+
+
 def _describe(value: Any) -> str:
     """Text that differs whenever the value does: a plain value's own, or else a digest."""
     digest = hashlib.sha256()

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from vaeber._progress import progress_bar
+from vaeber.model.vae import VAE
 from vaeber.training.checkpoint import Checkpoint, Position
 from vaeber.training.method import Method
 from vaeber.training.rows import Rows
@@ -19,6 +20,7 @@ _PROBE_ROWS = 64
 # How far a typical row's bound may fall below its first value, in units of that value's size.
 _UNSOUND_FALL = 3  # training may recover from this, but such a model is never returned
 _HOPELESS_FALL = 30
+_FAR_OUT = 5  # interquartile ranges below the lower quartile
 
 
 class Loop:
@@ -44,6 +46,10 @@ class Loop:
         self.slice = max(1, min(_SLICE_ROWS, _SLICE_WORK // work) // self.recipe.batch_size)
         if checkpoint is not None and checkpoint.path.exists():
             self.at = checkpoint.load(method)
+        elif self.recipe.early_stopping and "model" in options:
+            self.at.best = self._validate(start)[
+                1
+            ]  # a given model is only replaced by a better one
 
     def run(self, callback: Callable[[Run], object] | None, progress: bool) -> Run:
         per_epoch = self.method.steps_per_epoch
@@ -66,7 +72,8 @@ class Loop:
                         break
         if self.checkpoint is not None:
             self.checkpoint.save(self.method, self.at)
-        oldest_wanted = 1 if self.recipe.early_stopping else self.at.history[-1].epoch
+        first_candidate = 0 if "model" in self.options else 1
+        oldest_wanted = first_candidate if self.recipe.early_stopping else self.at.history[-1].epoch
         if self.at.epoch < oldest_wanted:
             self._diverge("the bound ended far below where it began", self.at.step - 1)
         return self._result(stop)
@@ -97,14 +104,27 @@ class Loop:
         if not health > self.hopeless:
             self._diverge(f"a typical row's bound fell to {health:.3g}", at.step - 1)
         epoch, rows_seen = at.step // method.steps_per_epoch, self._rows_seen(at.step)
-        bound = math.nan if self.validation is None else method.validate(model, self.validation)
+        bound, merit = self._validate(model)
         mean = at.total / (rows_seen - (at.history[-1].rows_seen if at.history else 0))
         record = Record(epoch, rows_seen, at.seconds, math.nan, bound, math.nan)
         measured: dict[str, Any] = {method.measure: mean}
         at.history.append(record._replace(**measured))
         at.total = 0.0
-        if health > self.unsound and (not self.recipe.early_stopping or bound >= at.best):
-            at.model, at.epoch, at.best = model, epoch, bound
+        if health > self.unsound and (not self.recipe.early_stopping or merit >= at.best):
+            at.model, at.epoch, at.best = model, epoch, merit
+
+    @np.errstate(all="ignore")
+    def _validate(self, model: VAE) -> tuple[float, float]:
+        """The mean held-out bound, and the merit that early stopping goes by.
+
+        The merit is the mean objective with far-out rows raised to a floor. As a model sharpens,
+        one such row would otherwise outweigh the gains of all others.
+        """
+        if self.validation is None:
+            return math.nan, math.nan
+        bounds, values = self.method.validate(model, self.validation)
+        low, high = np.quantile(np.fmax(values, -1e300), [0.25, 0.75], method="higher")
+        return float(bounds.mean()), float(np.fmax(values, low - _FAR_OUT * (high - low)).mean())
 
     @np.errstate(all="ignore")
     def _health(self) -> float:

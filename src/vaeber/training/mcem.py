@@ -64,9 +64,9 @@ class MonteCarloEm(Method):
         x, z = self.rows.take(numbers), self.z[numbers, None]
         return self.learner.latent_gradient(x, z, self.threads)[0][:, 0]
 
-    def validate(self, model: VAE, rows: Rows) -> float:
+    def validate(self, model: VAE, rows: Rows) -> tuple[Floats, Floats]:
         """Without an encoder, a short annealed importance sampling gives the lower bound."""
-        return annealed_log_likelihood(
+        values = annealed_log_likelihood(
             model,
             self._held_out(rows),
             n_steps=_TEMPERATURES,
@@ -75,4 +75,5 @@ class MonteCarloEm(Method):
             seed=self.recipe.seed,
             n_threads=self.threads or None,
             backend=self.backend.name,
-        ).log_likelihood
+        ).log_likelihood_per_point
+        return values, values

@@ -9,7 +9,7 @@ from typing import ClassVar, get_args
 import numpy as np
 
 from vaeber._types import Array, Floats
-from vaeber.backends.protocol import Backend, Optimizer, Slot
+from vaeber.backends.protocol import Backend, Estimator, Optimizer, Slot
 from vaeber.model.vae import VAE, draw_rows
 from vaeber.training.randomness import Purpose, stream
 from vaeber.training.recipe import Recipe
@@ -75,16 +75,18 @@ class Method(ABC):
         weight = 0 if self.recipe.kl_warmup else min(1, self.recipe.kl_weight)
         return np.maximum(scores.value, scores.recon - weight * scores.kl)
 
-    def validate(self, model: VAE, rows: Rows) -> float:
-        """The present model's mean bound on held-out rows, with the same noise at every call."""
-        draws = self.objective.draws._replace(
-            estimator="A" if model.prior.components > 1 else "B", n_samples=_VALIDATION_DRAWS
-        )
-        total = 0.0
+    def validate(self, model: VAE, rows: Rows) -> tuple[Floats, Floats]:
+        """Each held-out row's bound, and its value of the objective, with the same noise always."""
+        draws = self.objective.draws
+        if draws.estimator != "importance":
+            estimator: Estimator = "A" if model.prior.components > 1 else "B"
+            draws = draws._replace(estimator=estimator, n_samples=_VALIDATION_DRAWS)
+        parts = []
         for x in self._held_out(rows):
             mu, logvar = self.learner.encode(x, self.threads)
-            total += self.learner.score(x, mu, logvar, draws, False, self.threads).value.sum()
-        return float(total / rows.n)
+            parts.append(self.learner.score(x, mu, logvar, draws, False, self.threads)[:3])
+        value, recon, kl = map(np.concatenate, zip(*parts, strict=True))
+        return recon - kl, value + (1 - self.recipe.kl_weight) * kl
 
     def _held_out(self, rows: Rows) -> Iterator[Array]:
         random = stream(self.recipe.seed, Purpose.VALIDATION)

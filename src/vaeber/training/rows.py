@@ -16,19 +16,21 @@ _BLOCK_CELLS = 2**17
 
 @dataclass(frozen=True)
 class Rows:
-    """An n x d matrix. `array` is all of it, where a backend can read it in place."""
+    """An n x d matrix. `array` holds it where a backend can read it in place, but for `gaps`."""
 
     n: int
     d: int
     take: Callable[[Array], Array]
     array: Array | None
     names: tuple[str, ...] | None
+    gaps: Array | tuple[()] = ()
+    """As in `Schedule`."""
 
     def blocks(self) -> Iterator[tuple[int, Array]]:
         """C-contiguous blocks, cut alike for any container, each with its first row's number."""
         size = max(1, _BLOCK_CELLS // self.d)
         for start in range(0, self.n, size):
-            if self.array is None:
+            if self.array is None or len(self.gaps):
                 block = self.take(np.arange(start, min(start + size, self.n)))
             else:
                 block = self.array[start : start + size]
@@ -54,7 +56,7 @@ class Rows:
             return self.take(rows + np.searchsorted(kept_before, rows, side="right"))
 
         return (
-            replace(self, n=self.n - count, take=take_kept, array=None),
+            replace(self, n=self.n - count, take=take_kept, gaps=kept_before),
             replace(self, n=count, take=lambda rows: self.take(held[rows]), array=None),
         )
 

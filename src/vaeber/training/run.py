@@ -28,7 +28,7 @@ class Run:
     """A trained model and how it came about."""
 
     model: VAE
-    """Under early stopping, the one with the best validation bound; otherwise the latest."""
+    """Under early stopping, the one that did best on held-out rows; otherwise the latest."""
     history: tuple[Record, ...]
     epoch: int
     """The epoch after which `model` was taken."""

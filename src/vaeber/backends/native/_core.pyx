@@ -388,11 +388,17 @@ cdef class Network:
         return values, gradient
 
     def update(self, x, objective, z, optimizer, int64_t step, int threads):
-        return self.run(x, objective, z, optimizer, vb_schedule(len(x), step, 1, 0, False), threads)
+        schedule = vb_schedule(len(x), step, 1, 0, False, NULL, 0)
+        return self.run(x, objective, z, optimizer, schedule, threads)
 
     def train(self, x, objective, optimizer, schedule, int threads):
-        size, first_step, steps, warmup = schedule
-        c_schedule = vb_schedule(size, first_step, steps, warmup, True)
+        cdef Views views = Views()
+        size, first_step, steps, warmup, gaps = schedule
+        gaps = np.asarray(gaps, np.int64)
+        if size < 1 or len(gaps) >= len(x):
+            raise ValueError("training needs at least one row a step")
+        c_gaps = <int64_t *>views.cells(gaps, len(gaps), 8, False)
+        c_schedule = vb_schedule(size, first_step, steps, warmup, True, c_gaps, len(gaps))
         return self.run(x, objective, None, optimizer, c_schedule, threads)
 
     cdef run(self, x, objective, z, optimizer, vb_schedule schedule, int threads):

@@ -102,6 +102,8 @@ cdef extern from "vaeber.h" nogil:
     ctypedef struct vb_schedule:
         int64_t batch_size, first_step, steps, kl_warmup_steps
         c_bool shuffle
+        const int64_t *gaps
+        int64_t n_gaps
 
     ctypedef struct vb_linear
     ctypedef struct vb_network

@@ -82,11 +82,12 @@ class PythonLearner(PythonEngine):
     def train(
         self, x: Array, objective: Objective, optimizer: Optimizer, schedule: Schedule, threads: int
     ) -> float:
-        n, size, total = len(x), schedule.batch_size, 0.0
+        n, size, total = len(x) - len(schedule.gaps), schedule.batch_size, 0.0
         for step in range(schedule.first_step, schedule.first_step + schedule.steps):
             epoch, batch = divmod(step, math.ceil(n / size))
             positions = np.arange(batch * size, min(batch * size + size, n))
             rows = noise.shuffled(positions, n, objective.draws.seed, epoch)
+            rows += np.searchsorted(schedule.gaps, rows, side="right")
             ramp = min(1, (step + 1) / max(1, schedule.kl_warmup_steps))
             warmed = objective._replace(kl_weight=objective.kl_weight * ramp)
             total += self.update(x[rows], warmed, None, optimizer, step, threads)
