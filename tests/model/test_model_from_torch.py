@@ -3,10 +3,11 @@ import copy
 import numpy as np
 import pytest
 
-from vaeber import VAE
+from vaeber import VAE, Scaler
 
 torch = pytest.importorskip("torch")
 nn, functional, Normal = torch.nn, torch.nn.functional, torch.distributions.Normal
+Bernoulli = torch.distributions.Bernoulli
 
 
 def halved(mu, logvar):
@@ -75,6 +76,8 @@ def test_layers(between):
         (lambda m, s: m + s.exp().sqrt() * torch.randn(m.shape).to(m.device), lambda s: s),
         (lambda m, s: m + s.exp() ** 0.5 * s.data.new(s.size()).normal_(), lambda s: s),
         (lambda m, s: Normal(m, (s / 2).exp()).rsample(), lambda s: s),
+        (lambda m, s: torch.addcmul(m, torch.randn_like(m), s.exp()), lambda s: 2 * s),
+        (lambda m, s: m.clone().addcmul_(s.exp(), torch.randn_like(m)), lambda s: 2 * s),
         (lambda m, s: Normal(m, s.exp()).sample(), lambda s: 2 * s),
         (lambda m, s: torch.normal(m, (1 - s).exp()), lambda s: 2 - 2 * s),
         (
@@ -100,17 +103,93 @@ def test_scaling_and_image_shapes_inside_the_module():
     net = Net(
         nn.ReLU(),
         before=lambda x: (x - centre) / 3,
-        after=lambda y: (2 * y + centre).view(-1, 2, 3),
+        after=lambda y: (3 * y + centre).view(-1, 2, 3),
     )
     model = imported(net, np.ones((1, 2, 3)), likelihood="gaussian", scale=0.5)
     assert_same(model, net)
     assert model.likelihood.scale == 0.5
 
 
+@pytest.mark.parametrize("draw", [halved, lambda m, s: m + 0.1 * torch.randn_like(m)])
+@pytest.mark.parametrize(
+    ("before", "scaler", "seen", "options"),
+    [
+        (lambda x: x / 255, Scaler(0, 255), lambda u: u, {}),
+        (lambda x: x / 255 * 2 - 1, Scaler(0, 255), lambda u: 2 * u - 1, {}),
+        (lambda x: 2 * x - 1, Scaler(), lambda u: 2 * u - 1, {}),
+        (
+            lambda x: (x - 100) / torch.arange(1.0, 7),
+            Scaler(100, np.arange(1, 7)),
+            lambda u: u,
+            {"likelihood": "gaussian", "scale": 1},
+        ),
+    ],
+)
+def test_a_module_that_scales_its_input_needs_a_scaler(before, scaler, seen, options, draw):
+    net = Net(nn.Tanh(), before=before, draw=draw).double()
+    with pytest.raises(ValueError, match=r"scales its own input.*scaler=Scaler\(\)"):
+        imported(net, **options)
+    model, u = imported(net, scaler=scaler, **options), np.eye(6)
+    x = scaler.invert(u)
+    with torch.no_grad():
+        mu, logvar = net.encoder(torch.tensor(seen(u))).chunk(2, dim=-1)
+    np.testing.assert_allclose(model.encode(x)[0], mu, atol=1e-12)
+    logvar = logvar if draw is halved else np.full((6, 2), np.log(0.01))
+    plain = imported(Net(nn.Tanh()).double(), **options)
+    expected = plain.elbo(u, 1024, mu=mu, logvar=logvar).elbo
+    jacobian = np.log(np.broadcast_to(scaler.scale, 6)).sum() if options else 0
+    assert model.elbo(x, 1024).elbo == pytest.approx(expected - jacobian, abs=0.01)
+
+
+@pytest.mark.parametrize("before", [lambda x: x, nn.BatchNorm1d(6, eps=3.0), lambda x: 2 * x - 1])
+def test_a_scaler_outside_the_module_is_applied_once(before):
+    net, options = Net(nn.Tanh(), before=before).eval(), {"scaler": Scaler(0, 255)}
+    if before(torch.zeros(1, 6)).any():
+        with pytest.raises(ValueError, match="raw or scaled rows"):
+            imported(net, **options)
+        options["forward"] = lambda x: net(x / 255)
+    mu, _ = imported(net, **options).encode(255 * np.eye(6))
+    np.testing.assert_allclose(mu, net.encode(torch.eye(6))[0].detach(), atol=1e-6)
+
+
+def test_an_output_in_raw_units_takes_no_scaler():
+    net = Net(before=lambda x: (x - 100) / 10, after=lambda y: y * 10 + 100)
+    with pytest.raises(ValueError, match="leave out `scaler`"):
+        imported(net, likelihood="gaussian", scale=1, scaler=Scaler(100, 10))
+
+
+class DrawsInTraining(Net):
+    def __init__(self, gain=1.0):
+        super().__init__(nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout())
+        self.register_buffer("steps", torch.zeros(()))
+        self.gain = gain
+
+    def forward(self, x):
+        mu, logvar = self.encode(functional.dropout(x, 0.5, self.training))
+        self.steps += self.training
+        z = halved(mu, logvar) if self.training else self.gain * mu
+        return self.after(self.decoder(z)), mu, logvar
+
+
+def test_a_module_that_draws_only_in_training_mode():
+    net = DrawsInTraining()
+    state = copy.deepcopy(net.state_dict())
+    model = imported(net)
+    torch.testing.assert_close(net.state_dict(), state, rtol=0, atol=0)
+    assert all(part.training for part in net.modules())
+    assert_same(model, net)
+    with pytest.raises(ValueError, match="differs from the module's"):
+        imported(DrawsInTraining(gain=3.0))
+
+
+def test_a_returned_bernoulli_is_no_gaussian():
+    with pytest.raises(ValueError, match="returns a Bernoulli"):
+        imported(Net(after=lambda y: Bernoulli(logits=y)), likelihood="gaussian", scale=1)
+
+
 def test_logits_probabilities_and_distributions_are_one_model():
-    bernoulli = torch.distributions.Bernoulli
     expected = imported(Net()).flatten()
-    for after in (lambda y: y, lambda y: bernoulli(logits=y), lambda y: bernoulli(y.sigmoid())):
+    for after in (lambda y: y, lambda y: Bernoulli(logits=y), lambda y: Bernoulli(y.sigmoid())):
         np.testing.assert_array_equal(imported(Net(after=after)).flatten(), expected)
 
 
@@ -167,6 +246,11 @@ def test_the_module_and_the_generator_are_left_as_found(fails):
     torch.testing.assert_close(net.state_dict(), state, rtol=0, atol=0)
 
 
+def shrunk(noise):
+    noise.data.mul_(0.1)
+    return noise
+
+
 def edit_through_a_view(x):
     x = x.clone()
     x[:, :2].mul_(2)
@@ -189,7 +273,12 @@ def edit_through_a_view(x):
         (Net(before=lambda x: x.flip(0)), "flip"),
         (Net(before=lambda x: x[torch.arange(len(x)).flip(0)]), "across rows"),
         (Net(before=lambda x: x.view(-1, 7)), "failed in view on rows of shape"),
-        (Net(draw=lambda m, s: m), "nothing decoded from z"),
+        (Net(draw=lambda m, s: m), "nothing decoded from z.*randn_like"),
+        (Net(draw=lambda m, s: m + s.exp() * shrunk(torch.randn_like(m))), "was changed"),
+        (Net(draw=lambda m, s: m + shrunk(s.exp() * torch.randn_like(m))), "was changed"),
+        (Net(draw=lambda m, s: m.addcmul(s.exp(), torch.randn_like(m), value=2)), "addcmul"),
+        (Net(after=lambda y: Bernoulli(logits=y.sigmoid())), "logits=.* ends in sigmoid"),
+        (Net(after=lambda y: Bernoulli(y / 100 + 0.5)), "probs=.* ends in add"),
         (Net(draw=lambda m, s: m + s.exp() * torch.rand_like(m)), "rand_like"),
         (Net(draw=lambda m, s: m + s.exp() * torch.randn(len(m), 1)), "latents share"),
         (Net(draw=lambda m, s: torch.normal(m, s.exp() + 0.1)), "sigma must be"),

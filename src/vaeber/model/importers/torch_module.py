@@ -4,7 +4,8 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from vaeber._arrays import is_instance
 from vaeber._types import Array
 from vaeber.backends.python.functions import sigmoid
 from vaeber.model.importers.assembly import Outputs, Scale, assemble
+from vaeber.model.importers.scaling import behind_scaler
 from vaeber.model.importers.state_dict import Model
 from vaeber.model.importers.steps import Affine, Apply, Linear, Path, weight_array
 from vaeber.model.importers.torch_steps import UnsupportedError
@@ -21,11 +23,25 @@ from vaeber.model.importers.weights import refuse_unused
 from vaeber.network import Network, Prior, Scaler
 
 _PROBE_ROWS = 13  # a prime, so that rows of a wrong width seldom reshape to the right one
-_ADVICE = "see `forward` in the documentation of VAE.from_torch"
+
+_Source: TypeAlias = Literal["draw", "mean", "input"]
+"""What a pass decodes: a z that it draws, the encoder's mean, or its own input."""
 
 
 class _ForwardError(ValueError):
     """The module's own code raised."""
+
+
+class _NoDrawError(ValueError):
+    """Nothing that the module returns comes from a drawn z."""
+
+
+class _Output(NamedTuple):
+    """A returned tensor. A Normal adds its sigma, and a Bernoulli says what the tensor holds."""
+
+    tensor: Any
+    sigma: Any = None
+    holds: Literal["logits", "probs"] | None = None
 
 
 class _Reading(NamedTuple):
@@ -54,7 +70,8 @@ def from_torch(
     """A model that computes what a `torch.nn.Module` does in eval mode. The module is unchanged.
 
     The layers, and the meaning of the scale head, are read from the calls that a forward pass
-    makes. The model is then checked against a second pass, on other rows.
+    makes. The model is then checked against a second pass, on other rows. If z is drawn only in
+    training mode, the draw is read there, and the model must also give the eval mode's output.
 
     Args:
         module: Holds the weights. The model is float64 if they are, and else float32.
@@ -66,7 +83,9 @@ def from_torch(
             scale returns `torch.distributions.Normal(mean, sigma)`.
         latent_dim: Imports a decoder alone: `forward` then takes z of this width.
         prior: As in `VAE`.
-        scaler: As in `VAE`, for scaling that was done outside the module.
+        scaler: As in `VAE`: the decoder's output models (x - shift) / scale, whether that step is
+            done outside the module or by it. A module that scales its input, and does not undo
+            that in its output, needs one; `Scaler()` says that the output models raw x.
         feature_names: As in `VAE`.
         ignore: Parameters or prefixes that are no part of the model. Other unused ones are refused.
     """
@@ -79,21 +98,34 @@ def from_torch(
     if weight is None or isinstance(module, torch.jit.ScriptModule):
         raise ValueError("module is scripted or has no parameters: use VAE.from_state_dict")
     width = None if latent_dim is None else _checks.count(latent_dim, "latent_dim")
-    is_bernoulli = likelihood == "bernoulli"
+    is_bernoulli = (
+        _checks.choice(likelihood, "likelihood", ("bernoulli", "gaussian")) == "bernoulli"
+    )
     probes = _random_rows(torch, module, width, is_bernoulli) if probe is None else [probe]
 
-    def read(rows: Any) -> _Reading:
-        return _read(Trace(torch, module, rows), forward or module, width is None, is_bernoulli)
+    def read(rows: Any, source: _Source, training: bool = False) -> _Reading:
+        with _mode(module, training):
+            trace = Trace(torch, module, rows.clone(), training)
+            return _read(trace, forward or module, source, is_bernoulli)
+
+    def passes(rows: Any) -> tuple[_Reading, list[dict[str, Any]]]:
+        """A reading, and values on other rows, which expose whatever only looked constant."""
+        source: _Source = "draw" if width is None else "input"
+        try:
+            return read(rows / 2, source), [read(rows, source).values]
+        except _NoDrawError:
+            first, second = read(rows / 2, source, True), read(rows, source, True).values
+            return first, [second, read(rows, "mean").values | {"z": second["mu"]}]
 
     failures = []
-    with _evaluating(torch, module):
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
         for candidate in probes:
             rows = torch.tensor(weight_array(candidate, "probe")).to(weight)
             if rows.ndim < 2 or not rows.numel():
                 raise ValueError(f"probe must be a batch of rows, got shape {tuple(rows.shape)}")
             try:
-                # The check's other rows expose whatever came from the first and looked constant.
-                first, second = read(rows / 2), read(rows.clone())
+                first, checks = passes(rows)
                 break
             except _ForwardError as error:
                 failures.append(error)
@@ -101,7 +133,12 @@ def from_torch(
             raise failures[0]
     dtype = np.float64 if weight.dtype == torch.float64 else np.float32
     parts = assemble(first.encoder, first.decoder, likelihood, scale, dtype)
-    _check(Network(*parts), rows, second.values, torch.finfo(weight.dtype))
+    network = Network(*parts, scaler=scaler)  # checks the scaler's type and width
+    for values in checks:
+        _check(replace(network, scaler=None), rows, values, torch.finfo(weight.dtype))
+    if first.encoder is not None:
+        encoder = behind_scaler(first.encoder, first.decoder, scaler, is_bernoulli)
+        parts = assemble(encoder, first.decoder, likelihood, scale, dtype)
     unused = (name for name, _ in module.named_parameters() if name not in first.parameters)
     refuse_unused(unused, ignore)
     return cls(*parts, Prior() if prior is None else prior, scaler, feature_names)
@@ -120,21 +157,28 @@ def _random_rows(torch: Any, module: Any, width: int | None, bernoulli: bool) ->
 
 
 @contextmanager
-def _evaluating(torch: Any, module: Any) -> Iterator[None]:
-    """Eval mode and seeded noise, leaving each submodule's mode and torch's generator as found."""
+def _mode(module: Any, training: bool) -> Iterator[None]:
+    """Sets the mode of all but torch's own layers, which evaluate. Restores modes and buffers."""
     modes = [(part, part.training) for part in module.modules()]
+    buffers = [
+        (part, name, buffer, buffer.clone())
+        for part in (module.modules() if training else ())
+        for name, buffer in part.named_buffers(recurse=False)
+    ]
     try:
         for part, _ in modes:
-            part.training = False
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            yield
+            part.training = training and not type(part).__module__.startswith("torch.")
+        yield
     finally:
         for part, mode in modes:
             part.training = mode
+        for part, name, buffer, saved in buffers:
+            setattr(part, name, buffer if buffer.equal(saved) else buffer.copy_(saved))
 
 
-def _read(trace: Trace, forward: Callable[[Any], Any], encodes: bool, bernoulli: bool) -> _Reading:
+def _read(
+    trace: Trace, forward: Callable[[Any], Any], source: _Source, bernoulli: bool
+) -> _Reading:
     try:
         returned = trace.run(forward)
     except Exception as error:
@@ -143,11 +187,18 @@ def _read(trace: Trace, forward: Callable[[Any], Any], encodes: bool, bernoulli:
             f"the forward pass failed{where} on rows of shape {tuple(trace.alive[0].shape)}: "
             f"{error}. `probe` sets the rows, and `forward` how the module is called"
         ) from error
-    mean, sigma = _decoder_output(trace, returned, encodes)
+    mean, sigma, holds = _decoder_output(trace, returned, source)
     origin = trace.origin(mean)
     assert isinstance(origin, Traced)
     path: Path = origin.steps
     values = {"output": mean}
+    if holds and not bernoulli:
+        raise ValueError("the forward pass returns a Bernoulli: pass likelihood='bernoulli'")
+    if holds and (holds == "probs") != _ends_in(path, "sigmoid"):
+        raise ValueError(
+            f"the forward pass returns Bernoulli({holds}=...) of an output that ends in "
+            f"{path[-1].name}; probs must come from a final sigmoid, and logits must not"
+        )
     if bernoulli and _ends_in(path, "sigmoid"):
         path, values = path[:-1], {"probability": mean}
     encoder = spread = None
@@ -164,37 +215,47 @@ def _read(trace: Trace, forward: Callable[[Any], Any], encodes: bool, bernoulli:
     return _Reading(encoder, Outputs(path, spread), values, trace.parameters_of(mean, sigma))
 
 
-def _decoder_output(trace: Trace, returned: Any, encodes: bool) -> tuple[Any, Any]:
-    """The one returned tensor that the decoder computed, and its sigma if it came in a Normal."""
-    torch = trace.torch
-    outputs = []
+def _outputs(torch: Any, returned: Any) -> Iterator[_Output]:
     for leaf in leaves(returned):
         while isinstance(leaf, torch.distributions.Independent):
             leaf = leaf.base_dist
         if isinstance(leaf, torch.distributions.Normal):
-            outputs.append((leaf.loc, leaf.scale))
+            yield _Output(leaf.loc, leaf.scale)
         elif isinstance(leaf, torch.distributions.Bernoulli):
-            outputs.append((leaf._param, None))  # the logits or the probabilities, as given
+            given = leaf._param  # the other of the two is computed on demand
+            yield _Output(given, holds="probs" if given is vars(leaf).get("probs") else "logits")
         elif isinstance(leaf, torch.Tensor):
-            outputs.append((leaf, None))
-    decoded = [
-        output
-        for output in outputs
-        if isinstance(origin := trace.origin(output[0]), Traced)
-        and (origin.draw is not None) == encodes
-        and any(isinstance(step, Linear) for step in origin.steps)
-    ]
-    if len(decoded) == 1:
-        return decoded[0]
+            yield _Output(leaf)
+
+
+def _decoder_output(trace: Trace, returned: Any, source: _Source) -> _Output:
+    """The one returned value that the decoder computed."""
+
+    def depth(output: _Output) -> int:
+        origin = trace.origin(output.tensor)
+        if not isinstance(origin, Traced) or (origin.draw is not None) != (source == "draw"):
+            return 0
+        return sum(isinstance(step, Linear) for step in origin.steps)
+
+    outputs = list(_outputs(trace.torch, returned))
+    decoded = [output for output in outputs if depth(output)]
+    if decoded and (len(decoded) == 1 or source == "mean"):
+        return max(decoded, key=depth)  # without a draw, mu and logvar differ only by their depth
     if decoded:
         raise ValueError(
-            f"the forward pass returns {len(decoded)} outputs of the decoder; it must return "
-            f"one, or Normal(mean, sigma): {_ADVICE}"
+            f"the forward pass returns {len(decoded)} outputs of the decoder; pass a `forward` "
+            "that returns one, or Normal(mean, sigma)"
         )
     if outputs:
-        _require_supported(trace.origin(max((mean for mean, _ in outputs), key=torch.numel)))
-    wanted = "z = mu + sigma * noise (in eval mode)" if encodes else "its input"
-    raise ValueError(f"the forward pass returns nothing decoded from {wanted}: {_ADVICE}")
+        largest = max((output.tensor for output in outputs), key=trace.torch.numel)
+        _require_supported(trace.origin(largest))
+    if source != "draw":
+        raise ValueError("the forward pass returns nothing decoded from its input")
+    raise _NoDrawError(
+        "the forward pass returns nothing decoded from z = mu + sigma * noise. Pass a `forward` "
+        "that takes x, finds mu and logvar, and returns "
+        "decode(mu + (logvar / 2).exp() * torch.randn_like(mu))"
+    )
 
 
 def _require_supported(origin: object) -> None:

@@ -10,7 +10,7 @@ from vaeber._types import Array
 from vaeber.model.importers.steps import Affine, Apply, Clip, Linear, Step, batch_norm, weight_array
 
 _PLAIN = ("tanh", "relu", "sigmoid", "silu", "exp", "sqrt")
-_DROPOUTS = ("dropout", "dropout1d", "alpha_dropout", "feature_alpha_dropout")
+DROPOUTS = ("dropout", "dropout1d", "alpha_dropout", "feature_alpha_dropout")
 
 
 class UnsupportedError(Exception):
@@ -39,7 +39,7 @@ class Call:
         if function in _PLAIN:
             return [Apply(self.label, function)]
         translate: Callable[..., list[Step]] | None = getattr(
-            self, "_dropout" if function in _DROPOUTS else f"_{function}", None
+            self, "_dropout" if function in DROPOUTS else f"_{function}", None
         )
         if translate is None:
             raise UnsupportedError

@@ -8,7 +8,7 @@ import numpy as np
 
 from vaeber.model.importers.assembly import constant
 from vaeber.model.importers.steps import Apply, Select, Step
-from vaeber.model.importers.torch_steps import Call, UnsupportedError, per_column
+from vaeber.model.importers.torch_steps import DROPOUTS, Call, UnsupportedError, per_column
 
 # Calls that only move or convert values, and calls that read only their input's shape and type.
 _MOVES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze"}
@@ -37,8 +37,9 @@ class Traced(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """Standard normal draws, perhaps times a sigma."""
+    """Standard normal draws, perhaps times a sigma. `cells` is a copy of them as they were made."""
 
+    cells: Any
     sigma: tuple[Step, ...] | None = None
     value: Any = None
 
@@ -53,10 +54,13 @@ Origin: TypeAlias = Traced | Noise | Refused | None
 
 
 class Trace:
-    """The origin of each tensor in one forward pass. A constant's origin is None."""
+    """The origin of each tensor in one forward pass. A constant's origin is None.
 
-    def __init__(self, torch: Any, module: Any, inputs: Any) -> None:
-        self.torch, self.rows = torch, len(inputs)
+    In a `training` pass, which is run only to see z drawn, dropout is turned off.
+    """
+
+    def __init__(self, torch: Any, module: Any, inputs: Any, training: bool) -> None:
+        self.torch, self.rows, self.training = torch, len(inputs), training
         self.names = {id(tensor): name for name, tensor in module.named_parameters()}
         self.origins: dict[int, Origin] = {id(inputs): Traced()}
         self.parameters = {key: frozenset([name]) for key, name in self.names.items()}
@@ -96,6 +100,8 @@ class Trace:
         label = f"{function} ({layers[0].removesuffix('.weight')})" if layers else function
         if function == "batch_norm" and kwargs.get("training"):  # it would change the statistics
             raise ValueError(f"{label} uses its batch's statistics, so rows have no score alone")
+        if self.training and function in DROPOUTS and "training" in kwargs:
+            kwargs = kwargs | {"training": False}
         # An in-place call overwrites what `_origins` reads.
         before = args[0].clone() if name.endswith("_") and args and self.origin(args[0]) else None
         self.failed_call = label
@@ -133,7 +139,7 @@ class Trace:
         origins: list[Origin] = [refused[0] if refused else None] * len(outputs)
         try:
             if function in ("randn", "randn_like"):
-                origins = [Noise()]
+                origins = [Noise(outputs[0].clone())]
             elif not refused and function == "normal":
                 origins = [self._normal(call, args, kwargs, outputs[0])]
             elif known and not refused:
@@ -171,11 +177,17 @@ class Trace:
             raise UnsupportedError("with its input as a keyword")
         if function in _COPIES and output.is_floating_point():
             return self.origin(args[0])
+        if function == "addcmul" and len(args) == 3 and kwargs in ({}, {"value": 1}):
+            product = args[1] * args[2]
+            self._remember(product, self._compute("mul", label, args[1:], {}, product))
+            return self._compute("add", label, (args[0], product), {}, output)
         if function in ("add", "mul") and len(args) == 2 and not kwargs:
             for noise, other in (args, args[::-1]):
                 if isinstance(origin := self.origin(noise), Noise):
                     if noise.shape[-1:] != output.shape[-1:]:
                         raise UnsupportedError("of noise that latents share")
+                    if not noise.flatten().equal(origin.cells.to(noise).flatten()):
+                        raise UnsupportedError("of noise that was changed through .data or a view")
                     return self._reparameterise(function, origin, other, output)
         if self.origin(args[0]) is None and function in _MIRRORED and len(args) == 2:
             function, args = _MIRRORED[function], args[::-1]
@@ -195,7 +207,7 @@ class Trace:
             raise UnsupportedError("that draws a second layer of latents")
         if function == "mul" and noise.sigma is None:
             sigma = self.sigma_steps(other, (self.rows, output.shape[-1]))
-            return Noise(sigma, self.torch.as_tensor(other).clone())
+            return Noise(output.clone(), sigma, self.torch.as_tensor(other).clone())
         if function == "add" and noise.sigma is not None and isinstance(origin, Traced):
             values = (other.clone(), noise.value, output.clone())
             return Traced((), Draw(origin.steps, noise.sigma, values))
@@ -206,8 +218,8 @@ class Trace:
         named = {"mean": 0.0, "std": 1.0} | dict(zip(("mean", "std"), given, strict=False)) | kwargs
         mean, sigma = (self.torch.as_tensor(named[key]) for key in ("mean", "std"))
         if not (mean.any() or (sigma != 1).any()):
-            return Noise()
-        scaled = self._reparameterise("mul", Noise(), sigma, output)
+            return Noise(output.clone())
+        scaled = self._reparameterise("mul", Noise(None), sigma, output)
         assert isinstance(scaled, Noise)
         return self._reparameterise("add", scaled, mean, output)
 
