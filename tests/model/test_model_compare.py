@@ -46,14 +46,30 @@ def test_another_feature_order_is_the_same_model(likelihood, hidden):
     b = replace(a.with_parameters(moved), scaler=Scaler(shift[order], 2), feature_names=list("zxy"))
     if likelihood == "fixed_per_feature":
         b = replace(b, likelihood=Gaussian(a.likelihood.scale[order]))
-    r = vaeber.compare(a, b, random_rows(a, 5), 2)
-    np.testing.assert_allclose(r.difference_per_point, 0, atol=1e-11)
+    frame = pytest.importorskip("pandas").DataFrame(random_rows(a, 5), columns=list("xyz"))
+    np.testing.assert_allclose(vaeber.compare(a, b, frame, 2).difference_per_point, 0, atol=1e-11)
+    with pytest.raises(ValueError, match="needs named columns"):
+        vaeber.compare(a, b, frame.to_numpy())
 
 
-def test_a_frame_is_matched_by_whichever_model_has_names():
-    frame = pytest.importorskip("pandas").DataFrame(X, columns=list("abcdefg")).iloc[:, ::-1]
+def test_a_model_without_names_is_never_given_the_others_order():
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=list("abcdefg"))
     named = replace(B, feature_names=list("abcdefg"))
-    assert vaeber.compare(A, named, frame) == vaeber.compare(A, B, X)
+    for rows in (frame, X):
+        r = vaeber.compare(A, named, rows)
+        assert (r.a, r.b) == pytest.approx((A.elbo(rows).elbo, named.elbo(rows).elbo))
+    for pair, unnamed in ((A, named), "a"), ((named, A), "b"):
+        with pytest.raises(ValueError, match=f"{unnamed} has no feature names"):
+            vaeber.compare(*pair, frame.iloc[:, ::-1])
+        with pytest.raises(ValueError, match="must have 7 columns"):
+            vaeber.compare(*pair, frame.assign(extra=1.0))
+
+
+def test_it_records_whether_the_data_were_binary():
+    model, x = random_model(), np.eye(7)
+    assert vaeber.compare(model, model, x).binary is True
+    assert vaeber.compare(model, model, iter([x / 2, x])).binary is False
+    assert vaeber.compare(A, B, x).binary is None
 
 
 def test_a_mixture_prior_on_either_side_means_estimator_a():

@@ -131,7 +131,7 @@ def test_memory_does_not_grow_with_the_input_or_its_width_squared():
     ("model", "message"),
     [
         (linear("bernoulli"), "Bernoulli"),
-        (linear("head"), "depends on z"),
+        (linear("head"), "depends on z.*scale='feature'"),
         (linear(output="sigmoid"), "sigmoid in its decoder"),
         (replace(linear(), prior=Prior(0, 1, [1, 1])), "mixture"),
     ],

@@ -1,6 +1,7 @@
 """The paired difference of two models on the same rows and the same noise."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from vaeber import _checks
 from vaeber._nonfinite import warn_overflow
 from vaeber._progress import progress_bar
 from vaeber._result import Result
+from vaeber._tables import Table
 from vaeber._types import Array, BackendName, Floats, NanPolicy, Noise
 from vaeber.backends.protocol import Estimator, Flag
 from vaeber.model.draws import plan_draws
@@ -34,6 +36,8 @@ class Comparison(Result):
     a: float
     b: float
     difference_per_point: Floats
+    binary: bool | None
+    """Whether Bernoulli data held only 0 and 1. If not, the values are no log-probabilities."""
     metric: str
     estimator: str
     n: int
@@ -66,12 +70,12 @@ def compare(
 ) -> Comparison:
     """The mean of a's score less b's, in one pass over x. Arguments are as in `VAE.elbo`.
 
-    `n_samples` defaults as in the method that `metric` names. If both models have feature names,
-    in different orders, the columns of a plain array are taken to be in a's order.
+    `n_samples` defaults as in the method that `metric` names. Each model reads the columns that
+    its own method would. Where the two would then disagree about a column, the call is refused.
     """
     default = _DEFAULT_DRAWS[_checks.choice(metric, "metric", _DEFAULT_DRAWS)]
     _require_comparable(a, b)
-    b = _in_order_of(a, b)
+    tables, b = _shared_tables(a, b, x), in_order_of(a, b)
     estimator: Estimator = "A" if max(a.prior.components, b.prior.components) > 1 else "B"
     estimator = estimator if metric == "elbo" else "importance"
     count = default if n_samples is None else n_samples
@@ -80,15 +84,16 @@ def compare(
     scorings = [model._scoring(draws, nan_policy, backend, n_threads, check) for model in (a, b)]
     size = min(block_rows(model, draws.n_samples) for model in (a, b))
 
-    parts, overflowed = [], []
+    parts, overflowed, binary = [], [], True
     totals, moments, buckets = np.zeros(2), Moments(0, 0.0, 0.0), np.zeros(())
     with progress_bar(progress, getattr(x, "shape", [None])[0], "rows") as advance:
-        for first_row, table in model_tables(a if a.feature_names else b, x):
+        for first_row, table in tables:
             for start, block in table.blocks(size):
                 left, right = (scoring.score(block, first_row + start) for scoring in scorings)
                 flags = left.flags | right.flags
                 kept = flags & int(Flag.MISSING) == 0
                 overflowed.append(flags & int(Flag.OVERFLOW) != 0)
+                binary = binary and not (flags[kept] & int(Flag.NOT_BINARY)).any()
                 with np.errstate(all="ignore"):
                     parts.append(left.value - right.value)
                     totals += [left.value[kept].sum(), right.value[kept].sum()]
@@ -113,6 +118,7 @@ def compare(
         a=float(totals[0]) / rows,
         b=float(totals[1]) / rows,
         difference_per_point=np.concatenate(parts),
+        binary=binary if a.is_bernoulli else None,
         metric=metric,
         estimator=estimator,
         n=n,
@@ -134,7 +140,25 @@ def _require_comparable(a: VAE, b: VAE) -> None:
         raise ValueError(f"a has the feature {min(odd)!r}, but b does not")
 
 
-def _in_order_of(a: VAE, b: VAE) -> VAE:
+def _shared_tables(a: VAE, b: VAE, x: Any) -> Iterator[tuple[int, Table]]:
+    """The tables of x in a's order, provided that both models take each column the same way."""
+    unnamed = "a" if not a.feature_names else "b" if not b.feature_names else None
+    names = a.feature_names or b.feature_names
+    for first_row, table in model_tables(b if unnamed == "b" else a, x):
+        if unnamed and names and table.names not in (None, names):
+            raise ValueError(
+                f"{unnamed} has no feature names and takes x's columns as they stand, but the "
+                f"other model names them otherwise: give {unnamed} its feature_names, or put x's "
+                "columns in the order of the other's"
+            )
+        if not unnamed and table.names is None and a.feature_names != b.feature_names:
+            raise ValueError(
+                "a and b have their features in different orders, so x needs named columns"
+            )
+        yield first_row, table
+
+
+def in_order_of(a: VAE, b: VAE) -> VAE:
     """b with its features in a's order. A row's noise depends on the order of its values."""
     if not (a.feature_names and b.feature_names) or a.feature_names == b.feature_names:
         return b

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from vaeber import _checks, backends
-from vaeber._linear_arguments import decoder_is_undefined, linear_model
-from vaeber._nonfinite import refuse_missing, warn_overflow
+from vaeber._nonfinite import warn_overflow
 from vaeber._result import Result
 from vaeber._types import Array, BackendName, Floats, NanPolicy
-from vaeber.backends.protocol import Draws
+from vaeber.backends.protocol import Draws, Flag
 from vaeber.backends.python.functions import exp_excess
 from vaeber.backends.python.linear import default_matrix
+from vaeber.linear_arguments import decoder_is_undefined, linear_model
 from vaeber.model.scoring import model_tables
 from vaeber.model.vae import VAE
 from vaeber.network import Dense, Encoder, Gaussian, ScaleHead
@@ -77,12 +77,9 @@ def exact(
             break
         for start, block in table.blocks(size):
             row = first_row + start
-            given = [source.read(row, row + len(block)) for source in posterior]
+            given = tuple(source.read(row, row + len(block)) for source in posterior)
             missing = ~np.isfinite(np.hstack([block, *given])).all(axis=1)
-            if nan_policy == "raise" and missing.any():
-                bad = int(missing.argmax())
-                sources = zip(("x", "mu", "logvar"), (block, *given), strict=False)
-                refuse_missing(row + bad, {name: rows[bad : bad + 1] for name, rows in sources})
+            scoring._refuse_bad_rows(missing * int(Flag.MISSING), block, row, given)
             q = given or (scoring.engine.encode(block, scoring.threads) if has_q else ())
             parts.append(solved.rows(block, *q) | {"missing": missing})
     if posterior and posterior[0].n != n:
@@ -183,7 +180,10 @@ def _require_linear_gaussian(model: VAE) -> None:
     for found, what in (
         (model.is_bernoulli, "a Bernoulli likelihood"),
         (bent, f"{bent[0] if bent else ''} in its decoder"),
-        (head and head.layer.inputs, "a decoder scale that depends on z"),
+        (
+            head and head.layer.inputs,
+            "a decoder scale that depends on z (fit's scale='feature' learns one that does not)",
+        ),
         (model.prior.components > 1, "a mixture prior"),
     ):
         if found:
