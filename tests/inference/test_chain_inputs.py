@@ -10,6 +10,7 @@ from builders import random_model, random_rows
 from solved_models import linear_gaussian
 
 from vaeber import Scaler, inference
+from vaeber.inference.sampler import Sampler
 
 QUICK = {
     "annealed": partial(inference.annealed_log_likelihood, n_steps=3, n_chains=2, n_leapfrog=1),
@@ -87,6 +88,19 @@ def test_a_row_that_overflows_is_named_and_spoils_no_other(name):
     values = result.get("annealed", result).log_likelihood_per_point
     assert values[1] == -np.inf
     assert np.isfinite(values[[0, 2]]).all()
+
+
+@pytest.mark.parametrize("name", ["posterior", "marginal"])
+def test_no_chain_runs_after_a_block_that_failed(name, monkeypatch):
+    model, x, *_ = linear_gaussian(m=5, n=100, noise=0.001, dtype=np.float32)
+    if name == "posterior":
+        x[0] = 1e30
+    warm_up, blocks = Sampler.warm_up, []
+    monkeypatch.setattr(Sampler, "warm_up", lambda *args: blocks.append(warm_up(*args)))
+    chunks = iter([np.full((1000, 9), np.nan), x, x, x])
+    with pytest.raises((OverflowError, RuntimeError), match=r"row 10\d\d"):
+        QUICK[name](model, chunks, nan_policy="omit")
+    assert len(blocks) == 1
 
 
 @pytest.mark.parametrize("name", ["annealed", "marginal"])

@@ -85,3 +85,12 @@ def test_separate_modes_get_their_share_of_chains_and_raise_r_hat():
     result = sample_posterior(model, x, n_samples=10, n_chains=64, n_warmup=45)
     assert result.mean.mean() == pytest.approx(mean.mean(), abs=0.15)
     assert result.r_hat.min() > 2
+
+
+@pytest.mark.parametrize("centre", [0.0, 0.75])  # the lesser mode holds 50% and 10%
+def test_the_error_bar_covers_a_posterior_with_two_modes(centre):
+    model, x, _, mean, _ = folded(centre=centre)
+    result = sample_posterior(model, np.repeat(x[-1:], 150, axis=0), n_samples=20)
+    errors = np.abs(result.mean - mean[-1])
+    assert np.mean(errors < result.mc_error) >= 0.95
+    assert np.median(result.mc_error) < 5 * np.sqrt(np.mean(errors**2))

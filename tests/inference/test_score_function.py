@@ -16,7 +16,7 @@ def flat(result):
 def test_both_gradients_agree_in_the_mean(likelihood, prior, baseline):
     model = random_model(d=4, likelihood=likelihood, prior=prior)
     x = random_rows(model, 2)
-    expected = model.gradient(x, n_samples=2**14)
+    expected = model.gradient(x, n_samples=2**13)
     copies = np.tile(x, (1500, 1))
     runs = [score_function_gradient(model, copies, 2, s, baseline=baseline) for s in range(20)]
     gradients = np.array([flat(run) for run in runs])

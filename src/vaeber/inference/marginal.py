@@ -18,7 +18,12 @@ from vaeber import _checks
 from vaeber._types import Array, BackendName, Floats, NanPolicy
 from vaeber.backends.python.functions import log_sum_exp
 from vaeber.inference.job import Columns, Job
-from vaeber.inference.results import MarginalResult, jackknife_variance, marginal_fields
+from vaeber.inference.results import (
+    MarginalResult,
+    jackknife_variance,
+    marginal_fields,
+    until_failure,
+)
 from vaeber.inference.sampler import MAX_DRAWS, MIN_WARMUP, Sampler, Trace
 from vaeber.inference.search import likely_draws
 from vaeber.model.vae import VAE
@@ -67,8 +72,8 @@ def marginal_log_likelihood(
         return _estimate(fitted, sampler.draw(count), sampler.step_size)
 
     size = job.block_rows(chains, count * (chains + model.latent_dim))
-    rows = job.run(x, estimate, size, nan_policy, progress)
-    for row in np.flatnonzero(rows.kept)[rows.scored["unsettled"]][:1]:
+    rows = job.run(x, until_failure(estimate, "unsettled"), size, nan_policy, progress)
+    for row in np.flatnonzero(rows.kept)[np.flatnonzero(rows.scored["unsettled"])[:1]]:
         raise RuntimeError(
             f"every chain of row {row} was still drifting after the warm-up; "
             "raise n_warmup, n_leapfrog or n_chains"

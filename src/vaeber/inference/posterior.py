@@ -7,13 +7,16 @@ import numpy as np
 from vaeber import _checks
 from vaeber._result import Result
 from vaeber._types import Array, BackendName, Floats, NanPolicy
-from vaeber.inference.annealing import MAX_CHAINS, Annealing, Start
+from vaeber.backends.python.functions import log_sum_exp
+from vaeber.inference.annealing import MAX_CHAINS, Annealing, Particles, Start
 from vaeber.inference.job import Columns, Job
+from vaeber.inference.results import until_failure
 from vaeber.inference.sampler import MAX_DRAWS, MIN_WARMUP, Sampler
 from vaeber.model.summary import student_t
 from vaeber.model.vae import VAE
 
 _PARTICLES_PER_CHAIN = 4
+_STRAY = 5  # standard deviations from the draws, past which a particle is in another mode
 
 
 class PosteriorResult(Result):
@@ -25,7 +28,7 @@ class PosteriorResult(Result):
     mean: Floats
     std: Floats
     mc_error: Floats
-    """Half the width of a 95% interval for each `mean`, from the spread between chains."""
+    """Half the width of a 95% interval for each `mean`, over the modes that annealing found."""
     r_hat: Floats
     """Each row's largest split R-hat. Well above 1.1, its chains are slow or in different modes."""
     acceptance_per_point: Floats
@@ -47,7 +50,7 @@ def sample_posterior(
     model: VAE,
     x: Any,
     n_samples: int = 200,
-    n_chains: int = 4,
+    n_chains: int = 16,
     n_leapfrog: int = 5,
     seed: int = 0,
     *,
@@ -63,6 +66,9 @@ def sample_posterior(
     Chains start from annealed particles picked by weight, so that they fall into separate modes
     about as often as the posterior does. The annealing takes `n_warmup` steps, and tuning the step
     toward 80% acceptance as many again. Other arguments are as in `annealed_log_likelihood`.
+
+    A mode that no chain holds is invisible in `z`, `mean`, `std` and `r_hat`. It widens `mc_error`
+    only if one of the particles, four for each chain, reached it.
     """
     job = Job(model, seed, backend, n_threads)
     count = _checks.count(n_samples, "n_samples", 4, MAX_DRAWS)
@@ -78,15 +84,16 @@ def sample_posterior(
         )
         sampler.warm_up(warmup)
         trace = sampler.draw(count)
-        return _diagnostics(trace.z) | {
+        return _diagnostics(trace.z, particles) | {
             "z": trace.z,
             "step_size": sampler.step_size,
             "acceptance": trace.acceptance,
-            "lowest": trace.log_p.min(axis=(1, 2)),
+            "overflowed": ~np.isfinite(trace.log_p.min(axis=(1, 2))),
         }
 
-    rows = job.run(x, sample, annealing.block_rows, nan_policy, progress)
-    for row in np.flatnonzero(rows.kept)[~np.isfinite(rows.scored["lowest"])][:1]:
+    method = until_failure(sample, "overflowed")
+    rows = job.run(x, method, annealing.block_rows, nan_policy, progress)
+    for row in np.flatnonzero(rows.kept)[np.flatnonzero(rows.scored["overflowed"])[:1]]:
         raise OverflowError(f"log p(x, z) overflowed at row {row}; check the scale of x")
     arrays = ("z", "mean", "std", "mc_error", "r_hat", "step_size")
     return PosteriorResult(
@@ -107,16 +114,30 @@ def _resample(z: Array, log_weights: Floats, count: int, random: "np.random.Gene
     return np.take_along_axis(z, np.stack(picks, axis=1)[..., None], axis=1)
 
 
-def _diagnostics(z: Array) -> Columns:
+def _diagnostics(z: Array, particles: Particles) -> Columns:
     rows, chains, count, m = z.shape
     half = count // 2
     halves = z[:, :, : 2 * half].reshape(rows, 2 * chains, half, m)
     within = halves.var(axis=2, ddof=1, dtype=np.float64).mean(axis=1)
     between = halves.mean(axis=2, dtype=np.float64).var(axis=1, ddof=1)
     chain_means = z.mean(axis=2, dtype=np.float64)
+    std = z.std(axis=(1, 2), ddof=1, dtype=np.float64)
     return {
         "mean": chain_means.mean(axis=1),
-        "std": z.std(axis=(1, 2), ddof=1, dtype=np.float64),
-        "mc_error": student_t(chains - 1) * np.sqrt(chain_means.var(axis=1, ddof=1) / chains),
+        "std": std,
+        "mc_error": _mean_error(chain_means, std, particles),
         "r_hat": np.sqrt((half - 1) / half + between / within).max(axis=1),
     }
+
+
+def _mean_error(chain_means: Floats, std: Floats, particles: Particles) -> Floats:
+    """The chains' spread, plus the pull of particles in modes that no chain holds."""
+    chains, log_weights = chain_means.shape[1], particles.log_weights
+    weights = np.exp(log_weights - log_sum_exp(log_weights)[:, None])[..., None]
+    # Chains that keep to their modes inherit the noise of 1 / sum w^2 effective particles.
+    variance = chain_means.var(axis=1, ddof=1) * (1 / chains + np.square(weights).sum(axis=1))
+    offsets = particles.z - chain_means.mean(axis=1, keepdims=True)
+    stray = (np.abs(offsets) > _STRAY * std[:, None]).any(axis=2, keepdims=True)
+    pulls = np.where(stray & (weights > 0), weights * offsets, 0)
+    variance += np.square(pulls).sum(axis=1)
+    return np.asarray(np.abs(pulls.sum(axis=1)) + student_t(chains - 1) * np.sqrt(variance))

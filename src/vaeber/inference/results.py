@@ -1,15 +1,16 @@
 """What the chain estimators of log p(x) return, and its error bars. Values are nats per row."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from vaeber._nonfinite import warn_overflow
 from vaeber._result import Result
-from vaeber._types import Floats
+from vaeber._types import Array, Floats
 from vaeber.backends.protocol import Flag
-from vaeber.inference.job import Job, Rows
+from vaeber.inference.job import Columns, Job, Rows
 from vaeber.model.summary import student_t
 
 
@@ -40,6 +41,21 @@ class MarginalResult(Result):
             f"mc_error={self.mc_error:.3g}, standard_error={self.standard_error:.3g}, "
             f"acceptance={self.acceptance:.2f}, n={self.n})"
         )
+
+
+def until_failure(method: Callable[[Array], Columns], key: str) -> Callable[[Array], Columns]:
+    """`method`, which runs no more chains after a block whose column `key` marks a failed row."""
+    nothing: Columns = {}
+
+    def guarded(block: Array) -> Columns:
+        if nothing:
+            return dict(nothing)
+        columns = method(block)
+        if columns[key].any():
+            nothing.update({name: column[:0] for name, column in columns.items()})
+        return columns
+
+    return guarded
 
 
 def jackknife_variance(without_each: Floats) -> Floats:
