@@ -72,6 +72,14 @@ def test_training_curves_show_each_runs_history_under_its_name_as_plain_text():
     assert lines["b train"] == [[r.rows_seen, r.train_bound] for r in runs["b"].history[-2:]]
 
 
+def test_a_run_without_a_history_has_no_curve():
+    run = fit(ROWS, epochs=1)
+    empty = replace(run, history=())
+    assert len(plots.training_curves({"a": empty, "b": run}).axes[0].lines) == 1
+    with pytest.raises(ValueError, match="before its first record"):
+        plots.training_curves(empty)
+
+
 @pytest.mark.parametrize(
     ("draw", "error", "words"),
     [

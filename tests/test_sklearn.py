@@ -71,6 +71,17 @@ def test_the_detector_finds_rows_that_break_the_correlations():
     assert roc_auc_score(np.repeat([1, -1], 500), decisions) > 0.85
 
 
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix, sparse.csr_array])
+def test_a_value_that_binary_columns_cannot_hold_is_an_outlier(container):
+    x = (TRAIN[:100] > 3).astype(float)
+    detector, new = VAEOutlierDetector(**TINY).fit(x), x[:4].copy()
+    new[0, 0], new[1, 3] = 2, -1
+    assert list(detector.predict(container(new[:2]))) == [-1, -1]
+    scores = detector.score_samples(container(new))
+    np.testing.assert_allclose(scores[2:], detector.score_samples(x[2:4]))
+    assert roc_auc_score([0, 0, 1, 1], scores) == 1
+
+
 def test_sparse_rows_clones_and_pickles_give_the_same_scores():
     x = (TRAIN[:100] > 3).astype(np.float32)
     density = VAEDensity(**TINY).fit(x)

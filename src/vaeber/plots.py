@@ -46,11 +46,15 @@ def training_curves(runs: Run | Mapping[str, Run], *, ax: "Axes | None" = None) 
         require_type(run, "each run", Run)
         for part, style in (("train", "-"), ("validation", "--")):
             points = np.array([(r.rows_seen, getattr(r, f"{part}_bound")) for r in run.history])
+            points = points.reshape(-1, 2)  # a run that diverged at once has no history
             points = points[(points[:, 0] > 0) & np.isfinite(points[:, 1])]
             if len(points):
                 curves.append((points, style, f"C{index}", f"{name} {part}".strip()))
     if not curves:
-        raise ValueError("runs holds no bound to draw: Monte Carlo EM has one only with validation")
+        raise ValueError(
+            "runs holds no bound to draw: training ended before its first record, or it was "
+            "Monte Carlo EM without validation"
+        )
     ax = _axes(ax)
     for points, style, colour, label in curves:
         ax.plot(*points.T, style, marker="." if len(points) < 30 else "", color=colour, label=label)

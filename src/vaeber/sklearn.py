@@ -22,6 +22,7 @@ from sklearn import base  # noqa: E402
 from sklearn.utils import validation  # noqa: E402
 
 _FLOATS = (np.float64, np.float32)
+_IMPOSSIBLE = float(np.finfo(np.float32).min)  # scikit-learn's metrics refuse -inf
 
 
 # A dataclass writes the constructor that scikit-learn asks for: one that only stores its arguments.
@@ -147,6 +148,9 @@ class VAEDensity(
 class VAEOutlierDetector(base.OutlierMixin, _Estimator):
     """Calls a row an outlier when it scores below all but a share of the training rows.
 
+    Under a Bernoulli likelihood, a row with a value outside [0, 1] is impossible. It scores
+    -3.4e38, and so is an outlier.
+
     Args:
         contamination: That share, above 0 and at most 0.5. The rest is as in `VAEDensity`.
 
@@ -171,3 +175,12 @@ class VAEOutlierDetector(base.OutlierMixin, _Estimator):
     def predict(self, X: Any) -> Array:
         """1 for inliers and -1 for outliers."""
         return np.where(self.decision_function(X) < 0, -1, 1)
+
+    def _scores(self, rows: Any) -> Floats:
+        if not self.model_.is_bernoulli:
+            return super()._scores(rows)
+        possible = np.asarray(((rows < 0) + (rows > 1)).sum(axis=1)).ravel() == 0
+        scores = np.full(len(possible), _IMPOSSIBLE)
+        if possible.any():
+            scores[possible] = super()._scores(rows[possible])
+        return scores
