@@ -120,10 +120,13 @@ def test_compare(cli, model, x):
     other = small_model(NAMES[::-1], seed=1)
     other.save("b")
     write_csv("x.csv", x[:, ::-1], NAMES[::-1])
-    expected = vaeber.compare(model, other, x)
+    expected = vaeber.compare(model, other, pytest.importorskip("pyarrow").table(list(x.T), NAMES))
     result = cli("compare m.safetensors b x.csv --json").json
     assert result["interval"] == pytest.approx(expected.interval)
     assert "no clear difference" in cli("compare b b x.npy --log-likelihood-samples 9").out
+    small_model(None).save("unnamed")
+    assert "no feature names" in cli("compare m.safetensors unnamed x.csv", 1).err
+    assert cli("compare b unnamed x.csv --json").json["n"] == len(x)
 
 
 class Page(HTMLParser):

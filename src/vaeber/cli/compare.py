@@ -14,7 +14,7 @@ from typing import Any
 from vaeber.batch.runners import in_file_terms
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import aligned, cautions, counted, number
-from vaeber.model.compare import compare
+from vaeber.model.compare import compare, in_order_of
 from vaeber.model.vae import load
 
 
@@ -27,7 +27,15 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> dict[str, Any]:
     a, b = load(arguments.a), load(arguments.b)
-    inputs = shared.open_inputs(arguments, a if a.feature_names else b)
+    names = a.feature_names or b.feature_names
+    inputs = shared.open_inputs(arguments, a if b.feature_names else b)
+    if names and inputs.names and tuple(inputs.names) != names:
+        raise ValueError(
+            f"{inputs}: one model has no feature names and takes the columns as they stand, "
+            "so they must be the other model's features, in its order"
+        )
+    if set(a.feature_names or ()) == set(b.feature_names or ()):
+        b = in_order_of(a, b)  # the rows reach `compare` in a's order, without their names
     weighted = shared.log_likelihood_samples(arguments)
     try:
         result = compare(
