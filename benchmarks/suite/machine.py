@@ -67,11 +67,14 @@ def describe(scratch: Path) -> dict[str, Any]:
 def roofline(machine: dict[str, Any], scratch: Path, cost: Cost, seconds: float) -> Facts:
     """Where a row that takes `seconds` stands, at the instruction set that this process uses.
 
-    A shared host's speed drifts, so the peak is measured again, and the higher one counts.
+    A shared host's speed drifts, so the peak is measured again, and the highest so far counts.
     """
     level, threads = vaeber.info()["instruction_set"], cost.threads or machine["threads"]
     earlier = machine["peak"][level][cost.dtype] * threads / machine["threads"]
-    computing = cost.flops / max(earlier, _peak(scratch, threads, level, cost.dtype))
+    peak = max(earlier, _peak(scratch, threads, level, cost.dtype))
+    if threads == machine["threads"]:
+        machine["peak"][level][cost.dtype] = peak
+    computing = cost.flops / peak
     return {
         "GFLOP/s": cost.flops / seconds / 1e9,
         "share of FMA peak": computing / seconds,

@@ -1,10 +1,12 @@
 """Times one group with pytest-benchmark, as one test case for each entry.
 
-An entry is prepared, its fastest variant found, its answer judged, and only then timed.
+An entry is prepared, its fastest variant found, its answer judged, and only then timed. The closest
+contenders of a workload then take turns, because a shared host's speed drifts within seconds.
 """
 
 import math
 import time
+import timeit
 from collections import defaultdict
 from functools import cache
 from importlib import import_module
@@ -16,9 +18,11 @@ import pytest
 
 from benchmarks.suite.inputs import Inputs
 from benchmarks.suite.machine import roofline
-from benchmarks.suite.workload import Entry, Record, Target, UnsupportedError, Workload, trial
+from benchmarks.suite.workload import Call, Entry, Record, Target, UnsupportedError, Workload, trial
 
 _ROUNDS, _FEW_ROUNDS, _SLOW_SECONDS = 7, 3, 0.3
+_TURNS, _TURN_ROUNDS, _CLOSEST_PEERS = 3, 5, 2
+_calls: dict[str, dict[str, Call]] = defaultdict(dict)
 _TARGET_KEYS = ("label", "value", *Target._fields[1:])
 _records: dict[str, dict[str, Record]] = defaultdict(dict)
 _absent: dict[str, dict[str, str]] = defaultdict(dict)
@@ -29,11 +33,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         pytest.param(
             workload,
             entry,
-            id=f"{workload.name}: {entry.name}",
-            marks=[pytest.mark.ours] if entry.role == "ours" else [],
+            id=f"{workload.name}: {entry.name if entry else 'in turns'}",
+            marks=[pytest.mark.ours] if entry and entry.role == "ours" else [],
         )
         for workload in _workloads(metafunc.config)
-        for entry in workload.entries
+        for entry in (*workload.entries, None)
     ]
     metafunc.parametrize(("workload", "entry"), cases)
 
@@ -42,8 +46,39 @@ def summaries(config: pytest.Config) -> list[dict[str, Any]]:
     return [_summary(workload) for workload in _workloads(config)]
 
 
-def test_speed(benchmark: Any, pytestconfig: pytest.Config, workload: Workload, entry: Entry):
-    run = pytestconfig.getoption("run")
+def test_speed(request: pytest.FixtureRequest, workload: Workload, entry: Entry | None) -> None:
+    run = request.config.getoption("run")
+    if entry is None:
+        _take_turns(run, workload)
+    else:
+        _time(request.getfixturevalue("benchmark"), run, workload, entry)
+
+
+def _take_turns(run: dict[str, Any], workload: Workload) -> None:
+    records, calls = _records[workload.name], _calls.pop(workload.name, {})
+    peers = [name for name in calls if records[name]["role"] == "peer"]
+    closest = sorted(peers, key=lambda name: records[name]["seconds"])[:_CLOSEST_PEERS]
+    entries = [
+        entry
+        for entry in workload.entries
+        if entry.name in calls and (entry.role == "ours" or entry.name in closest)
+    ]
+    for entry in entries * (0 if run["inputs"]["quick"] else _TURNS):
+        _wait_for_idle_threads()
+        times: list[float] = []
+        while sum(times) < _TURN_ROUNDS * workload.round_seconds:
+            times.append(timeit.timeit(calls[entry.name], number=1))
+        seconds = min(records[entry.name]["seconds"], min(times) / entry.rows)
+        records[entry.name] |= _speed(run, entry, seconds)
+
+
+def _speed(run: dict[str, Any], entry: Entry, seconds: float) -> Record:
+    scratch = Path(run["inputs"]["scratch"])
+    shares = roofline(run["machine"], scratch, entry.cost, seconds) if entry.cost else {}
+    return {"seconds": seconds, **shares}
+
+
+def _time(benchmark: Any, run: dict[str, Any], workload: Workload, entry: Entry) -> None:
     benchmark.group, benchmark.params = workload.name, None
     _absent[workload.name][entry.name] = "FAILED"  # Stands unless the entry gets a record.
     try:
@@ -64,15 +99,14 @@ def test_speed(benchmark: Any, pytestconfig: pytest.Config, workload: Workload, 
         setting = min(trials, key=lambda setting: trials[setting].seconds)
         facts = judge(trials[setting].answer)
         few = run["inputs"]["quick"] or trials[setting].seconds > _SLOW_SECONDS
+        _calls[workload.name][entry.name] = variants[setting]
         benchmark.pedantic(
             variants[setting],
             rounds=_FEW_ROUNDS if few else _ROUNDS,
             iterations=math.ceil(workload.round_seconds / trials[setting].seconds),
         )
-    seconds = benchmark.stats.stats.min / entry.rows
-    record = {"role": entry.role, "setting": setting, "rows": entry.rows, "seconds": seconds}
-    if entry.cost:
-        record |= roofline(run["machine"], Path(run["inputs"]["scratch"]), entry.cost, seconds)
+    record = {"role": entry.role, "setting": setting, "rows": entry.rows}
+    record |= _speed(run, entry, benchmark.stats.stats.min / entry.rows)
     _records[workload.name][entry.name] = record | (facts or {})
 
 
