@@ -43,6 +43,7 @@ def test_help(cli, name):
         ("fit x.npy -o m.safetensors", 1, "--overwrite"),
         ("fit x.npy -o x.npy --overwrite", 1, "also an input"),
         ("fit x.npy -o new --checkpoint x.npy", 1, "also an input"),
+        ("fit x.npy -o new --checkpoint m.safetensors", 1, "pass --resume"),
         ("fit x.npy -o new --likelihood bernoulli", 1, "x.npy holds"),
         ("report m.safetensors x.npy -o m.safetensors --overwrite", 1, "also an input"),
         ("elbo x.npy --decoder x.npy", 1, "x.npy is not an .npz"),
@@ -63,6 +64,60 @@ def test_unscaled_pixels_name_the_flag(cli):
     assert "--scale 255" in error
     result = cli("score m.safetensors p.npy --scale 255 --binarize 0.5 --json").json
     assert result["elbo"] == model.elbo([[0, 0, 0], [0, 1, 0]]).elbo
+
+
+@pytest.mark.parametrize("flags", ["--scale 255", "--scale 255 --binarize 0.5"])
+def test_a_model_remembers_how_its_values_were_prepared(cli, flags):
+    pixels = np.random.default_rng(0).integers(0, 256, (30, 3), np.uint8)
+    np.save("p.npy", pixels)
+    np.save("unit.npy", pixels / 255)
+    cli(f"fit p.npy {flags} --epochs 1 -o m")
+    expected = vaeber.load("m").elbo(pixels > 127 if "binarize" in flags else pixels / 255).elbo
+    for line in ["score m p.npy", "report m p.npy -o r.html", f"score m p.npy {flags}"]:
+        assert cli(f"{line} --json").json["elbo"] == expected
+    assert cli(f"score m unit.npy {flags.replace('255', '1')} --json").json["elbo"] == expected
+    assert cli("compare m m p.npy --json").json["a"] == pytest.approx(expected)
+    assert flags in cli("score m p.npy").out
+    assert flags in cli("score m p.npy --binarize 127", 1).err
+    vaeber.load("m").save("bare")
+    assert "models differ" in cli("compare bare m p.npy", 1).err
+    assert cli(f"compare bare m p.npy {flags} --json").json["difference"] == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+@pytest.mark.usefixtures("model", "x")
+def test_a_private_output_stays_private(cli):
+    Path("s.npy").touch(0o600)
+    cli("score m.safetensors x.npy -o s.npy --overwrite")
+    assert Path("s.npy").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.usefixtures("model", "x")
+@pytest.mark.parametrize("line", ["fit x.npy --epochs 1", "report m.safetensors x.npy"])
+def test_an_output_that_appears_meanwhile_is_kept(cli, monkeypatch, line):
+    blocks = Inputs.blocks
+
+    def write_first(*arguments):
+        Path("out").write_text("another job's")
+        return blocks(*arguments)
+
+    monkeypatch.setattr(Inputs, "blocks", write_first)
+    assert "--overwrite" in cli(f"{line} -o out", 1).err
+    assert Path("out").read_text() == "another job's"
+
+
+def test_a_feature_cannot_be_ignored(cli, model, x):
+    write_csv("x.csv", x)
+    assert "feature of the model" in cli("score m.safetensors x.csv --ignore age", 1).err
+
+
+@pytest.mark.usefixtures("model", "small_blocks")
+def test_ids_with_a_late_gap_have_one_spelling_in_npy(cli):
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    ids = {"day": pa.array([0] * 19 + [None], pa.date32()), "ok": [True] * 19 + [None]}
+    parquet.write_table(pa.table(ids | dict.fromkeys(NAMES, np.zeros(20))), "x.parquet")
+    cli("score m.safetensors x.parquet --id day --id ok -o s.npy")
+    assert np.load("s.npy")[["day", "ok"]].tolist() == [("1970-01-01", "true")] * 19 + [("", "")]
 
 
 def test_score_tells_what_it_left_out(cli, model):
@@ -124,6 +179,7 @@ def test_compare(cli, model, x):
     result = cli("compare m.safetensors b x.csv --json").json
     assert result["interval"] == pytest.approx(expected.interval)
     assert "no clear difference" in cli("compare b b x.npy --log-likelihood-samples 9").out
+    assert "columns need names" in cli("compare m.safetensors b x.npy", 1).err
     small_model(None).save("unnamed")
     assert "no feature names" in cli("compare m.safetensors unnamed x.csv", 1).err
     assert cli("compare b unnamed x.csv --json").json["n"] == len(x)

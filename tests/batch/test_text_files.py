@@ -215,3 +215,15 @@ def test_text_gives_back_every_bit(parse):
     x = random.normal(size=(300, 4)) * 10.0 ** random.integers(-300, 300, (300, 4))
     text = "\n".join(",".join(map(repr, row)) for row in x.tolist())
     assert parse(text).tolist() == parse(european(text)).tolist() == x.tolist()
+
+
+def test_a_first_row_of_missing_values_is_no_header():
+    Path("r.csv").write_text('"","a","b"\n"first",NA,NA\n"second",1,2\n')
+    np.testing.assert_array_equal(read("r.csv"), [[np.nan, np.nan], [1, 2]])
+
+
+@pytest.mark.parametrize("rows", ["0.5,2,0\n1.5,5,1\n", "7,2,0\n7,5,1\n"])
+def test_a_header_that_lacks_its_last_name_shifts_no_column(rows):
+    Path("short.csv").write_text("a,b\n" + rows)
+    with pytest.raises(ValueError, match="add the missing name"):
+        read("short.csv")

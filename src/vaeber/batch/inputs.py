@@ -107,7 +107,11 @@ class Inputs:
         find = _Finder(source.labels)
         ids = [find(name) for name in self.options.ids]
         if self.names and source.named:
-            return _Selection(source, [find(name) for name in self.names], ids)
+            features = [find(name) for name in self.names]
+            for name in self.options.ignore:
+                if name in self.names:
+                    raise ValueError(f"--ignore names {name!r}, which is a feature of the model")
+            return _Selection(source, features, ids)
         others = {*ids, *map(find, self.options.ignore), *source.row_names}
         features = [index for index in range(len(source.labels)) if index not in others]
         if not features:

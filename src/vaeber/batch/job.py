@@ -1,6 +1,8 @@
 """A scoring job: files in, a file of scores out, in bounded memory, and resumable."""
 
 import hashlib
+import os
+import shutil
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, fields, is_dataclass
@@ -20,11 +22,12 @@ from vaeber.batch.inputs import Block, Inputs, stamp
 from vaeber.batch.options import ReadOptions
 from vaeber.batch.outputs import check_output, writer_for
 from vaeber.batch.parts import Parts
+from vaeber.batch.preparation import as_fitted, steps_of
 from vaeber.batch.runners import read_ahead, run_here, write_behind
 from vaeber.batch.scorer import Scored, Scorer, merge
 from vaeber.batch.worst import MAX_TOP, Worst
 from vaeber.model.summary import Summary
-from vaeber.model.vae import VAE
+from vaeber.model.vae import VAE, load
 
 
 class ScoreSummary(Result):
@@ -46,7 +49,7 @@ class ScoreSummary(Result):
 
 
 def score_files(
-    model: VAE,
+    model: VAE | PathLike,
     inputs: PathLike | Sequence[PathLike],
     output: PathLike | None = None,
     *,
@@ -66,7 +69,8 @@ def score_files(
     """The job that `vaeber score` runs: one output row for each input row, in order.
 
     Args:
-        model: With feature names, it matches columns by name.
+        model: With feature names, it matches columns by name. Given as a file from `vaeber fit`,
+            it also sets `read`'s `scale` and `binarize` to those of its training.
         inputs: .npy, IDX, Parquet, CSV or TSV files.
         output: A .csv, .parquet or .npy file, which appears whole or not at all.
         read: Id columns, pixel scaling, and the layout of text files.
@@ -83,8 +87,14 @@ def score_files(
         progress: Show a progress bar (needs tqdm).
     """
     _checks.choice(nan_policy, "nan_policy", ("omit", "raise"))
+    read = read or ReadOptions()
+    if isinstance(model, (str, os.PathLike)):
+        if output is not None:
+            check_output(output, [model], overwrite)
+        read = as_fitted(read, model)
+        model = load(model)
     scorer = Scorer.plan(model, n_samples, log_likelihood_samples, seed, "omit", backend)
-    source = Inputs(inputs, read or ReadOptions(), model, nan_policy == "raise")
+    source = Inputs(inputs, read, model, nan_policy == "raise")
     job = Job(scorer, source, top, scheduler, n_threads, progress)
     if output is None and resume:
         raise ValueError("--resume needs the output of the job that it completes")
@@ -129,6 +139,7 @@ class Job:
         return ScoreSummary(
             **scorer.fields(summaries),
             n_resumed=resumed,
+            preparation=steps_of(inputs.options),
             empty_rows_skipped=inputs.empty_rows_skipped,
             top=worst.explain(scorer.model, inputs.labels, scorer.backend),
         )
@@ -158,6 +169,8 @@ class Job:
             with atomic_path(parts.staged_output) as temporary:
                 write(temporary, lambda scores: read_ahead(parts.rows(count, scores)))
             check_output(output, self.inputs.paths, overwrite)
+            if output.exists():  # a private file stays private
+                shutil.copymode(output, parts.staged_output)
             parts.staged_output.replace(output.resolve())
         except BaseException as error:
             # Bad input must be edited, after which no part of this job can be used again.

@@ -55,7 +55,7 @@ def writer_for(path: Path) -> Writer:
 
 def _write_npy(path: Path, read: Reader) -> None:
     n, id_types, reason_type = 0, dict[str, Any](), np.dtype("U1")
-    schema = _id_schema(read)
+    schema = _id_schema(read, holds_nulls=False)
     for rows in read(False):
         n += len(rows.reason_codes)
         reason_type = np.promote_types(reason_type, rows.reasons.dtype)
@@ -121,14 +121,15 @@ def _batches(read: Reader) -> Iterator[Any]:
         yield pa.record_batch(columns | {"reason": reasons.take(rows.reason_codes)})
 
 
-def _id_schema(read: Reader) -> list[Any]:
-    """The id columns' fields. A column whose type differs between files becomes text."""
+def _id_schema(read: Reader, holds_nulls: bool = True) -> list[Any]:
+    """The id columns' fields. A column becomes text if no one type of the output holds it."""
     fields: dict[str, Any] = {}
     for rows in read(False):
         if rows.ids is None:
             break
         for field in rows.ids.schema:
-            if fields.setdefault(field.name, field).type != field.type:
+            gaps = not holds_nulls and rows.ids[field.name].null_count
+            if fields.setdefault(field.name, field).type != field.type or gaps:
                 fields[field.name] = field.with_type(require("pyarrow", "tables").string())
     return list(fields.values())
 
@@ -139,7 +140,7 @@ def _id_arrays(rows: Rows, schema: list[Any]) -> dict[str, Array]:
     for field in schema:
         column = rows.ids[field.name].cast(field.type)
         values = np.asarray(column)
-        if values.dtype == object or column.null_count:
+        if values.dtype == object:
             values = np.asarray(column.cast("string").fill_null("")).astype(str)
         arrays[field.name] = values
     return arrays

@@ -51,7 +51,8 @@ def score_block(scorer: Scorer, block: Block, n_threads: int | None) -> Scored:
         raise in_file_terms(error, str(block.path)) from None
 
 
-def in_file_terms(error: ValueError, files: str) -> ValueError:
-    """An error about the argument x, reworded for the files and the flags that stand for it."""
-    message = str(error).replace("x holds", f"{files} holds")
-    return ValueError(message.replace("as in x / 255", "as --scale 255 does"))
+def in_file_terms(error: Exception, files: str) -> ValueError:
+    """An error about Python arguments, reworded for the files and the flags that stand for them."""
+    message = str(error).replace("as in x / 255", "as --scale 255 does")
+    message = message.replace("resume=True", "--resume").replace("x holds", f"{files} holds")
+    return ValueError(message)

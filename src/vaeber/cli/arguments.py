@@ -11,6 +11,7 @@ from vaeber._progress import progress_bar
 from vaeber._types import Array
 from vaeber.batch.inputs import Inputs
 from vaeber.batch.options import ReadOptions
+from vaeber.batch.preparation import as_fitted
 from vaeber.network import Network
 
 
@@ -26,7 +27,12 @@ def add_data(parser: ArgumentParser) -> None:
         **repeated,
     )
     add("--ignore", help="another column that is no feature; repeatable", **repeated)
-    add("--scale", type=float, metavar="S", help="divide every value by S, such as 255 for pixels")
+    add(
+        "--scale",
+        type=float,
+        metavar="S",
+        help="divide every value by S, such as 255 for pixels; a model remembers this and the next",
+    )
     add("--binarize", type=float, metavar="T", help="then make values above T 1, and the rest 0")
     add(
         "--nan-policy",
@@ -84,8 +90,11 @@ def read_options(arguments: Namespace) -> ReadOptions:
     return ReadOptions(**{f.name: getattr(arguments, f.name) for f in fields(ReadOptions)})
 
 
-def open_inputs(arguments: Namespace, model: Network | None = None) -> Inputs:
-    return Inputs(arguments.data, read_options(arguments), model, arguments.nan_policy == "raise")
+def open_inputs(arguments: Namespace, model: Network | None = None, *files: str) -> Inputs:
+    """The data, with the columns of `model`, prepared as for the models in `files`."""
+    options = read_options(arguments)
+    options = as_fitted(options, *files) if files else options
+    return Inputs(arguments.data, options, model, arguments.nan_policy == "raise")
 
 
 def chunks(inputs: Inputs, arguments: Namespace) -> Iterator[Array]:

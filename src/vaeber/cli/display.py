@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from vaeber.batch.preparation import as_flags
+
 
 def as_json(result: Mapping[str, Any]) -> str:
     """Strict JSON: a value that is not finite is null."""
@@ -34,6 +36,8 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def cautions(result: Mapping[str, Any]) -> Iterator[str]:
     """What a reader must know about the rows behind a result."""
+    if result.get("preparation"):
+        yield f"Values were read with {as_flags(result['preparation'])}."
     if result.get("n_missing"):
         yield f"Left out for a missing or infinite value: {counted(result['n_missing'], 'row')}."
     if result.get("n_overflowed"):

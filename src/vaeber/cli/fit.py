@@ -3,6 +3,7 @@
 With no options, the likelihood is Bernoulli if every value is 0 or 1 and else
 Gaussian on standardised columns, and training stops when held-out rows stop
 gaining. The model remembers a header's names, and finds its columns by them.
+It also remembers --scale and --binarize for score, report and compare.
 
 examples:
   vaeber fit sensors.csv --id serial -o model.safetensors
@@ -17,6 +18,7 @@ from typing import Any
 import vaeber
 from vaeber.batch.matrix import complete_rows
 from vaeber.batch.outputs import check_output
+from vaeber.batch.preparation import save_prepared
 from vaeber.batch.runners import in_file_terms
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import cautions, counted, number
@@ -71,10 +73,11 @@ def run(arguments: Namespace) -> dict[str, Any]:
                 progress=shared.shows_progress(arguments),
                 **given,
             )
-        except ValueError as error:
+        except (ValueError, FileExistsError) as error:
             rows = f"{inputs} (less its incomplete rows)" if missing else str(inputs)
             raise in_file_terms(error, rows) from None
-    run.model.save(arguments.output)
+    check_output(arguments.output, arguments.data, arguments.overwrite)  # it may exist by now
+    save_prepared(arguments.output, run.model, inputs.options)
     return {
         "output": arguments.output,
         "model": repr(run.model),

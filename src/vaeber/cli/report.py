@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
     scorer = Scorer.plan(
         model, arguments.n_samples, weighted, arguments.seed, "omit", arguments.backend
     )
-    inputs = shared.open_inputs(arguments, model)
+    inputs = shared.open_inputs(arguments, model, arguments.model)
     job = Job(
         scorer, inputs, arguments.top, None, arguments.threads, shared.shows_progress(arguments)
     )
@@ -54,6 +54,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
         histogram = _histogram(np.memmap(file, np.float64, "r"))
     result = {**summary, "histogram": histogram, "output": arguments.output}
     page = render(result, f"{arguments.model}: {model!r}", str(inputs))
+    check_output(arguments.output, arguments.data, arguments.overwrite)  # it may exist by now
     with atomic_path(arguments.output) as temporary:
         temporary.write_text(page, "utf-8", "backslashreplace")
     return result

@@ -6,7 +6,7 @@ does not grow with the input, and --resume completes a job that was cut short.
 
 examples:
   vaeber score model.safetensors day1.csv day2.csv -o scores.csv --id serial
-  vaeber score model.safetensors images-idx3-ubyte.gz --scale 255 --top 10
+  vaeber score model.safetensors images-idx3-ubyte.gz --top 10
 """
 
 from argparse import ArgumentParser, Namespace
@@ -14,10 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from vaeber.batch import score_files
-from vaeber.batch.outputs import check_output
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import aligned, cautions, counted, number, worst_rows
-from vaeber.model.vae import load
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -32,10 +30,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> dict[str, Any]:
-    if arguments.output is not None:
-        check_output(arguments.output, [arguments.model], arguments.overwrite)
     summary = score_files(
-        load(arguments.model),
+        arguments.model,
         arguments.data,
         arguments.output,
         read=shared.read_options(arguments),
@@ -56,11 +52,11 @@ def run(arguments: Namespace) -> dict[str, Any]:
 
 def describe(result: dict[str, Any]) -> Iterator[str]:
     yield f"Means over {counted(result['n'] - result['n_missing'], 'row')}, in nats:"
-    errors = f"mc_error {result['mc_error']:.2g}, standard error {result['standard_error']:.2g}"
-    table = [["elbo", number(result["elbo"]), errors]]
+    noise, spread = (number(result[key], 2) for key in ("mc_error", "standard_error"))
+    table = [["elbo", number(result["elbo"]), f"mc_error {noise}, standard error {spread}"]]
     table += [[name, number(result[name]), ""] for name in ("recon", "kl")]
     if "log_likelihood" in result:
-        remark = f"mc_error {result['log_likelihood_mc_error']:.2g}, biased low"
+        remark = f"mc_error {number(result['log_likelihood_mc_error'], 2)}, biased low"
         table.append(["log_likelihood", number(result["log_likelihood"]), remark])
     yield from ("  " + line for line in aligned(table))
     yield from cautions(result)

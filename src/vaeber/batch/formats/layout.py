@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from vaeber.batch.formats.source import name_key, place_name
-from vaeber.batch.formats.spelling import is_number, is_text
+from vaeber.batch.formats.spelling import is_missing, is_number, is_text
 from vaeber.batch.options import ReadOptions
 
 
@@ -57,6 +57,11 @@ def find_layout(
             f"{header.line} if it is a title, or --delimiter ';' for a column with decimal commas"
         )
     if width == fields - 1 and columns == fields:
+        if not _could_name_rows([cells[0].strip() for cells in rows]):
+            raise ValueError(
+                f"line {header.line} has {width} fields and the rows have {fields}, but their "
+                "first holds no row names: add the missing name to the header"
+            )
         names.insert(0, "")  # R's write.table gives the row names no field in the header
     elif width < columns:
         raise ValueError(
@@ -83,7 +88,7 @@ def _likely_header(records: list[Record], fields: int, options: ReadOptions) -> 
     """The fullest record above the data, or None if the first record is data."""
     first_data = _first_data(records, fields)
     candidates = records[: first_data + 1 if options.header else first_data or 1]
-    top = max(candidates, key=lambda record: len(record.filled))
+    top = max(candidates, key=lambda record: sum(not is_missing(cell) for cell in record.cells))
     if options.header:
         return top
     text = {place_name(index): cell for index, cell in enumerate(top.cells) if is_text(cell)}
@@ -122,6 +127,11 @@ def _could_be_data(record: Record, fields: int) -> bool:
     if not any(map(is_text, filled)):
         return True
     return any(map(is_number, filled)) and 2 * len(filled) > fields and len(record.cells) >= fields
+
+
+def _could_name_rows(cells: list[str]) -> bool:
+    """R's row names all differ, and are text or counts."""
+    return len(set(cells)) == len(cells) and all(c.isdigit() or not is_number(c) for c in cells)
 
 
 def _is_sparse(record: Record, rows: list[Record]) -> bool:

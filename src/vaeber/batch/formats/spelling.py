@@ -12,6 +12,10 @@ def is_number(cell: str) -> bool:
     return len(cell) < 400 and _NUMBER.fullmatch(cell.strip().lower()) is not None
 
 
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
 def is_text(cell: str) -> bool:
     """Neither a number nor a missing value."""
-    return not is_number(cell) and cell.strip().lower() not in MISSING
+    return not is_number(cell) and not is_missing(cell)
