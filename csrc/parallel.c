@@ -1,4 +1,4 @@
-#define _POSIX_C_SOURCE 200809L
+#define _GNU_SOURCE
 #include "parallel.h"
 
 #include <stdalign.h>
@@ -9,6 +9,7 @@
 #ifdef _OPENMP
 #include <omp.h>
 #include <pthread.h>
+#include <sched.h>
 #endif
 
 static const double POLL_SECONDS = 0.05;
@@ -71,6 +72,18 @@ __attribute__((constructor)) static void watch_forks(void) {
 #endif
 }
 
+/* Some runtimes read the affinity mask only once. But where OpenMP binds threads, the caller's mask
+ * is its own place alone, and only the runtime knows the rest. */
+static int allowed_cpus(void) {
+#ifdef __linux__
+    cpu_set_t mask;
+    if (omp_get_proc_bind() == omp_proc_bind_false && !sched_getaffinity(0, sizeof mask, &mask)) {
+        return CPU_COUNT(&mask);
+    }
+#endif
+    return omp_get_num_procs();
+}
+
 int vb_threads(const vb_call *call) {
     if (lost_its_threads) {
         return 1;
@@ -78,7 +91,7 @@ int vb_threads(const vb_call *call) {
     if (call->threads) {
         return call->threads;
     }
-    int threads = omp_get_max_threads(), cpus = omp_get_num_procs();
+    int threads = omp_get_max_threads(), cpus = allowed_cpus();
     threads = cpus < threads ? cpus : threads;
     return call->cpu_quota && call->cpu_quota < threads ? call->cpu_quota : threads;
 }
@@ -89,9 +102,8 @@ static void *wait_at(void *gate) {
     return NULL;
 }
 
-/* libgomp ends the process if a thread cannot start, as under a cap on memory or on processes. So a
- * team that grows first tries threads of its own, and takes half of those that started if any did
- * not: the job still needs memory. */
+/* OpenMP ends the process if a thread cannot start, as under a cap on memory or on processes. So a
+ * team first tries threads of its own, and grows only if all of them start. */
 static int startable(int wanted) {
     if (wanted > running_threads) {
         pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
@@ -105,7 +117,7 @@ static int startable(int wanted) {
         for (int i = 0; i < started; i++) {
             pthread_join(trials[i], NULL);
         }
-        wanted = started == needed ? wanted : running_threads + started / 2;
+        wanted = started == needed ? wanted : running_threads;
     }
     if (wanted > 1 && wanted != running_threads) {
 #pragma omp parallel num_threads(wanted)
