@@ -20,6 +20,7 @@ def main() -> None:
     add("--only", nargs="+", default=["*"], help="run these alone, such as 'frey_*' or 'n1000_*'")
     add("--jobs", type=int, default=1, help="runs at a time; with more than 1, one thread each")
     add("--quick", action="store_true", help="every run, but short, in the subfolder quick")
+    add("--docs", type=Path, help="the docs folder, to renew the figures and tables of paper.md")
     options = parser.parse_args()
 
     study = Study(
@@ -39,6 +40,8 @@ def main() -> None:
     if all(map(study.results, experiments())):
         report.write(study)
         print(f"The figures and tables.md are in {study.out}")
+        if options.docs:
+            report.publish(study, options.docs)
 
 
 if __name__ == "__main__":

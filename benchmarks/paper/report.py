@@ -1,6 +1,8 @@
 """Draws the figures, and tabulates our results beside the paper's at equal rows seen."""
 
 import csv
+import re
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
@@ -17,6 +19,7 @@ Curves = dict[tuple[str, str, str], np.ndarray]
 """Rows seen and nats, by panel, method and split."""
 
 _METHODS = {"aevb": ("AEVB", "C3"), "wake-sleep": ("Wake-sleep", "C2"), "mcem": ("MCEM", "C0")}
+_TABLE = re.compile(r"^\| Figure \d \|.*\n(?:\|.*\n)+", re.MULTILINE)
 _SPLITS = {"train": "-", "test": "--"}
 _DATASETS = {"mnist": "MNIST", "frey": "Frey Face"}
 
@@ -28,6 +31,15 @@ def write(study: Study) -> None:
     _save(_figure_4(study), study.out / "paper_figure4.png", colours=16)
     _save(_figure_5(study), study.out / "paper_figure5.png", colours=16)
     (study.out / "tables.md").write_text("\n".join(_table(study, published, n) for n in (2, 3)))
+
+
+def publish(study: Study, docs: Path) -> None:
+    """Copies the written figures into the manual, and replaces the tables of its page."""
+    for picture in study.out.glob("paper_figure*.png"):
+        shutil.copy(picture, docs / "images")
+    tables = iter(_TABLE.findall((study.out / "tables.md").read_text()))
+    page = docs / "paper.md"
+    page.write_text(_TABLE.sub(lambda _: next(tables), page.read_text()))
 
 
 def _published(path: Path) -> Curves:
