@@ -7,6 +7,8 @@
 #include "neural/parameters.h"
 
 #define PATCH_INPUTS 192 /* whole tiles and whole vectors */
+/* Whole panels, and wide enough on any instruction set to repay listing the inputs' zeros. */
+#define PATCH_COLUMNS (256 / (int64_t)sizeof(real))
 
 /* One step's constants: ascent = gain gradient - decay theta. */
 typedef struct {
@@ -68,7 +70,7 @@ typedef struct {
 /* Lists a stack's patches, or only counts them while the job has no list. */
 static void list_patches(update_job *job, const stack *s, const tape *t) {
     for (const layer *l = s->layers; l < s->layers + s->hidden + s->heads; l++) {
-        for (int64_t column = 0; column < l->weights.columns; column += PANEL) {
+        for (int64_t column = 0; column < l->weights.columns; column += PATCH_COLUMNS) {
             for (int64_t input = 0; input < larger(1, l->weights.depth); input += PATCH_INPUTS) {
                 if (job->patches) {
                     job->patches[job->count] = (patch){l, t, input, column};
@@ -79,27 +81,26 @@ static void list_patches(update_job *job, const stack *s, const tape *t) {
     }
 }
 
-/* Rows `input` .. `input` + rows - 1 of a patch's panel, where the bias counts as the last row. */
-INLINE void update_rows(const update_job *job, patch p, int64_t input, int64_t rows, product sum,
-                        real *theta) {
-    const layer *l = p.layer;
-    int64_t width = panel_width(l->weights, p.column), outputs = l->weights.columns;
+/* Rows `input` .. `input` + rows - 1 of one panel, where the bias counts as the last row. With a
+ * list, only its steps of the sum are taken. */
+INLINE void update_rows(const update_job *job, const layer *l, int64_t input, int64_t rows,
+                        int64_t column, product sum, const step_list *list, real *theta) {
+    int64_t width = panel_width(l->weights, column), outputs = l->weights.columns;
     real gradient[TILE_ROWS * PANEL];
     for (int64_t j = 0; !job->flat && j < rows * width; j += VB_CACHE_LINE / sizeof(real)) {
         __builtin_prefetch(theta + j, 1);
         __builtin_prefetch(theta + VB_SECOND_MOMENT * job->slot_size + j, 1);
     }
-    if (!l->input_column && looks_sparse(sum, rows)) {
-        step_list list;
-        list_steps(sum, rows, &list);
-        multiply_listed(rows, width, sum, overwrite(gradient, width), &list,
+    sum.b += column;
+    if (list) {
+        multiply_listed(rows, width, sum, overwrite(gradient, width), list,
                         &(lookahead){(uintptr_t)theta, 0});
     } else {
         multiply(rows, width, sum, overwrite(gradient, width));
     }
     if (job->flat) {
-        copy_rows(job->flat + l->flat + input * outputs + p.column, outputs, gradient, width, rows,
-                  smaller(PANEL, outputs - p.column));
+        copy_rows(job->flat + l->flat + input * outputs + column, outputs, gradient, width, rows,
+                  smaller(PANEL, outputs - column));
     } else {
         ascend(job->rule, gradient, theta, job->slot_size, rows * width);
     }
@@ -125,22 +126,33 @@ static void update_task(void *context, int64_t task, int thread) {
     const patch p = job->patches[task];
     const layer *l = p.layer;
     const tape t = *p.tape;
-    const real *delta = t.delta + l->column + p.column;
-    int64_t end = smaller(p.first_input + PATCH_INPUTS, l->weights.depth);
+    const real *delta = t.delta + l->column;
+    const int64_t end = smaller(p.first_input + PATCH_INPUTS, l->weights.depth);
+    const int64_t end_column = smaller(p.column + PATCH_COLUMNS, l->weights.columns);
     for (int64_t input = p.first_input; input < end; input += TILE_ROWS) {
-        if (!job->flat) {
-            claim_transposed(l, input, p.column);
-        }
+        int64_t rows = smaller(TILE_ROWS, end - input);
         product sum = {t.value + l->input_column + input, 1, t.stride, delta, t.stride, t.rows};
-        update_rows(job, p, input, smaller(TILE_ROWS, end - input), sum,
-                    packed_cell(l->weights, input, p.column));
+        step_list list;
+        bool sparse = !l->input_column && looks_sparse(sum, rows);
+        if (sparse) {
+            list_steps(sum, rows, &list);
+        }
+        for (int64_t column = p.column; column < end_column; column += PANEL) {
+            if (!job->flat) {
+                claim_transposed(l, input, column);
+            }
+            update_rows(job, l, input, rows, column, sum, sparse ? &list : NULL,
+                        packed_cell(l->weights, input, column));
+        }
     }
-    if (end == l->weights.depth) {
-        product sum = {&one, 0, 0, delta, t.stride, t.rows};
-        update_rows(job, p, end, 1, sum, l->bias + p.column);
-    }
-    if (!job->flat) {
-        refresh_transposed(l, p.first_input, end - p.first_input, p.column);
+    for (int64_t column = p.column; column < end_column; column += PANEL) {
+        if (end == l->weights.depth) {
+            product sum = {&one, 0, 0, delta, t.stride, t.rows};
+            update_rows(job, l, end, 1, column, sum, NULL, l->bias + column);
+        }
+        if (!job->flat) {
+            refresh_transposed(l, p.first_input, end - p.first_input, column);
+        }
     }
 }
 
