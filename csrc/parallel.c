@@ -1,6 +1,7 @@
 #define _GNU_SOURCE
 #include "parallel.h"
 
+#include <math.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stddef.h>
@@ -165,6 +166,7 @@ vb_team vb_team_for(const vb_call *call, double multiply_adds, vb_denormals deno
 typedef struct {
     alignas(128) atomic_int_fast64_t next;
     int64_t end;
+    double busy_seconds;
 } share;
 
 typedef struct {
@@ -186,11 +188,13 @@ static void poll_caller(run *r) {
     }
 }
 
-static void work(run *r, int thread) {
+/* Takes tasks until none is left, and then says so, or until the time `until`. */
+static bool work(run *r, int thread, double until) {
     uint64_t mode = swap_mode(r->team->denormals == VB_FLUSH_DENORMALS ? FLUSH_MODE : KEEP_MODE);
+    bool in_time = true;
     for (int turn = 0; turn < r->threads; turn++) {
         share *s = &r->shares[(thread + turn) % r->threads];
-        while (!atomic_load(&r->stopped) && atomic_load(&s->next) < s->end) {
+        while (in_time && !atomic_load(&r->stopped) && atomic_load(&s->next) < s->end) {
             int64_t task = atomic_fetch_add(&s->next, 1);
             if (task < s->end) {
                 r->task(r->job, task, thread);
@@ -198,10 +202,43 @@ static void work(run *r, int thread) {
             if (thread == 0) {
                 poll_caller(r);
             }
+            in_time = until == INFINITY || seconds() < until;
         }
     }
     swap_mode(mode);
+    return in_time;
 }
+
+#ifdef _OPENMP
+/* On a busy machine a team waits whole time slices for a member that is not running, which makes
+ * short runs far slower than on one thread. So each caller keeps an account of the seconds that its
+ * teams save. Some credit absorbs a rare stall; in debt, it works alone for a while. */
+static const double MOST_CREDIT = 0.02, LEAST_DEBT = 0.001, MOST_DEBT = 0.02, ALONE_PER_DEBT = 10;
+static _Thread_local double credit, alone_until;
+
+static void work_together(run *r) {
+    if (seconds() < alone_until && work(r, 0, alone_until)) {
+        return;
+    }
+    double start = seconds();
+#pragma omp parallel num_threads(r->threads)
+    {
+        int thread = omp_get_thread_num();
+        double arrival = seconds();
+        work(r, thread, INFINITY);
+        r->shares[thread].busy_seconds = seconds() - arrival;
+    }
+    double end = seconds(), saved = start - end;
+    for (int thread = 0; thread < r->threads; thread++) {
+        saved += r->shares[thread].busy_seconds;
+    }
+    credit = fmin(credit + saved, MOST_CREDIT);
+    if (credit < -LEAST_DEBT) {
+        alone_until = end + ALONE_PER_DEBT * fmin(-credit, MOST_DEBT);
+        credit = 0;
+    }
+}
+#endif
 
 bool vb_run(vb_team *team, int64_t count, vb_task *task, void *job) {
     if (team->status != VB_OK) {
@@ -213,15 +250,15 @@ bool vb_run(vb_team *team, int64_t count, vb_task *task, void *job) {
     for (int thread = 0; thread < threads; thread++) {
         atomic_init(&shares[thread].next, (count * thread + threads - 1) / threads);
         shares[thread].end = (count * (thread + 1) + threads - 1) / threads;
+        shares[thread].busy_seconds = 0;
     }
     run r = {team, task, job, shares, threads, false};
     if (threads == 1) {
-        work(&r, 0);
+        work(&r, 0, INFINITY);
     }
 #ifdef _OPENMP
     else {
-#pragma omp parallel num_threads(threads)
-        work(&r, omp_get_thread_num());
+        work_together(&r);
     }
 #endif
     if (atomic_load(&r.stopped)) {

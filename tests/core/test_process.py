@@ -127,6 +127,18 @@ def test_affinity_and_quota_limit_the_threads():
     assert run(script, OMP_NUM_THREADS="64").split() == ["1", "1"]
 
 
+@linux
+def test_a_team_that_stalls_keeps_its_bits():
+    """Two threads on one CPU, so that the caller switches between teamwork and working alone."""
+    script = """
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        x = np.random.default_rng(0).random((400, 64)) < 0.2
+        models = [vaeber.fit(x, hidden=64, epochs=40, n_threads=n).model for n in (1, 2)]
+        print((models[0].flatten() == models[1].flatten()).all())
+    """
+    assert run(script).split() == ["True"]
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "expected"),
     [
