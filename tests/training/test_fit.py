@@ -89,6 +89,8 @@ def test_the_paper_preset():
     assert {name: run.options[name] for name in expected} == expected
     # Five minibatches are all idle, so these are still the first weights.
     assert run.model.flatten().std() == pytest.approx(0.01, rel=0.02)
+    wide = vaeber.fit(x, 5, likelihood="bernoulli", epochs=1, preset="paper", init_std=0.1)
+    assert wide.model.flatten().std() == pytest.approx(0.1, rel=0.02)
     faces = vaeber.fit(x, 5, epochs=1, preset="paper").model
     assert (faces.decoder[-1].activation, faces.scaler) == ("sigmoid", None)
     assert faces.decoder_scale_head.layer.weight.shape == (200, 64)
@@ -239,6 +241,7 @@ def test_far_out_rows_are_not_divergence():
         ({"epochs": 0}, "epochs"),
         ({"batch_size": 0.5}, "batch_size"),
         ({"learning_rate": np.nan}, "learning_rate"),
+        ({"init_std": 0}, "init_std"),
         ({"optimizer": "sgd"}, "optimizer"),
         ({"method": "gan"}, "method"),
         ({"preset": "fast"}, "preset"),

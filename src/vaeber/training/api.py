@@ -53,6 +53,7 @@ def fit(
     output: Activation | None = None,
     scale: Any = None,
     min_scale: float | None = None,
+    init_std: float | None = None,
     scaler: Scaler | Literal["auto"] | None = "auto",
     prior: Prior | None = None,
     dtype: DTypeLike | None = None,
@@ -98,6 +99,7 @@ def fit(
         scale: A Gaussian's standard deviation, in scaled units: computed from z by a "head" (the
             default), learned for each "feature", or fixed at a number or at one for each feature.
         min_scale: The floor of a learned scale, in scaled units; 0.1 by default.
+        init_std: The standard deviation of the first weights; Glorot's by default.
         scaler: "auto" standardises the columns under a Gaussian likelihood; None never does.
         prior: p(z), by default the standard normal.
         dtype: float32 (the default for a new model) or float64.
@@ -138,8 +140,8 @@ def fit(
         raise TypeError("feature_names must be a sequence of strings")
 
     architecture = Architecture(
-        latent_dim, hidden, likelihood, activation, output, scale, min_scale, scaler, prior, dtype,
-        None if feature_names is None else tuple(feature_names),
+        latent_dim, hidden, likelihood, activation, output, scale, min_scale, init_std, scaler,
+        prior, dtype, None if feature_names is None else tuple(feature_names),
     )  # fmt: skip
     options: dict[str, Any] = {"preset": preset}
     if model is None:

@@ -17,7 +17,6 @@ from vaeber.training.randomness import Purpose, stream
 
 MIN_SCALE = 0.1
 MAX_PARAMETERS = 2**31 - 1
-_PAPER_WEIGHT_SIGMA = 0.01
 _LEAKY_SLOPE = 0.01
 
 
@@ -31,6 +30,7 @@ class Architecture(NamedTuple):
     output: Any
     scale: Any
     min_scale: Any
+    init_std: Any
     scaler: Any
     prior: Any
     dtype: Any
@@ -61,6 +61,8 @@ class Architecture(NamedTuple):
         widths = filled.hidden if np.iterable(filled.hidden) else [filled.hidden]
         if np.dtype(filled.dtype) not in (np.float32, np.float64):
             raise ValueError(f"dtype must be float32 or float64, got {np.dtype(filled.dtype)}")
+        if filled.init_std is not None:
+            _checks.positive(filled.init_std, "init_std")
         return filled._replace(
             latent_dim=_checks.count(filled.latent_dim, "latent_dim"),
             hidden=tuple(_checks.count(width, "each width in hidden") for width in widths),
@@ -79,7 +81,7 @@ class Architecture(NamedTuple):
         def dense(
             inputs: int, outputs: int, activation: Any = "identity", gain: float = 1
         ) -> Dense:
-            sigma = _PAPER_WEIGHT_SIGMA if paper else gain * math.sqrt(2 / (inputs + outputs))
+            sigma = self.init_std or gain * math.sqrt(2 / (inputs + outputs))
             weight = random.normal(0, sigma, (inputs, outputs)).astype(self.dtype)
             bias = random.normal(0, sigma, outputs) if paper else None
             alpha = _LEAKY_SLOPE if activation == "leaky_relu" else None
@@ -132,7 +134,7 @@ def _defaults(d: int, gaussian: bool, paper: bool) -> dict[str, Any]:
     if gaussian:
         defaults |= {"output": "identity", "scale": "head", "min_scale": MIN_SCALE}
     if paper:
-        defaults |= {"hidden": 500, "activation": "tanh"}
+        defaults |= {"hidden": 500, "init_std": 0.01}
     if paper and gaussian:
         defaults |= {"hidden": 200, "output": "sigmoid", "scale": "head", "min_scale": 0.0}
     return defaults
