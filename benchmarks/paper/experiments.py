@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -40,14 +41,18 @@ class Experiment:
     def rates(self) -> tuple[float, ...]:
         """The steps to try. A short start misleads on Frey Face: there it picks 0.01 for
         wake-sleep, which later falls far behind."""
+        if self.name == "frey_z5_wake-sleep":
+            return (0.01,)  # at the usual step it never comes to use its latents
         tuned = self.figure == 3 or (self.dataset == "mnist" and self.method != "aevb")
         return RATES if tuned else (_USUAL_RATE,)
 
     @property
-    def init_std(self) -> float:
-        """The paper's N(0, 0.01) gives either a variance or a standard deviation. With few latents
-        on MNIST, only the variance leads to curves like the paper's."""
-        return 0.1 if self.dataset == "mnist" and self.latents <= 3 else 0.01
+    def recipe(self) -> dict[str, Any]:
+        """The preset reads the paper's N(0, 0.01) as a standard deviation, and lets Adagrad idle at
+        first. With few latents on MNIST, a variance and plain Adagrad learn faster."""
+        if self.dataset == "mnist" and self.latents <= 3:
+            return {"init_std": 0.1, "optimizer": "adagrad", "binarize": True}
+        return {"preset": "paper"}
 
 
 def experiments() -> list[Experiment]:
@@ -148,12 +153,11 @@ class Study:
                     epochs,
                     n_threads=self.threads,
                     method=experiment.method,
-                    preset="paper",
-                    init_std=experiment.init_std,
                     learning_rate=rate,
                     report_every=math.ceil(50_000 / len(train)),
                     checkpoint=self._checkpoint(experiment, rate),
                     resume=True,
+                    **experiment.recipe,
                 )
             except vaeber.DivergenceError as error:
                 print(f"{experiment.name} at step {rate}: {error}", flush=True)
