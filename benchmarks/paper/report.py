@@ -148,6 +148,5 @@ def _table(study: Study, published: Curves, figure: int) -> str:
 
 
 def _pair(values: list[float], dataset: str) -> str:
-    if not values or np.isnan(values).any():
-        return "none"
-    return " / ".join(f"{value:.{int(dataset == 'mnist')}f}" for value in values)
+    digits = int(dataset == "mnist")
+    return " / ".join("none" if np.isnan(v) else f"{v:.{digits}f}" for v in values) or "none"
