@@ -16,6 +16,7 @@ from vaeber._files import atomic_path
 RATES = (0.01, 0.02, 0.1)
 """The paper picks Adagrad's step from these, by the training score after a short start."""
 _USUAL_RATE = 0.02
+_MINIBATCH = 100
 FIGURE_2 = {"mnist": (3, 5, 10, 20, 200), "frey": (2, 5, 10, 20)}
 FIGURE_3 = (1000, 50_000)
 _STOPS = (300_000, 1_000_000, 3_000_000, 10_000_000, 30_000_000, 100_000_000)
@@ -39,12 +40,17 @@ class Experiment:
 
     @property
     def rates(self) -> tuple[float, ...]:
-        """The steps to try. A short start misleads on Frey Face: there it picks 0.01 for
-        wake-sleep, which later falls far behind."""
+        """The steps to try. A short start misleads wake-sleep on Frey Face and with 200 latents:
+        there it picks 0.01, which later falls far behind."""
         if self.name == "frey_z5_wake-sleep":
             return (0.01,)  # at the usual step it never comes to use its latents
-        tuned = self.figure == 3 or (self.dataset == "mnist" and self.method != "aevb")
-        return RATES if tuned else (_USUAL_RATE,)
+        tuned = self.method == "wake-sleep" and self.dataset == "mnist" and self.latents < 200
+        return RATES if tuned or self.figure == 3 else (_USUAL_RATE,)
+
+    @property
+    def batch_size(self) -> int | None:
+        """The paper's Monte Carlo EM is no on-line method: each of its rounds moves every row."""
+        return self.n_train if self.method == "mcem" else _MINIBATCH
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -153,6 +159,7 @@ class Study:
                     epochs,
                     n_threads=self.threads,
                     method=experiment.method,
+                    batch_size=experiment.batch_size,
                     learning_rate=rate,
                     report_every=math.ceil(50_000 / len(train)),
                     checkpoint=self._checkpoint(experiment, rate),
