@@ -105,3 +105,12 @@ def test_a_bad_parameter_is_named_at_fit(name, value):
     detector = VAEOutlierDetector(**TINY | {name: value})
     with pytest.raises(ValueError, match=name):
         detector.fit(TRAIN)
+
+
+@pytest.mark.parametrize(("dtype", "wild"), [(np.float32, 1e20), (np.float64, 1e300)])
+def test_a_row_that_overflows_is_finite_and_lowest(dtype, wild):
+    x = np.random.default_rng(0).normal(size=(60, 4)).astype(dtype)
+    detector = VAEOutlierDetector(**TINY).fit(x)
+    x[0, 1], x[1, 1] = wild, 1e9
+    scores = detector.decision_function(x)
+    assert -np.inf < scores[0] < scores[1] < scores[2:].min()

@@ -1,7 +1,6 @@
 """Rows of numbers from any container, read a block at a time so that no input is copied whole."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from vaeber._arrays import copied_rows, is_instance, real_array, widen
+from vaeber._labels import is_shuffled, names_of, places, row_in_order
 from vaeber._types import Array
 
 _BLOCK_CELLS = 2**20
@@ -65,9 +65,16 @@ def as_table(
 ) -> Table:
     """`value` as a Table. A flat value is one column, or one row if it has `width` > 1 entries.
 
-    A data frame with named columns is narrowed to `columns`, in their order.
+    Whatever has labels is narrowed to `columns`, in their order.
     """
-    if not isinstance(value, (list, np.ndarray)):
+    if isinstance(value, (list, tuple)):
+        if columns is not None:
+            value = row_in_order(value, columns, name)
+            if not {list, tuple, float, int}.issuperset(map(type, value)):
+                value = [row_in_order(row, columns, name) for row in value]
+    elif not isinstance(value, np.ndarray):
+        if is_instance(value, "pandas", "Series") and _is_row(value, width, columns):
+            value = value.to_frame().T
         table = _from_container(value, name, columns, first_row)
         if table is not None:
             return table
@@ -91,10 +98,15 @@ def tables(
     """
     first_row = 0
     shape, names = (0, 0), columns
-    for chunk in _chunks(value, name) if hasattr(value, "__next__") else (value,):
+    for chunk in _chunks(value, name, columns) if hasattr(value, "__next__") else (value,):
         # Without `columns`, the first chunk's names put later chunks in order, but drop nothing.
         wider = names is not columns and getattr(chunk, "shape", shape)[1:] > shape[1:]
         table = as_table(chunk, name, width, None if wider else names, first_row)
+        if names is None and (width or first_row) and is_shuffled(table.names):
+            raise ValueError(
+                f"the columns of {name} are labelled 0, 1, 2, ... out of order, and there are no "
+                "names to match them to: sort them, or pass an array to take them as they stand"
+            )
         if not first_row:
             shape, names = (table.n, table.d), columns or table.names
             if table.n and table.d and width not in (None, table.d):
@@ -116,7 +128,7 @@ def _block_rows(d: int) -> int:
     return max(32, _BLOCK_CELLS >> (d - 1).bit_length())
 
 
-def _chunks(items: Iterator[Any], name: str) -> Iterator[Any]:
+def _chunks(items: Iterator[Any], name: str, columns: Sequence[str] | None) -> Iterator[Any]:
     """An iterator's own chunks, or its rows gathered into chunks."""
     for first in items:
         items = chain([first], items)
@@ -124,13 +136,20 @@ def _chunks(items: Iterator[Any], name: str) -> Iterator[Any]:
         if len(getattr(first, "shape", ())) == 2 or (nested and not isinstance(first[0], str)):
             yield from items
             return
-        rows = copied_rows(items, name)
+        rows = copied_rows((row_in_order(row, columns, name) for row in items), name)
         chunk = [next(rows)]
         size = _block_rows(max(16, np.size(chunk[0])))
         while chunk := [*chunk, *islice(rows, size - len(chunk))]:
             yield chunk
             chunk = []
         return
+
+
+def _is_row(series: Any, width: int | None, columns: Sequence[str] | None) -> bool:
+    """A Series of a single feature is a column, unless its index names that feature."""
+    if columns is not None and len(columns) == 1:
+        return columns[0] in series.index and series.name != columns[0]
+    return (width or 1) > 1
 
 
 def _from_container(
@@ -149,24 +168,15 @@ def _from_container(
         labels, to_numpy = value.column_names, _arrow_rows
     else:
         return None
-    names = tuple(labels) if all(isinstance(label, str) for label in labels) else None
-    if names is not None and columns is not None and names != tuple(columns):
-        _require_columns(names, columns, name)
-        names = tuple(columns)
-        value = value[list(names)] if to_numpy is _pandas_rows else value.select(list(names))
+    names = names_of(labels, columns)
+    if (found := places(labels, columns, name)) is not None:
+        names = tuple(str(labels[index]) for index in found)
+        value = value.iloc[:, found] if to_numpy is _pandas_rows else value.select(list(names))
 
     def read(start: int, stop: int) -> Array:
         return widen(real_array(to_numpy(value, start, stop, name), name, first_row + start))
 
     return Table(value.shape, read, names=names)
-
-
-def _require_columns(names: Sequence[str], wanted: Sequence[str], name: str) -> None:
-    counts = Counter(names)
-    for column in wanted:
-        if counts[column] != 1:
-            found = "no column" if not counts[column] else "more than one column"
-            raise ValueError(f"{name} has {found} named {column!r}")
 
 
 def _not_numeric(name: str, column: object, dtype: object) -> TypeError:

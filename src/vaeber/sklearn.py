@@ -1,7 +1,8 @@
 """scikit-learn estimators over `vaeber.fit` (extra `sklearn`). Higher scores are more normal."""
 
-# ruff: noqa: N803 (scikit-learn calls the rows X)
+# ruff: noqa: N803, N806 (scikit-learn calls the rows X)
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -9,7 +10,9 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from vaeber import _checks
+from vaeber._arrays import is_instance
 from vaeber._extras import require
+from vaeber._labels import names_of, places
 from vaeber._types import Array, Floats
 from vaeber.network.layers import Activation
 from vaeber.training import fit
@@ -22,7 +25,7 @@ from sklearn import base  # noqa: E402
 from sklearn.utils import validation  # noqa: E402
 
 _FLOATS = (np.float64, np.float32)
-_IMPOSSIBLE = float(np.finfo(np.float32).min)  # scikit-learn's metrics refuse -inf
+_LOWEST = float(np.finfo(np.float32).min)  # scikit-learn's metrics refuse -inf
 
 
 # A dataclass writes the constructor that scikit-learn asks for: one that only stores its arguments.
@@ -64,12 +67,18 @@ class _Estimator(base.BaseEstimator):
         own = ("scoring", "n_samples", "random_state", "contamination")
         options = {name: value for name, value in self.get_params().items() if name not in own}
         names = getattr(self, "feature_names_in_", None)
+        if names is None and is_instance(X, "pandas", "DataFrame"):
+            names = names_of(list(X.columns), None)
         run = fit(rows, seed=seed, dtype=rows.dtype, feature_names=names, **options)
         self.model_, self.history_, self.seed_ = run.model, run.history, seed
         return rows
 
     def _rows(self, X: Any) -> Any:
         validation.check_is_fitted(self)
+        # scikit-learn checks the order of labels only where they are text.
+        if not hasattr(self, "feature_names_in_") and is_instance(X, "pandas", "DataFrame"):
+            found = places(list(X.columns), self.model_.feature_names, "X")
+            X = X if found is None else X.iloc[:, found]
         return validation.validate_data(self, X, accept_sparse="csr", dtype=_FLOATS, reset=False)
 
     def _scoring(self) -> tuple[str, int]:
@@ -148,8 +157,8 @@ class VAEDensity(
 class VAEOutlierDetector(base.OutlierMixin, _Estimator):
     """Calls a row an outlier when it scores below all but a share of the training rows.
 
-    Under a Bernoulli likelihood, a row with a value outside [0, 1] is impossible. It scores
-    -3.4e38, and so is an outlier.
+    No score is below -3.4e38. That is the score of a row whose bound overflows, and of an
+    impossible one: under a Bernoulli likelihood, one with a value outside [0, 1].
 
     Args:
         contamination: That share, above 0 and at most 0.5. The rest is as in `VAEDensity`.
@@ -177,10 +186,12 @@ class VAEOutlierDetector(base.OutlierMixin, _Estimator):
         return np.where(self.decision_function(X) < 0, -1, 1)
 
     def _scores(self, rows: Any) -> Floats:
-        if not self.model_.is_bernoulli:
-            return super()._scores(rows)
-        possible = np.asarray(((rows < 0) + (rows > 1)).sum(axis=1)).ravel() == 0
-        scores = np.full(len(possible), _IMPOSSIBLE)
+        possible = np.ones(rows.shape[0], bool)
+        if self.model_.is_bernoulli:
+            possible = np.asarray(((rows < 0) + (rows > 1)).sum(axis=1)).ravel() == 0
+        scores = np.full(len(possible), _LOWEST)
         if possible.any():
-            scores[possible] = super()._scores(rows[possible])
-        return scores
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "the bound overflowed", RuntimeWarning)
+                scores[possible] = super()._scores(rows if possible.all() else rows[possible])
+        return scores.clip(min=_LOWEST)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from vaeber.training.rows import Rows
 from vaeber.training.run import Record
 
 _MOST_UNSAVED_SECONDS = 30
-_FREE = ("epochs", "patience")  # no step depends on these, so a finished run can be extended
+# No step depends on these, so a finished run can be extended.
+_FREE = ("epochs", "patience", "feature_names")
 
 
 @dataclass
@@ -75,7 +76,8 @@ class Checkpoint:
         method.restore(tensors)
         best, total, self.saved_seconds = tensors["sums"].tolist()
         history = [Record(int(e), int(n), *rest) for e, n, *rest in tensors["history"].tolist()]
-        model, epoch, step = VAE(**network._fields()), metadata["epoch"], metadata["step"]
+        model = replace(VAE(**network._fields()), feature_names=method.start.feature_names)
+        epoch, step = metadata["epoch"], metadata["step"]
         return Position(model, epoch, best, step, total, self.saved_seconds, history)
 
 

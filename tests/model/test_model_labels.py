@@ -1,0 +1,104 @@
+"""Whatever has labels is matched to the model's features by them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from builders import random_model
+
+import vaeber
+from vaeber.sklearn import VAEDensity
+
+X = np.random.default_rng(0).normal(size=(40, 3)) * [1, 10, 100] + [0, 50, 2000]
+NAMELESS = random_model(3, likelihood="fixed")
+NAMED = replace(NAMELESS, feature_names=list("abc"))
+FRAME = pd.DataFrame(X, columns=list("abc"))
+LABELS = {
+    "mixed": ["a", "b", 2020],
+    "years": [2018, 2019, 2020],
+    "cut from a wider frame": [1, 2, 3],
+    "picked from a wider frame": [2, 0, 1],
+    "wavelengths": [0.4, 0.5, 0.6],
+    "days": pd.date_range("2024-01-01", periods=3),
+    "two levels": pd.MultiIndex.from_tuples([("a", 1), ("a", 2), ("b", 1)]),
+}
+
+
+def scores(model, x):
+    return pytest.approx(model.elbo(x).elbo_per_point, rel=1e-6)
+
+
+@pytest.mark.parametrize("labels", LABELS)
+def test_labels_of_any_type_survive_fit_and_a_file(labels, tmp_path):
+    frame = pd.DataFrame(X, columns=LABELS[labels])
+    vaeber.fit(frame, epochs=1).model.save(tmp_path / "m")
+    model = vaeber.load(tmp_path / "m")
+    for x in (frame.iloc[:, ::-1], iter([frame[:9], frame.iloc[9:, ::-1]])):
+        assert model.elbo(x).elbo_per_point == scores(model, X)
+    assert model.elbo(frame.iloc[0].iloc[::-1]).elbo_per_point == scores(model, X[:1])
+    with pytest.raises(ValueError, match="no column named"):
+        model.elbo(frame.iloc[:, [0, 2]])
+
+
+def test_an_estimator_matches_numbers_as_labels():
+    frame = pd.DataFrame(X, columns=LABELS["years"])
+    density = VAEDensity(epochs=1).fit(frame)
+    assert density.score(frame.iloc[:, ::-1]) == pytest.approx(density.score(X))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda frame: frame.iloc[0],
+        lambda frame: [frame.iloc[0]],
+        lambda frame: (row for _, row in frame.iterrows()),
+        lambda frame: frame.itertuples(),
+        lambda frame: list(frame.itertuples(index=False)),
+        lambda frame: next(frame.itertuples(index=False)),
+    ],
+)
+@pytest.mark.parametrize("more", [{}, {"note": "text", "d": 1}])
+def test_rows_with_labels(rows, more):
+    frame = FRAME[:1].assign(**more).iloc[:, ::-1]
+    assert NAMED.elbo(rows(frame)).elbo_per_point == scores(NAMED, X[:1])
+
+
+def test_a_series_is_a_row_or_a_column():
+    with pytest.raises(ValueError, match="no column named 'c'"):
+        NAMED.elbo(pd.Series(X[0], list("abd")))
+    assert NAMED.elbo(pd.Series(X[0])).elbo_per_point == scores(NAMED, X[:1])
+    single = random_model(1, likelihood="fixed", feature_names=["b"])
+    assert single.elbo(FRAME["b"].rename(index=str)).elbo_per_point == scores(single, X[:, 1])
+    assert single.elbo(FRAME.iloc[0]).elbo_per_point == scores(single, X[:1, 1])
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2], [1, 2, 3], [0, 0, 1]])
+def test_numbers_that_name_nothing_leave_the_columns_as_they_stand(labels):
+    for model in (NAMED, NAMELESS, replace(NAMED, feature_names=["2018", "2019", "2020"])):
+        assert model.elbo(pd.DataFrame(X, columns=labels)).elbo_per_point == scores(model, X)
+
+
+def test_default_labels_are_names_only_if_they_hold_them_all():
+    model, wider = replace(NAMED, feature_names=["1", "2", "3"]), np.c_[np.zeros(len(X)), X]
+    for x in (X, wider):
+        assert model.elbo(pd.DataFrame(x)).elbo_per_point == scores(model, X)
+
+
+def test_default_labels_out_of_order_are_refused_without_names():
+    frame = pd.DataFrame(X)
+    model, turned = vaeber.fit(frame, epochs=1).model, frame.iloc[:, ::-1]
+    assert model.feature_names is None
+    for x in (turned, turned.iloc[0]):
+        with pytest.raises(ValueError, match="out of order"):
+            model.elbo(x)
+    with pytest.raises(ValueError, match="out of order"):
+        vaeber.Vaeber(iter([frame, turned]))
+
+
+def test_a_checkpoint_without_names_resumes_with_them(tmp_path):
+    options = {"epochs": 2, "checkpoint": tmp_path / "run", "resume": True}
+    first = vaeber.fit(X, **options).model
+    again = vaeber.fit(pd.DataFrame(X, columns=LABELS["mixed"]), **options).model
+    assert again.feature_names == ("a", "b", "2020")
+    assert np.array_equal(again.flatten(), first.flatten())
