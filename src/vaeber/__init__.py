@@ -23,7 +23,7 @@ from vaeber.network import Bernoulli, Dense, Encoder, Gaussian, Prior, ScaleHead
 from vaeber.normal import ndtri, normal_stream
 from vaeber.training import DivergenceError, Run, draw_model, fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "VAE",

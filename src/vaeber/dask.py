@@ -11,6 +11,7 @@ from vaeber._extras import require
 from vaeber._types import BackendName, NanPolicy
 from vaeber.batch.job import ScoreSummary
 from vaeber.batch.scorer import Scorer, merge, records
+from vaeber.batch.versions import on_this_version, require_on_cluster
 from vaeber.model.scoring import model_tables
 from vaeber.model.summary import Summary
 from vaeber.model.vae import VAE
@@ -30,6 +31,7 @@ class LazyScores(NamedTuple):
 
     def compute(self, **options: Any) -> tuple[Any, ScoreSummary]:
         """Both in memory, with each row scored once. `options` go to `dask.compute`."""
+        _check_cluster(options.get("scheduler"))
         # As delayed chunks, since Dask warns when a DataFrame is computed beside other things.
         chunks = list(self.rows.to_delayed(optimize_graph=False))
         parts, summary = require("dask", "dask").compute(chunks, self.summary, **options)
@@ -67,7 +69,8 @@ def score(
     threads = _checks.count(n_threads, "n_threads", 1, _checks.MAX_THREADS)
     is_frame = is_instance(x, "dask.dataframe", "DataFrame")
     if is_frame:
-        chunks = x.to_delayed()
+        x = x.optimize()  # which can fuse partitions, and so changes the divisions
+        chunks = x.to_delayed(optimize_graph=False)
     elif is_instance(x, "dask.array", "Array"):
         if x.ndim != 2 or x.shape[1] != model.n_features:
             raise ValueError(f"x must be n x {model.n_features}, got shape {x.shape}")
@@ -76,8 +79,9 @@ def score(
     else:
         raise TypeError(f"x must be a Dask array or DataFrame, not {type(x).__name__}")
 
+    _check_cluster(None)
     shared = dask.delayed(scorer, name=f"vaeber-model-{uuid4().hex}", traverse=False)
-    task = dask.delayed(_score_chunk, nout=2)
+    task = dask.delayed(on_this_version(_score_chunk), nout=2)
     scored = [task(shared, chunk, number, threads) for number, chunk in enumerate(chunks)]
     # A task with one dependent would be fused into it, and then run again for the summary.
     parts = [dask.delayed(_first)(rows, summary) for rows, summary in scored]
@@ -95,6 +99,14 @@ def score(
         arrays = [dask.array.from_delayed(part, (n,), meta=meta) for part, n in pieces]
         rows = dask.array.concatenate(arrays, allow_unknown_chunksizes=True)
     return LazyScores(rows, dask.delayed(_summarise)(shared, summaries[0]))
+
+
+def _check_cluster(scheduler: Any) -> None:
+    """Checks the cluster, if this scheduler or the default one is a cluster."""
+    get = require("dask.base", "dask").get_scheduler(scheduler=scheduler)
+    client: Any = getattr(get, "__self__", None)
+    if is_instance(client, "distributed", "Client") and not client.asynchronous:
+        require_on_cluster(client)
 
 
 def _score_chunk(

@@ -38,8 +38,7 @@ class ElboDict(dict[str, Any]):
         return "\n".join(f"{key:<15} {value}" for key, value in self.items() if key not in _ARRAYS)
 
     def __repr__(self) -> str:
-        scalars = (f"{key}={value!r}" for key, value in self.items() if key not in _ARRAYS)
-        return f"ElboDict({', '.join(scalars)})"
+        return self.summary()
 
     def __eq__(self, other: object) -> bool:
         return float(self) == other if isinstance(other, Real) else super().__eq__(other)

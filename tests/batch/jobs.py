@@ -1,6 +1,9 @@
 """What the tests of batch jobs share."""
 
+import csv
+
 import numpy as np
+import pytest
 from builders import random_model
 
 from vaeber.batch import ReadOptions
@@ -23,3 +26,27 @@ def read(path, model=None, **options):
 def write_csv(path, x, header=NAMES):
     np.savetxt(path, x, "%.17g", ",", header=",".join(header), comments="")
     return path
+
+
+def write_table(path, x, **others):
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    table = pa.table(others | dict(zip(NAMES, x.T, strict=True)))
+    parquet.write_table(table, path, row_group_size=10)
+    return path
+
+
+def columns_of(path):
+    """An output's columns as lists, with None for an empty score and "" for no reason."""
+    if path.endswith(".npy"):
+        rows = np.load(path)
+        table = {
+            name: [v if v == v else None for v in rows[name].tolist()] for name in rows.dtype.names
+        }
+    elif path.endswith(".parquet"):
+        table = pytest.importorskip("pyarrow.parquet").read_table(path).to_pydict()
+    else:
+        with open(path, newline="", encoding="utf-8") as file:
+            table = {name: cells for name, *cells in zip(*csv.reader(file), strict=True)}
+        for name in {"elbo", "recon", "kl", "log_likelihood"} & set(table):
+            table[name] = [float(cell) if cell else None for cell in table[name]]
+    return table | {"reason": [reason or "" for reason in table["reason"]]}

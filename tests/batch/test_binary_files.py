@@ -1,6 +1,7 @@
 """.npy, IDX and Parquet input."""
 
 import gzip
+import os
 import pickle
 import struct
 from decimal import Decimal
@@ -77,7 +78,8 @@ def test_idx_with_random_damage_is_read_or_refused_by_name():
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", ["u1", "f2", ">f4", "i8"])
-def test_images_are_flattened(dtype, order):
+def test_images_are_flattened(dtype, order, monkeypatch):
+    monkeypatch.setattr("vaeber.batch.inputs._BLOCK_CELLS", 12)  # two rows at a time
     np.save("images.npy", IMAGES.astype(dtype, order=order))
     assert read("images.npy").tolist() == IMAGES.reshape(5, 6).tolist()
 
@@ -111,8 +113,8 @@ def test_other_arrays_are_refused():
         read_bytes(Path("a.npy").read_bytes()[:-1])
     with pytest.raises(ValueError, match="zip archive"):
         read("a.npz")
-    with pytest.raises(ValueError, match="folder"):
-        read(".")
+    with pytest.raises(ValueError, match="a pipe or a device"):
+        read(os.devnull)
 
 
 def write_parquet(**columns):

@@ -106,11 +106,6 @@ def test_an_output_that_appears_meanwhile_is_kept(cli, monkeypatch, line):
     assert Path("out").read_text() == "another job's"
 
 
-def test_a_feature_cannot_be_ignored(cli, model, x):
-    write_csv("x.csv", x)
-    assert "feature of the model" in cli("score m.safetensors x.csv --ignore age", 1).err
-
-
 @pytest.mark.usefixtures("model", "small_blocks")
 def test_ids_with_a_late_gap_have_one_spelling_in_npy(cli):
     pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
@@ -135,6 +130,15 @@ def test_elbo_is_the_vaeber_call(cli, x):
     expected = vaeber.Vaeber(x, None, decoder, 4, 9, 2, 5, stream="interleaved").to_dict()
     assert expected.items() <= cli(f"{line} --stream interleaved --per-point --json").json.items()
     assert f"{expected['elbo_analytic']:.7g}" in cli(line).out
+
+
+def test_elbo_says_which_weights_are_untrained(cli, x):
+    np.savez("w.npz", W=np.ones((2, 3)), b=np.zeros(3), mu=x[:, :2], logvar=x[:, 1:])
+    assert (
+        "encoder and the decoder had default weights, which are untrained" in cli("elbo x.npy").out
+    )
+    assert cli("elbo x.npy --decoder w.npz --json").json["untrained"] == ["encoder"]
+    assert "untrained" not in cli("elbo x.npy --encoder w.npz --decoder w.npz").out
 
 
 def test_json_has_null_for_values_that_are_not_finite(cli):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import warnings
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from vaeber.batch import ReadOptions, score_files
 from vaeber.batch.parts import Parts
 from vaeber.model.scoring import Scoring
 
+dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
 da = pytest.importorskip("dask.array")
 dd = pytest.importorskip("dask.dataframe")
@@ -78,6 +80,53 @@ def test_each_row_is_scored_lazily_once_and_on_one_thread(model, x, monkeypatch,
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         da.compute(*lazy, scheduler="sync")
     assert calls == [(10, 1)] * 10
+
+
+@pytest.mark.parametrize("divisions", [False, True])
+def test_partitions_that_the_optimiser_fuses(model, x, divisions):
+    x[7, 1] = np.nan
+    frame = pd.DataFrame(x, columns=NAMES).assign(**dict.fromkeys("abcdefghi", 1.0))
+    dd.from_pandas(frame, npartitions=8).to_parquet("parts", compute_kwargs={"scheduler": "sync"})
+    lazy = dd.read_parquet("parts", calculate_divisions=divisions)[list(NAMES)].dropna()
+    assert lazy.optimize().npartitions < lazy.npartitions
+    scores, expected = vaeber.dask.score(model, lazy), model.elbo(frame.dropna()).elbo_per_point
+    assert scores.compute(scheduler="sync")[0]["elbo"].tolist() == expected.tolist()
+    assert scores.rows.loc[40:].compute(scheduler="sync")["elbo"].tolist() == expected[39:].tolist()
+
+
+@pytest.fixture
+def both_routes(client, model, x):
+    """Calls that score on the cluster."""
+    lazy = vaeber.dask.score(model, da.from_array(x, (10, 3)))
+    return lambda: score_files(model, "x.npy", scheduler=client), lambda: lazy.compute(
+        scheduler=client
+    )
+
+
+@pytest.mark.parametrize("joins_later", [False, True])
+def test_a_worker_of_another_version_is_refused(client, both_routes, monkeypatch, joins_later):
+    def set_version(version):
+        vaeber.__version__ = version
+
+    if joins_later:
+        for module in (vaeber.dask, vaeber.batch.cluster):
+            monkeypatch.setattr(module, "require_on_cluster", lambda client: None)
+    who = "a Dask worker" if joins_later else "worker tcp://127.0.0.1:[0-9]+"
+    client.run(set_version, "0.0.1")
+    try:
+        for call in both_routes:
+            with pytest.raises(ImportError, match=rf"{who} has vaeber 0\.0\.1: install vaeber"):
+                call()
+    finally:
+        client.run(set_version, vaeber.__version__)
+
+
+def test_a_scheduler_without_vaeber_is_refused(client, model, x, both_routes, monkeypatch):
+    with dask.config.set(scheduler=client):
+        monkeypatch.setitem(sys.modules, "vaeber", None)  # the scheduler runs in this process
+        for call in (*both_routes, lambda: vaeber.dask.score(model, da.from_array(x))):
+            with pytest.raises(ImportError, match="the Dask scheduler has no vaeber"):
+                call()
 
 
 def test_unknown_chunk_sizes_and_errors(model, x):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import small_model, write_csv
+from jobs import columns_of, small_model, write_csv
 
 from vaeber import VAE, Bernoulli, Dense, Encoder, Gaussian, ScaleHead, Scaler
 from vaeber.batch import ReadOptions, score_files
@@ -21,23 +21,6 @@ pq = pytest.importorskip("pyarrow.parquet")
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
 OUTPUTS = ("out.csv", "out.parquet", "out.npy")
-
-
-def columns_of(path):
-    """An output's columns as lists, with None for an empty score and "" for no reason."""
-    if path.endswith(".npy"):
-        rows = np.load(path)
-        table = {
-            name: [v if v == v else None for v in rows[name].tolist()] for name in rows.dtype.names
-        }
-    elif path.endswith(".parquet"):
-        table = pq.read_table(path).to_pydict()
-    else:
-        with open(path, newline="", encoding="utf-8") as file:
-            table = {name: cells for name, *cells in zip(*csv.reader(file), strict=True)}
-        for name in {"elbo", "recon", "kl", "log_likelihood"} & set(table):
-            table[name] = [float(cell) if cell else None for cell in table[name]]
-    return table | {"reason": [reason or "" for reason in table["reason"]]}
 
 
 @pytest.mark.native

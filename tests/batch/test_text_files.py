@@ -1,5 +1,6 @@
 """CSV and TSV files as people save them give the right rows, or an error that names the cause."""
 
+import csv
 import gzip
 from pathlib import Path
 
@@ -227,3 +228,12 @@ def test_a_header_that_lacks_its_last_name_shifts_no_column(rows):
     Path("short.csv").write_text("a,b\n" + rows)
     with pytest.raises(ValueError, match="add the missing name"):
         read("short.csv")
+
+
+@pytest.mark.parametrize("row", [0, 3, 300])
+@pytest.mark.parametrize("text", ["x" * 200_000, 'a, "b"\n' * 30_000], ids=["a line", "many lines"])
+def test_a_long_cell(text, row):
+    rows = [[text if index == row else "note", index, 2] for index in range(400)]
+    with open("long.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["note", "a", "b"], *rows])
+    assert read("long.csv", ignore="note").tolist() == [cells[1:] for cells in rows]

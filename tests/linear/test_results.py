@@ -31,7 +31,8 @@ def test_vae_elbo_is_a_dict_of_plain_values():
     assert {type(value) for value in result.values()} == {float, int, list, str}
     assert json.loads(json.dumps(result)) == result.to_dict() == Vaeber(X, latent_dim=3).to_dict()
     assert pickle.loads(pickle.dumps(result)).kl == result["kl"]
-    assert "elbo_analytic" in result.summary()
+    assert f"elbo_analytic   {result.elbo_analytic}" in result.summary().splitlines()
+    assert str(result) == repr(result) == f"{result}" == result.summary()
     assert not hasattr(result, "missing")
     assert gc.isenabled()
 

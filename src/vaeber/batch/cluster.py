@@ -11,9 +11,10 @@ from uuid import uuid4
 
 from vaeber._extras import require
 from vaeber.batch.formats.arrays import NpySource
-from vaeber.batch.inputs import Block, stamp
+from vaeber.batch.inputs import Block, Stamp, stamp
 from vaeber.batch.runners import Results, Work, score_block
 from vaeber.batch.scorer import Scored, Scorer
+from vaeber.batch.versions import on_this_version, require_on_cluster
 
 _TASKS_A_THREAD = 2
 
@@ -26,6 +27,7 @@ def run_on_cluster(scorer: Scorer, work: Work, n_threads: int | None, scheduler:
     else:
         connection = distributed.Client(scheduler, set_as_default=False)
     with connection as client:
+        require_on_cluster(client)
         tasks, window = _Tasks(client, scorer, n_threads or 1), 0
         for count, (block, done) in enumerate(work):
             if count % 16 == 0:  # clusters grow and shrink
@@ -57,11 +59,15 @@ class _Tasks:
             yield block, scored, done is None
 
     def _submit(self, block: Block) -> Any:
-        task: tuple[Any, ...] = (score_block, self._scorer, block._replace(ids=None))
+        task: Any = score_block
+        arguments: tuple[Any, ...] = (block._replace(ids=None),)
         if block.verbatim and self._workers_see_files:
             rows = range(block.first_row, block.first_row + len(block.x))
-            task = (_score_in_place, self._scorer, block.path.absolute(), stamp(block.path), rows)
-        return self._client.submit(*task, self._n_threads, key=f"vaeber-score-{uuid4().hex}")
+            task, arguments = _score_in_place, (block.path.absolute(), block.verbatim, rows)
+        key = f"vaeber-score-{uuid4().hex}"
+        return self._client.submit(
+            on_this_version(task), self._scorer, *arguments, self._n_threads, key=key
+        )
 
 
 def _same(scorer: Scorer) -> Scorer:
@@ -69,14 +75,16 @@ def _same(scorer: Scorer) -> Scorer:
 
 
 def _score_in_place(
-    scorer: Scorer, path: Path, expected: tuple[int, int], rows: range, n_threads: int
+    scorer: Scorer, path: Path, expected: Stamp, rows: range, n_threads: int
 ) -> Scored | None:
     """None if this worker does not see the very file that the client does."""
     try:
         if stamp(path) != expected:
             return None
         source = NpySource(path)
-    except OSError:
+        x = source.matrix(source.rows(rows.start, rows.stop))
+        if stamp(path) != expected:
+            return None
+    except (OSError, EOFError, ValueError):
         return None
-    x = source.matrix(source.mapped()[rows.start : rows.stop])
-    return score_block(scorer, Block(path, rows.start, x, None, True), n_threads)
+    return score_block(scorer, Block(path, rows.start, x, None, expected), n_threads)

@@ -7,20 +7,22 @@ from contextlib import contextmanager
 from functools import cached_property
 from os import PathLike as OsPathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from vaeber._extras import require
 from vaeber._files import PathLike
 from vaeber._types import Array
-from vaeber.batch.formats import open_source
+from vaeber.batch.formats import data_files, open_source
 from vaeber.batch.formats.arrays import NpySource
 from vaeber.batch.formats.source import Source, cell, name_key
 from vaeber.batch.options import ReadOptions
 from vaeber.network import Network
 
 _BLOCK_CELLS = 2**21
+
+Stamp: TypeAlias = tuple[int, int]
 
 
 class Block(NamedTuple):
@@ -31,8 +33,8 @@ class Block(NamedTuple):
     x: Array
     ids: Any
     """An Arrow record batch of the id columns, or None."""
-    verbatim: bool
-    """Whether x is a slice of a .npy file as it stands, which another process could map too."""
+    verbatim: Stamp | None
+    """The file's stamp, if x is a slice of a .npy file that another process could read too."""
 
 
 class _Selection(NamedTuple):
@@ -48,6 +50,8 @@ class Inputs:
         names: The features' names: the model's, else the first header's, else None.
         labels: `names`, or the columns' places.
         n: The number of rows, if every file states its own.
+        paths: The files and folders as they were given.
+        stamps: Of each file, from before it was opened.
     """
 
     def __init__(
@@ -64,9 +68,15 @@ class Inputs:
         self.names = model.feature_names if model else None
         self._width = model.n_features if model else None
         self._selections = []
-        for path in self.paths:
-            with naming(path):
-                self._selections.append(self._select(open_source(path, options, self.names or ())))
+        self.stamps = []
+        for given in self.paths:
+            with naming(given):
+                files = data_files(given)
+            for path, keys in files:
+                self.stamps.append(stamp(path))
+                with naming(path):
+                    source = open_source(path, options, self.names or (), keys)
+                    self._selections.append(self._select(source))
         self.sources = [selection.source for selection in self._selections]
         self.labels = self.names or [
             self.sources[0].labels[i] for i in self._selections[0].features
@@ -77,41 +87,56 @@ class Inputs:
     def __str__(self) -> str:
         return ", ".join(map(str, self.paths))
 
-    def blocks(self, most: int = _BLOCK_CELLS) -> Iterator[Block]:
+    def blocks(self, most: int = 2**62) -> Iterator[Block]:
         """All rows, in order, at most `most` at a time."""
         empty = True
-        for source, features, ids in self._selections:
-            first_row = 0
-            with naming(source.path):
-                size = max(1, min(most, _BLOCK_CELLS // len(source.labels)))
-                for x, columns in source.read(features, ids, size):
-                    if self._refuse_missing:
-                        _require_finite(x, first_row, self.labels)
-                    x, passed = self._transform(x), self._ids(columns)
-                    yield Block(source.path, first_row, x, passed, self.is_verbatim(source))
-                    first_row += len(x)
-                    empty = False
+        for selection, expected in zip(self._selections, self.stamps, strict=True):
+            path = selection.source.path
+            try:
+                with naming(path):
+                    for block in self._read(selection, expected, most):
+                        if stamp(path) != expected:
+                            break
+                        yield block
+                        empty = False
+            except (ValueError, OSError):
+                _require_stamp(path, expected)  # a file that is being written looks damaged
+                raise
+            _require_stamp(path, expected)
+        self.require_unchanged()
         if empty:
             raise ValueError(f"{self}: there are no rows of data")
 
-    def is_verbatim(self, source: Source) -> TypeGuard[NpySource]:
-        """Whether the rows are those of a .npy file, with no column dropped or value changed."""
-        edited = self.options.scale or self.options.binarize is not None or self.options.ignore
-        return isinstance(source, NpySource) and not edited
+    def require_unchanged(self) -> None:
+        """Raises if a file was written since it was opened: its rows could be old and new ones."""
+        for source, expected in zip(self.sources, self.stamps, strict=True):
+            _require_stamp(source.path, expected)
 
     @property
     def empty_rows_skipped(self) -> int:
         return sum(source.empty_rows_skipped for source in self.sources)
 
+    def _read(self, selection: _Selection, expected: Stamp, most: int) -> Iterator[Block]:
+        source, features, ids = selection
+        edited = self.options.scale or self.options.binarize is not None or self.options.ignore
+        verbatim = expected if isinstance(source, NpySource) and not edited else None
+        size, first_row = max(1, min(most, _BLOCK_CELLS // len(source.labels))), 0
+        for x, columns in source.read(features, ids, size):
+            if self._refuse_missing:
+                _require_finite(x, first_row, self.labels)
+            yield Block(source.path, first_row, self._transform(x), self._ids(columns), verbatim)
+            first_row += len(x)
+
     def _select(self, source: Source) -> _Selection:
         find = _Finder(source.labels)
         ids = [find(name) for name in self.options.ids]
+        source.check_ids(ids)
         if self.names and source.named:
-            features = [find(name) for name in self.names]
-            for name in self.options.ignore:
-                if name in self.names:
-                    raise ValueError(f"--ignore names {name!r}, which is a feature of the model")
-            return _Selection(source, features, ids)
+            for flag, names in {"--id": self.options.ids, "--ignore": self.options.ignore}.items():
+                for name in names:
+                    if name in self.names or find.alike(name, self.names):
+                        raise ValueError(f"{flag} names {name!r}, which is a feature of the model")
+            return _Selection(source, [find(name) for name in self.names], ids)
         others = {*ids, *map(find, self.options.ignore), *source.row_names}
         features = [index for index in range(len(source.labels)) if index not in others]
         if not features:
@@ -157,6 +182,11 @@ class _Finder:
             places[name_key(label)].append(index)
         return places
 
+    def alike(self, name: str, others: Sequence[str]) -> bool:
+        """Whether one of the others can only mean the same column."""
+        key = name_key(name)
+        return len(self._places[key]) == 1 and key in map(name_key, others)
+
     def __call__(self, name: str) -> int:
         alike = self._places[name_key(name)]
         found = [index for index in alike if self._labels[index] == name] or alike
@@ -185,10 +215,15 @@ def naming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path}: it is damaged ({str(error).strip()})") from None
 
 
-def stamp(path: Path) -> tuple[int, int]:
+def stamp(path: Path) -> Stamp:
     """What changes when a file is written."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns
+
+
+def _require_stamp(path: Path, expected: Stamp) -> None:
+    if not path.exists() or stamp(path) != expected:
+        raise ValueError(f"{path}: an input changed while it was being read") from None
 
 
 def _require_finite(x: Array, first_row: int, labels: Sequence[str]) -> None:

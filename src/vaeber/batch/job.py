@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, fields, is_dataclass
@@ -18,7 +17,7 @@ from vaeber._progress import progress_bar
 from vaeber._result import Result
 from vaeber._types import BackendName
 from vaeber.batch.cluster import run_on_cluster
-from vaeber.batch.inputs import Block, Inputs, stamp
+from vaeber.batch.inputs import Block, Inputs
 from vaeber.batch.options import ReadOptions
 from vaeber.batch.outputs import check_output, writer_for
 from vaeber.batch.parts import Parts
@@ -71,7 +70,7 @@ def score_files(
     Args:
         model: With feature names, it matches columns by name. Given as a file from `vaeber fit`,
             it also sets `read`'s `scale` and `binarize` to those of its training.
-        inputs: .npy, IDX, Parquet, CSV or TSV files.
+        inputs: .npy, IDX, Parquet, CSV or TSV files, or folders of Parquet parts.
         output: A .csv, .parquet or .npy file, which appears whole or not at all.
         read: Id columns, pixel scaling, and the layout of text files.
         n_samples: Draws of z for each row's ELBO.
@@ -136,6 +135,7 @@ class Job:
                 worst.add(block, scored)
                 resumed += 0 if is_new else len(block.x)
                 step(len(block.x))
+        inputs.require_unchanged()
         return ScoreSummary(
             **scorer.fields(summaries),
             n_resumed=resumed,
@@ -150,10 +150,8 @@ class Job:
         check_output(output, self.inputs.paths, overwrite)
         for name in {*self.inputs.options.ids} & {*self.scorer.columns, "reason"}:
             raise ValueError(f"the id column {name!r} has the name of a column of the output")
-        stamps = self._stamps()
-        parts = Parts(output.resolve(), self._description() | stamps, self.scorer.columns)
-        parts.begin(resume, overwrite)
-        count = 0
+        parts = Parts(output.resolve(), self._description(), self.scorer.columns)
+        count, summary = 0, None
 
         def keep(block: Block, scored: Scored, is_new: bool) -> None:
             nonlocal count
@@ -161,25 +159,23 @@ class Job:
                 start(parts.save, count, block, scored, self.inputs.labels)
             count += 1
 
-        try:
-            with write_behind() as start:
-                summary = self.run(keep, parts.finished) if resume else self.run(keep)
-            if self._stamps() != stamps:
-                raise ValueError("an input changed while it was being read")
-            with atomic_path(parts.staged_output) as temporary:
-                write(temporary, lambda scores: read_ahead(parts.rows(count, scores)))
-            check_output(output, self.inputs.paths, overwrite)
-            if output.exists():  # a private file stays private
-                shutil.copymode(output, parts.staged_output)
-            parts.staged_output.replace(output.resolve())
-        except BaseException as error:
-            # Bad input must be edited, after which no part of this job can be used again.
-            if parts.is_empty() or (isinstance(error, ValueError) and not resume):
-                parts.remove()
-            elif not isinstance(error, ValueError):
-                error.add_note(f"finished parts are in {parts.folder}: --resume completes the job")
-            raise
-        parts.remove()
+        with parts.claimed(resume, overwrite):
+            try:
+                with write_behind() as start:
+                    summary = self.run(keep, parts.finished) if resume else self.run(keep)
+                with atomic_path(output, parts.folder) as temporary:
+                    write(temporary, lambda scores: read_ahead(parts.rows(count, scores)))
+                    check_output(output, self.inputs.paths, overwrite)  # it may exist by now
+            except BaseException as error:
+                # Bad input must be edited, after which no part of this job can be used again.
+                bad_input = isinstance(error, ValueError) and summary is None
+                if parts.is_empty() or (bad_input and not resume):
+                    parts.remove()
+                elif not bad_input:
+                    note = f"finished parts are in {parts.folder}: --resume completes the job"
+                    error.add_note(note)
+                raise
+            parts.remove()
         return summary
 
     def _description(self) -> dict[str, Any]:
@@ -191,10 +187,8 @@ class Job:
             "backend or its instruction set": [backend.name, backend.describe()["instruction_set"]],
             "model": model.hexdigest(),
             "options": [self.scorer.draws, asdict(self.inputs.options)],
+            "input": self.inputs.stamps,
         }
-
-    def _stamps(self) -> dict[str, Any]:
-        return {"input": list(map(stamp, self.inputs.paths))}
 
 
 def _feed(update: Callable[[bytes], None], part: Any) -> None:

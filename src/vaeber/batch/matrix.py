@@ -15,12 +15,8 @@ from vaeber.batch.inputs import Inputs
 def complete_rows(inputs: Inputs, folder: Path) -> Iterator[tuple[Array, int]]:
     """A memory map of the rows without missing values, and the number of other rows.
 
-    A clean .npy file is mapped where it lies. Other rows go to a nameless file in `folder`.
+    The rows are copied to a nameless file in `folder`, which nothing can change during training.
     """
-    array = _in_place(inputs)
-    if array is not None:
-        yield array, 0
-        return
     kept = missing = 0
     dtype = np.dtype(np.float64 if inputs.options.binarize is None else np.uint8)
     with tempfile.TemporaryFile(dir=folder) as file:
@@ -34,15 +30,3 @@ def complete_rows(inputs: Inputs, folder: Path) -> Iterator[tuple[Array, int]]:
             raise ValueError(f"{inputs}: every row has a missing value; --ignore empty columns")
         file.flush()
         yield np.memmap(file, dtype, "r", shape=(kept, len(inputs.labels))), missing
-
-
-def _in_place(inputs: Inputs) -> Array | None:
-    source, *others = inputs.sources
-    if others or not inputs.is_verbatim(source):
-        return None
-    array = source.mapped()
-    if array.ndim > 2 and not array.flags.c_contiguous:  # flattening would copy it
-        return None
-    if not all(np.isfinite(block.x).all() for block in inputs.blocks()):
-        return None
-    return array.reshape(len(array), -1)

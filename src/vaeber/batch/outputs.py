@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from vaeber._extras import require
-from vaeber._files import PathLike
+from vaeber._files import PathLike, arrow_file
 from vaeber._types import Array
 from vaeber.batch.parts import Rows
 from vaeber.batch.scorer import records
@@ -30,6 +30,8 @@ def check_output(path: PathLike, inputs: Sequence[PathLike], overwrite: bool) ->
         raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
     if not os.access(target.parent, os.W_OK):
         raise PermissionError(f"cannot write {path}: its folder is read-only")
+    for folder in {Path(source).resolve() for source in inputs} & {*target.parents}:
+        raise ValueError(f"cannot write {path}: it would become a part of the input {folder}")
     if not target.exists():
         return
     if not target.is_file():
@@ -61,17 +63,22 @@ def _write_npy(path: Path, read: Reader) -> None:
         reason_type = np.promote_types(reason_type, rows.reasons.dtype)
         for name, values in _id_arrays(rows, schema).items():
             id_types[name] = np.promote_types(id_types.get(name, values.dtype), values.dtype)
-    with path.open("wb") as file:
+    with path.open("r+b") as file:
         for rows in read(True):
             types = id_types | dict.fromkeys(rows.scores, np.float64) | {"reason": reason_type}
             dtype = np.dtype(list(types.items()))
             if not file.tell():
-                header = {"descr": dtype.descr, "fortran_order": False, "shape": (n,)}
-                np.lib.format.write_array_header_1_0(file, header)
+                file.seek(_start_npy(path, dtype, n))
             columns = _id_arrays(rows, schema) | rows.scores
             if len(rows.reasons) > 1:
                 columns["reason"] = rows.reasons[rows.reason_codes]
             file.write(records(columns, dtype).view(np.uint8).data)
+
+
+def _start_npy(path: Path, dtype: np.dtype[Any], n: int) -> int:
+    """Writes the header, and gives its size. Only version 3 holds any name."""
+    version = (1, 0) if "".join(dtype.names or ()).isascii() else (3, 0)
+    return int(np.lib.format.open_memmap(path, "w+", dtype, (n,), version=version).offset)
 
 
 def _write_parquet(path: Path, read: Reader) -> None:
@@ -79,9 +86,9 @@ def _write_parquet(path: Path, read: Reader) -> None:
     first = next(batches)
     # Scores hardly repeat or compress, so only the other columns are given the time.
     others = [field.name for field in first.schema if field.type != "double"]
-    with require("pyarrow.parquet", "tables").ParquetWriter(
-        path, first.schema, use_dictionary=["reason"], compression=dict.fromkeys(others, "snappy")
-    ) as writer:
+    options = {"use_dictionary": ["reason"], "compression": dict.fromkeys(others, "snappy")}
+    start = require("pyarrow.parquet", "tables").ParquetWriter
+    with arrow_file(path, "w") as file, start(file, first.schema, **options) as writer:
         writer.write(first)
         for batch in batches:
             writer.write(batch)
@@ -135,12 +142,12 @@ def _id_schema(read: Reader, holds_nulls: bool = True) -> list[Any]:
 
 
 def _id_arrays(rows: Rows, schema: list[Any]) -> dict[str, Array]:
-    """Ids as NumPy holds them without objects: numbers and times as they are, the rest as text."""
+    """Ids as NumPy holds them without objects: numbers and dates as they are, the rest as text."""
     arrays = {}
     for field in schema:
         column = rows.ids[field.name].cast(field.type)
-        values = np.asarray(column)
-        if values.dtype == object:
+        is_clock_time = require("pyarrow", "tables").types.is_time(field.type)
+        if is_clock_time or (values := np.asarray(column)).dtype == object:
             values = np.asarray(column.cast("string").fill_null("")).astype(str)
         arrays[field.name] = values
     return arrays

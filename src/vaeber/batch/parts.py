@@ -6,10 +6,11 @@ a damaged one is simply scored again.
 
 import hashlib
 import json
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,13 +18,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vaeber._extras import require
-from vaeber._files import atomic_path
+from vaeber._files import atomic_path, draft_mode, locked
 from vaeber._types import Array, Floats
 from vaeber.batch.inputs import Block
 from vaeber.batch.scorer import Scored
 from vaeber.model.summary import Moments, Summary
 
-_MANIFEST = "vaeber-job.json"
+_MANIFEST, _LOCK = "vaeber-job.json", "vaeber-job.lock"
+_NAME_BYTES = 255
 
 
 class Rows(NamedTuple):
@@ -42,14 +44,28 @@ class Parts:
     """The folder OUTPUT.parts. `job` holds everything that decides the output's values."""
 
     def __init__(self, output: Path, job: dict[str, Any], columns: Sequence[str]) -> None:
-        self.folder = output.with_name(output.name + ".parts")
+        self.folder = output.with_name(_folder_name(output.name))
+        self._output = output
         self._manifest = json.dumps(job, indent=1)
-        # In each file name, so that two jobs aimed at one output can never mix their parts.
+        # In each file name, so that two jobs never mix their parts even where locks do not work.
         self._key = hashlib.sha256(self._manifest.encode()).hexdigest()[:12]
         self._columns = columns
-        self.staged_output = self.folder / f"vaeber-{self._key}-output"
 
-    def begin(self, resume: bool, overwrite: bool) -> None:
+    @contextmanager
+    def claimed(self, resume: bool, overwrite: bool) -> Iterator[None]:
+        """Keeps other jobs out of the folder, and removes it afterwards if it is empty."""
+        with ExitStack() as held:
+            held.callback(_remove_if_empty, self.folder)
+            try:
+                held.enter_context(locked(self.folder / _LOCK))
+            except BlockingIOError:
+                raise FileExistsError(
+                    f"another job is writing {self._output}: wait for it, or choose another output"
+                ) from None
+            self._begin(resume, overwrite)
+            yield
+
+    def _begin(self, resume: bool, overwrite: bool) -> None:
         manifest = self.folder / _MANIFEST
         if manifest.exists() and resume:
             before, now = json.loads(manifest.read_text()), json.loads(self._manifest)
@@ -63,7 +79,6 @@ class Parts:
                 "pass --resume to complete it, or --overwrite to start again"
             )
         self.remove()
-        self.folder.mkdir(exist_ok=True)
         with atomic_path(manifest) as temporary:
             temporary.write_text(self._manifest)
 
@@ -74,6 +89,7 @@ class Parts:
             arrays[f"summary{number}"] = _pack(summary)
         if block.ids is not None:
             arrays["id_schema"], arrays["ids"] = _id_bytes(block.ids)
+        self._path(index).touch(draft_mode(self._output))
         np.savez(self._path(index), **arrays)
 
     def finished(self, index: int, block: Block) -> Scored | None:
@@ -101,12 +117,10 @@ class Parts:
         return not any(self.folder.glob("vaeber-*.npz"))
 
     def remove(self) -> None:
-        """Deletes this package's files, and then the folder unless it holds others."""
-        for pattern in ("vaeber-*.npz", "vaeber-*-output", ".vaeber-*.tmp", _MANIFEST):
+        """Deletes the job's files, and no others."""
+        for pattern in ("vaeber-*.npz", ".vaeber-*.tmp", _MANIFEST):
             for path in self.folder.glob(pattern):
                 path.unlink(missing_ok=True)
-        with suppress(OSError):
-            self.folder.rmdir()
 
     def _path(self, index: int) -> Path:
         return self.folder / f"vaeber-{self._key}-{index:08}.npz"
@@ -114,6 +128,17 @@ class Parts:
     def _load(self, index: int) -> dict[str, Array]:
         with self._path(index).open("rb") as file, np.load(file, allow_pickle=False) as part:
             return dict(part)
+
+
+def _folder_name(output: str) -> str:
+    if len(os.fsencode(output + ".parts")) > _NAME_BYTES:
+        output = f"{output[:40]}-{hashlib.sha256(os.fsencode(output)).hexdigest()[:12]}"
+    return output + ".parts"
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _changed(what: str) -> ValueError:

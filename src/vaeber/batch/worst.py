@@ -29,7 +29,8 @@ class Worst:
         limit = self._rows[-1][0]["elbo"] if len(self._rows) == self._count else np.inf
         lower = np.flatnonzero(elbo < limit)
         for row in lower[np.argsort(elbo[lower], kind="stable")[: self._count]].tolist():
-            ids = {} if block.ids is None else block.ids.slice(row, 1).to_pylist()[0]
+            names = () if block.ids is None else block.ids.schema.names
+            ids = {name: _as_python(block.ids[name][row]) for name in names}
             entry = {"file": str(block.path), "row": block.first_row + row, "ids": ids}
             entry |= {name: float(values[row]) for name, values in scored.columns.items()}
             self._rows.append((entry, block.x[row].astype(np.float64)))
@@ -53,6 +54,13 @@ class Worst:
         return explained
 
 
+def _as_python(cell: Any) -> Any:
+    try:
+        return cell.as_py()
+    except (OverflowError, ValueError):  # a time that is too late or too fine for Python
+        return cell.cast("string").as_py()
+
+
 @np.errstate(all="ignore")
 def feature_costs(model: VAE, x: Floats, backend: BackendName) -> tuple[Floats, Floats]:
     """A row's mean reconstruction over its posterior, and the mean nats that each feature loses.
@@ -60,6 +68,7 @@ def feature_costs(model: VAE, x: Floats, backend: BackendName) -> tuple[Floats, 
     The loss is measured from a decoder that predicts the feature exactly, so it is never negative
     and does not depend on the feature's unit.
     """
+    model = model._precise(backend)
     engine = model._engine(backend)
     mu, posterior_logvar = engine.encode(x[None], 1)
     eps = np.random.default_rng(0).standard_normal((_DRAWS // 2, model.latent_dim))

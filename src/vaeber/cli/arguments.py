@@ -14,10 +14,12 @@ from vaeber.batch.options import ReadOptions
 from vaeber.batch.preparation import as_fitted
 from vaeber.network import Network
 
+_DATA = ".npy, IDX, Parquet, CSV or TSV, or a folder of Parquet parts"
+
 
 def add_data(parser: ArgumentParser) -> None:
     """The data files, how to read them, and what to run on."""
-    parser.add_argument("data", nargs="+", metavar="DATA", help=".npy, IDX, Parquet, CSV or TSV")
+    parser.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
     add = parser.add_argument_group("reading data").add_argument
     repeated: dict[str, Any] = {"action": "append", "default": [], "metavar": "COLUMN"}
     add(

@@ -57,6 +57,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
     )
     return {
         **{key: v for key, v in result.items() if arguments.per_point or not np.ndim(v)},
+        "untrained": [part for part in ("encoder", "decoder") if getattr(arguments, part) is None],
         "n_missing": int(np.isnan(result.kl_per_point).sum()),
         "empty_rows_skipped": inputs.empty_rows_skipped,
     }
@@ -75,6 +76,10 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
     table = [[name, number(result[name]), remark] for name, remark in remarks.items()]
     yield from ("  " + line for line in aligned(table))
     yield from cautions(result)
+    if parts := result["untrained"]:
+        flags = " and ".join(f"--{part}" for part in parts)
+        yield f"The {' and the '.join(parts)} had default weights, which are untrained."
+        yield f"To learn how well a model fits these rows, pass {flags}, or use vaeber fit."
 
 
 def _arrays(path: str | None) -> dict[str, Array] | None:

@@ -61,7 +61,7 @@ def inference_gap(
     job.require_encoder("the inference gap")
     annealing = Annealing.plan(job, n_steps, n_chains, n_leapfrog, start)
     draws = plan_draws(model, None, n_samples, seed)
-    scoring = Scoring(model, job.learner, draws, threads=job.threads)
+    scoring = Scoring(job.model, job.learner, draws, threads=job.threads)
     buckets = np.zeros((BUCKETS, draws.replicates))
 
     def both(block: Array) -> Columns:

@@ -14,7 +14,7 @@ from vaeber.backends.protocol import Draws, Flag
 from vaeber.inference import hmc
 from vaeber.model.scoring import Scoring, model_tables
 from vaeber.model.summary import Moments
-from vaeber.network import Network
+from vaeber.model.vae import VAE
 from vaeber.network.frozen import require_type
 
 _BLOCK_CELLS = 2**22
@@ -27,8 +27,9 @@ Columns: TypeAlias = dict[str, Array]
 class Job:
     """A model ready to differentiate, its random stream and its thread count."""
 
-    def __init__(self, model: Network, seed: Any, backend: BackendName, n_threads: Any) -> None:
-        require_type(model, "model", Network)
+    def __init__(self, model: VAE, seed: Any, backend: BackendName, n_threads: Any) -> None:
+        require_type(model, "model", VAE)
+        model = model._precise(backend)
         self.model, self.seed, self.threads = model, _checks.seed(seed), _checks.threads(n_threads)
         self.backend = backends.select(backend)
         self.learner = self.backend.learner(model)

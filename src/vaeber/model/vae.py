@@ -17,16 +17,20 @@ from vaeber.backends.python.functions import sigmoid
 from vaeber.model import importers, storage
 from vaeber.model.draws import plan_draws
 from vaeber.model.gradient import MAX_GRADIENT_DRAWS, GradientResult, mean_gradient
+from vaeber.model.precision import rounding_error
 from vaeber.model.results import ElboResult, LogLikelihoodResult
 from vaeber.model.scoring import Scoring, block_rows, model_tables
 from vaeber.network import Network
 
 _DECODED_CELLS = 2**20
+_MOST_ROUNDING = 1e-3  # nats a row
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class VAE(Network):
     """A variational autoencoder of dense layers, computed in its weights' dtype.
+
+    A float32 model computes in float64 where its rows lie too far from zero for float32.
 
     Args:
         encoder: q(z | x), or None for a model that has only a decoder.
@@ -138,7 +142,7 @@ class VAE(Network):
         count = _checks.count(n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
         draws = plan_draws(self, estimator, count, seed, noise)
         objective = Objective("bound", draws, _checks.non_negative(kl_weight, "kl_weight"))
-        learner = backends.select(backend).learner(self)
+        learner = backends.select(backend).learner(self._precise(backend))
         return mean_gradient(self, learner, x, objective, _checks.threads(n_threads))
 
     def encode(
@@ -146,7 +150,7 @@ class VAE(Network):
     ) -> tuple[Array, Array]:
         """mu and logvar of q(z | x). A row with a missing cell gives NaN."""
         self.require_encoder()
-        engine, threads = self._engine(backend), _checks.threads(n_threads)
+        engine, threads = self._precise(backend)._engine(backend), _checks.threads(n_threads)
         parts = [
             engine.encode(block, threads)
             for _, table in model_tables(self, x)
@@ -159,18 +163,18 @@ class VAE(Network):
         self, z: Any, *, backend: BackendName = "auto", n_threads: int | None = None
     ) -> Array:
         """The mean of p(x | z) in raw units: probabilities under a Bernoulli likelihood."""
-        chunks = tables(z, "z", self.latent_dim)
+        chunks, dtype = tables(z, "z", self.latent_dim), self._precise(backend).dtype
         with np.errstate(over="ignore"):
-            latents = np.concatenate([table.whole().astype(self.dtype) for _, table in chunks])
-        require_finite(latents, f"z, as {self.dtype},")
-        return self._rows_from(latents, backend, n_threads)
+            latents = np.concatenate([table.whole().astype(dtype) for _, table in chunks])
+        require_finite(latents, f"z, as {dtype},")
+        return self._precise(backend)._rows_from(latents, backend, n_threads)
 
     def reconstruct(
         self, x: Any, *, backend: BackendName = "auto", n_threads: int | None = None
     ) -> Array:
         """`decode` at the posterior mean of each row. A row with a missing cell gives NaN."""
         mu, _ = self.encode(x, backend=backend, n_threads=n_threads)
-        return self._rows_from(mu, backend, n_threads)
+        return self._precise(backend)._rows_from(mu, backend, n_threads)
 
     def sample(
         self,
@@ -184,7 +188,17 @@ class VAE(Network):
         """n rows from the model, in raw units. With `mean`, the means of p(x | z) for n drawn z."""
         random = np.random.default_rng(_checks.seed(seed))
         z = self.prior.sample(_checks.count(n, "n"), self.latent_dim, random)
-        return self._rows_from(z, backend, n_threads, None if mean else random)
+        return self._precise(backend)._rows_from(z, backend, n_threads, None if mean else random)
+
+    def _precise(self, backend: BackendName) -> "VAE":
+        """The model that computes for this one: itself, or its copy in float64."""
+        if "_widened" not in vars(self):
+            coarse = self.dtype == np.float32 and self._rounding_error(backend) > _MOST_ROUNDING
+            self._set(_widened=self.astype(np.float64) if coarse else None)
+        return vars(self)["_widened"] or self
+
+    def _rounding_error(self, backend: BackendName) -> float:
+        return rounding_error(self, lambda: self._engine(backend))
 
     @cached_property
     def _engines(self) -> dict[str, Engine]:
@@ -206,8 +220,8 @@ class VAE(Network):
         check: bool = False,
     ) -> Scoring:
         check = check and backends.select(backend).name == "native"
-        threads = _checks.threads(n_threads)
-        return Scoring(self, self._engine(backend), draws, nan_policy, threads, check)
+        model, threads = self._precise(backend), _checks.threads(n_threads)
+        return Scoring(model, model._engine(backend), draws, nan_policy, threads, check)
 
     def _rows_from(
         self,

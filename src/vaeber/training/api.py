@@ -35,6 +35,7 @@ METHODS: dict[str, type[Method]] = {
     "full-vb": FullVb,
 }
 _AUTO_FRACTION, _AUTO_MOST_ROWS = 0.1, 5000
+_MOST_ROUNDING = 0.1  # nats a row: more would show in the history and in early stopping
 
 
 def fit(
@@ -156,6 +157,11 @@ def fit(
         columns = Columns(rows, "x")
         options["model"] = start
     columns.require_support(start)
+    if start.dtype == np.float32 and start._rounding_error(backend) > _MOST_ROUNDING:
+        raise ValueError(
+            "x lies too far from zero, for its spread, to be modelled in float32: "
+            "pass dtype='float64', or a scaler that centres it"
+        )
     open_ended = epochs is None
     if resume and checkpoint is not None and (earlier := earlier_inputs(checkpoint)):
         # Both defaults depend on `epochs`, which may have changed.

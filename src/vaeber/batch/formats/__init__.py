@@ -6,20 +6,33 @@ from pathlib import Path
 
 from vaeber._extras import require
 from vaeber.batch.formats.arrays import IdxSource, NpySource
+from vaeber.batch.formats.folder import Keys, data_files
 from vaeber.batch.formats.source import Source
 from vaeber.batch.options import ReadOptions
+
+__all__ = ["data_files", "open_source"]
 
 _FORMATS = "data must be .npy, IDX, Parquet, CSV or TSV"
 
 
-def open_source(path: Path, options: ReadOptions, features: Sequence[str]) -> Source:
-    """The reader of a file. Known names of `features` help to find a text file's header."""
-    if path.exists() and not path.is_file():
-        raise ValueError("it is a folder, a pipe or a device; name regular files")
+def open_source(
+    path: Path, options: ReadOptions, features: Sequence[str], keys: Keys | None
+) -> Source:
+    """The reader of a file. Known names of `features` help to find a text file's header.
+
+    A part of a folder comes with its `keys`.
+    """
+    if not path.is_file():
+        raise ValueError("it is a pipe or a device; name regular files")
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
     with gzip.open(path) if zipped else path.open("rb") as file:
         magic = file.read(6)
+    is_parquet = magic.startswith(b"PAR1") and not magic.decode("latin-1").isprintable()
+    if keys is not None and not is_parquet:
+        raise ValueError(
+            "it is not Parquet, as a folder's parts must be; name other files one by one"
+        )
     if magic.startswith(b"\0\0"):
         return IdxSource(path, zipped)
     if zipped and magic.startswith((b"\x93NUMPY", b"PAR1")):
@@ -34,10 +47,10 @@ def open_source(path: Path, options: ReadOptions, features: Sequence[str]) -> So
         raise ValueError("the file is empty")
 
     require("pyarrow", "tables")
-    if magic.startswith(b"PAR1") and not magic.decode("latin-1").isprintable():
+    if is_parquet:
         from vaeber.batch.formats.parquet import ParquetSource
 
-        return ParquetSource(path, options)
+        return ParquetSource(path, options, keys or {})
     from vaeber.batch.formats.delimited import DelimitedSource
 
     return DelimitedSource(path, zipped, options, features)

@@ -27,33 +27,48 @@ class ArraySource(Source):
         """Some of the array's rows, flat and in a dtype that the backends read."""
         return as_table(rows.reshape(-1, len(self.labels)), "the array").whole()
 
-    def _pick(self, rows: Array, features: list[int], ids: list[int]) -> tuple[Array, Any]:
+    def check_ids(self, ids: list[int]) -> None:
         if ids:
             raise ValueError("--id needs a table (Parquet, CSV or TSV), and this is an array")
+
+    def _pick(self, rows: Array, features: list[int]) -> tuple[Array, Any]:
         x = self.matrix(rows)
         return x if len(features) == len(self.labels) else x[:, features], []
 
 
 class NpySource(ArraySource):
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        array = self.mapped()
-        if array.dtype.kind not in "fiub":
-            raise ValueError(f"it must hold a plain array of real numbers, not {array.dtype}")
-        super().__init__(path, array.shape)
+    """Read, never mapped: touching the map of a file that has shrunk ends the process."""
 
-    def mapped(self) -> Array:
-        """The whole array, mapped anew so that a job over many files keeps few of them open."""
+    def __init__(self, path: Path) -> None:
         try:
             with np.errstate(over="ignore"):
-                return np.asarray(np.load(self.path, mmap_mode="r", allow_pickle=False))
+                layout = np.load(path, mmap_mode="r", allow_pickle=False)
         except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
             raise ValueError(f"it is not a whole .npy array of numbers ({error})") from None
+        if layout.dtype.kind not in "fiub":
+            raise ValueError(f"it must hold a plain array of real numbers, not {layout.dtype}")
+        self._shape, self._dtype, self._offset = layout.shape, layout.dtype, layout.offset
+        self._by_column = not layout.flags.c_contiguous
+        super().__init__(path, layout.shape)
+
+    def rows(self, start: int, stop: int) -> Array:
+        """A range of the array, as it is stored."""
+        (n, *axes), d, size = self._shape, len(self.labels), self._dtype.itemsize
+        # The rows are one run of the file, or under Fortran's order a run for each column.
+        firsts = range(start, n * d, n) if self._by_column else [start * d]
+        runs = np.empty((len(firsts), (stop - start) * d * size // len(firsts)), np.uint8)
+        with self.path.open("rb") as file:
+            for first, run in zip(firsts, runs, strict=True):
+                file.seek(self._offset + first * size)
+                if file.readinto(run.data) < len(run):
+                    raise ValueError("it is cut short: it holds less than its header states")
+        cells: Array = runs.ravel().view(self._dtype)
+        return cells.reshape((stop - start, *axes), order="F" if self._by_column else "C")
 
     def read(self, features: list[int], ids: list[int], most: int) -> Iterator[tuple[Array, Any]]:
-        array = self.mapped()
-        for start in range(0, len(array), most):
-            yield self._pick(array[start : start + most], features, ids)
+        n = self._shape[0]
+        for start in range(0, n, most):
+            yield self._pick(self.rows(start, min(start + most, n)), features)
 
 
 class IdxSource(ArraySource):
@@ -75,7 +90,7 @@ class IdxSource(ArraySource):
             file.seek(4 + 4 * len(self._shape))
             for start in range(0, n, most):
                 values = _exactly(file, min(most, n - start) * row_bytes)
-                yield self._pick(np.frombuffer(values, self._dtype), features, ids)
+                yield self._pick(np.frombuffer(values, self._dtype), features)
             if file.read(1):  # reaching the end also makes gzip test its checksum
                 raise ValueError(f"it goes on after the {n:,} rows that its IDX header states")
 

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from vaeber._extras import require
+from vaeber._files import arrow_file
 from vaeber._types import Array
 from vaeber.batch.formats.layout import Record, find_layout
 from vaeber.batch.formats.numbers import NumberReader
@@ -68,12 +69,12 @@ class DelimitedSource(Source):
             )
 
     def _open(self) -> Any:
-        return pa.input_stream(self.path, compression="gzip" if self._zipped else None)
+        return pa.input_stream(arrow_file(self.path), compression="gzip" if self._zipped else None)
 
     def _head(self) -> list[str]:
         """The first lines after `skip_rows`."""
         lines: list[str] = []
-        size = 0
+        size = quotes = 0
         with io.TextIOWrapper(self._open(), self._options.encoding) as file:
             every_line = iter(lambda: file.readline(_BLOCK_BYTES), "")
             for line in islice(every_line, self._options.skip_rows, None):
@@ -82,8 +83,9 @@ class DelimitedSource(Source):
                 if "\0" in line:
                     raise UnicodeError
                 lines.append(line.removeprefix("\ufeff"))
-                size += len(line)
-                if len(lines) == _HEAD_LINES or (size > 2**18 and len(lines) > 10):
+                size, quotes = size + len(line), quotes + line.count('"')
+                enough = len(lines) >= _HEAD_LINES or (size > 2**18 and len(lines) > 10)
+                if enough and (quotes % 2 == 0 or size > _BLOCK_BYTES):  # not within a cell
                     break
         return lines
 
@@ -184,6 +186,8 @@ def _sniff_delimiter(lines: list[str]) -> str:
 
 
 def _records(lines: list[str], delimiter: str, lines_above: int) -> list[Record]:
+    # This limit belongs to the whole process, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), _BLOCK_BYTES))
     reader = csv.reader(lines, delimiter=delimiter)
     try:
         records = [Record(cells, lines_above + reader.line_num) for cells in reader]

@@ -42,6 +42,9 @@ class Source(ABC):
             self.labels[min(self.row_names)] = ROW_NAME
         self.empty_rows_skipped = 0
 
+    def check_ids(self, ids: list[int]) -> None:  # noqa: B027
+        """Raises for a column that no output could hold."""
+
     @abstractmethod
     def read(self, features: list[int], ids: list[int], most: int) -> Iterator[tuple[Array, Any]]:
         """At most `most` rows at a time: a matrix of `features`, and Arrow arrays of `ids`."""
