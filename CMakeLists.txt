@@ -1,11 +1,35 @@
 cmake_minimum_required(VERSION 3.26...4.1)
-project(vaeber LANGUAGES C)
+project(vaeber LANGUAGES NONE)
+
+# Only a machine without a compiler gets the Python backend alone. Any other failure is an error,
+# bad flags too, so they are kept from this test.
+include(CheckLanguage)
+foreach(name CFLAGS LDFLAGS)
+  set(given_${name} "$ENV{${name}}")
+  unset(ENV{${name}})
+endforeach()
+check_language(C)
+foreach(name CFLAGS LDFLAGS)
+  set(ENV{${name}} "${given_${name}}")
+endforeach()
+if(CMAKE_C_COMPILER)
+  enable_language(C)
+endif()
+if(NOT CMAKE_C_COMPILER OR MSVC)
+  unset(CMAKE_C_COMPILER CACHE)
+  message(WARNING "No working GCC or clang: installing the much slower Python backend alone")
+  return()
+endif()
 
 add_subdirectory(csrc)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+# Free-threaded Python has no stable ABI, and then scikit-build-core leaves this component empty.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+if(SKBUILD_SABI_COMPONENT)
+  set(abi USE_SABI 3.11)
+endif()
 include(UseCython)
 cython_transpile(src/vaeber/backends/native/_core.pyx LANGUAGE C OUTPUT_VARIABLE core_source)
-python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI "${core_source}")
+python_add_library(_core MODULE ${abi} WITH_SOABI "${core_source}")
 target_link_libraries(_core PRIVATE vaeber_core)
 install(TARGETS _core DESTINATION vaeber/backends/native)

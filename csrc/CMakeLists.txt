@@ -13,8 +13,13 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# None of these changes a value; -ffast-math would, and must never be used.
-add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
+# Fast math gives wrong values, and linking with it flushes denormals in the whole process. These
+# flags come after the user's and undo it. Intel's compilers have it on by default.
+set(exact_math -fno-fast-math -fno-unsafe-math-optimizations)
+if(CMAKE_C_COMPILER_ID MATCHES "^Intel")
+  set(exact_math -fp-model=precise -no-ftz)
+endif()
+add_compile_options(-Wall -Wextra ${exact_math} -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(VAEBER_WERROR)
   add_compile_options(-Werror)
 endif()
@@ -23,6 +28,8 @@ include_directories(.)
 add_library(vaeber_core STATIC arena.c dispatch.c parallel.c)
 target_include_directories(vaeber_core INTERFACE .)
 target_link_libraries(vaeber_core PUBLIC m)
+target_compile_options(vaeber_core INTERFACE ${exact_math})
+target_link_options(vaeber_core INTERFACE ${exact_math} -O3) # only another level undoes -Ofast
 
 function(add_variants instruction_set)
   foreach(bits 32 64)

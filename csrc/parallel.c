@@ -85,16 +85,19 @@ static int allowed_cpus(void) {
     return omp_get_num_procs();
 }
 
+static int at_most(int threads, int limit) {
+    return limit && limit < threads ? limit : threads;
+}
+
 int vb_threads(const vb_call *call) {
-    if (lost_its_threads) {
+    if (lost_its_threads || omp_get_active_level() >= omp_get_max_active_levels()) {
         return 1;
     }
-    if (call->threads) {
-        return call->threads;
+    int threads = call->threads;
+    if (!threads) {
+        threads = at_most(at_most(omp_get_max_threads(), allowed_cpus()), call->cpu_quota);
     }
-    int threads = omp_get_max_threads(), cpus = allowed_cpus();
-    threads = cpus < threads ? cpus : threads;
-    return call->cpu_quota && call->cpu_quota < threads ? call->cpu_quota : threads;
+    return at_most(threads, omp_get_thread_limit());
 }
 
 static void *wait_at(void *gate) {

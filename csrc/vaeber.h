@@ -7,8 +7,17 @@
 #ifndef VAEBER_H
 #define VAEBER_H
 
+#include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
+
+/* The kernels rely on each IEEE operation as it is written, and on NaN and infinity. */
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) ||     \
+    __FINITE_MATH_ONLY__
+#error "vaeber gives wrong values under fast math: remove -ffast-math, -Ofast and the like"
+#endif
+_Static_assert(sizeof(float_t) == sizeof(float) && sizeof(0.1) == sizeof(double),
+               "vaeber needs IEEE arithmetic: remove -mfpmath=387 and -fsingle-precision-constant");
 
 enum { VB_SOBOL_BITS = 52, VB_BUCKETS = 64, VB_MAX_REPLICATES = 32, VB_MAX_CURVE = 32 };
 

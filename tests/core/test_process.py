@@ -127,6 +127,16 @@ def test_affinity_and_quota_limit_the_threads():
     assert run(script, OMP_NUM_THREADS="64").split() == ["1", "1"]
 
 
+@pytest.mark.parametrize("limit", [{"OMP_THREAD_LIMIT": "1"}, {"OMP_MAX_ACTIVE_LEVELS": "0"}])
+def test_openmps_limits_are_reported(limit):
+    assert run("print(vaeber.info()['threads'])", **limit) == "1"
+
+
+def test_loading_the_extension_leaves_denormals_alone():
+    """A library that is linked with fast math flushes them in the whole process."""
+    assert run("vaeber.info(); print(sys.float_info.min / 2 > 0)") == "True"
+
+
 @linux
 def test_a_team_that_stalls_keeps_its_bits():
     """Two threads on one CPU, so that the caller switches between teamwork and working alone."""
@@ -149,6 +159,11 @@ def test_a_team_that_stalls_keeps_its_bits():
             "2:cpu,cpuacct:/x",
             {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"},
             4,
+        ),
+        (
+            "2:cpuacct,cpu:/x",
+            {"cpu,cpuacct/x/cpu.cfs_quota_us": "300", "cpu,cpuacct/x/cpu.cfs_period_us": "100"},
+            3,
         ),
         ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 0),
     ],

@@ -1,4 +1,4 @@
-# cython: language_level=3, auto_pickle=False, binding=False
+# cython: language_level=3, auto_pickle=False, binding=False, freethreading_compatible=True
 """Passes arrays to the C core and releases the GIL. It holds no mathematics.
 
 Every array is checked here against the size and type that the core will assume, so that a mistake

@@ -1,7 +1,9 @@
 """The CPU quota of this process's cgroup, which OpenMP ignores."""
 
 import math
+import os
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 
@@ -11,22 +13,25 @@ def cpu_quota(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    mount = root / "sys/fs/cgroup"
+    top = root / "sys/fs/cgroup"
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if not controllers:  # version 2 has one tree
+            mounts, files = [top, top / "unified"], ["cpu.max"]
+        elif "cpu" in controllers.split(","):  # version 1 names a tree by controllers, in any order
+            mounts = [mount for mount in top.glob("*cpu*") if "cpu" in mount.name.split(",")]
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
             continue
         group = Path(path.lstrip("/"))
-        for folder in (mount / controllers / ancestor for ancestor in (group, *group.parents)):
-            # Version 1 has a folder for each controller, and version 2 has one tree.
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            words = " ".join(_read(folder / name) for name in files).split()
+        for mount, ancestor in product(mounts, (group, *group.parents)):
+            words = " ".join(_read(mount / ancestor / name) for name in files).split()
             if len(words) == 2 and words[0].isdigit():
                 yield math.ceil(int(words[0]) / int(words[1]))
 
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return os.fsdecode(path.read_bytes())
     except OSError:
         return ""
