@@ -1,8 +1,12 @@
-"""Error bars claim 95%. Each test counts, over seeds, how often they hold the truth."""
+"""Error bars claim 95%. Each test counts, over seeds, how often they hold the truth.
+
+A huge bar would cover too, so each also bounds the bar's width in units of the true error.
+"""
 
 import numpy as np
 import pytest
 from builders import random_model, random_rows
+from scipy import stats
 
 import vaeber
 
@@ -17,30 +21,41 @@ def coverage(results, truth):
     return np.mean([abs(float(r) - truth) <= r.mc_error for r in results])
 
 
+def assert_width(results, rows, replicates):
+    """Student's t on the replicates of one row, or nearly the normal's point over many rows."""
+    degrees = (replicates - 1) * (8 if rows == "distinct" else 1)
+    expected = stats.t.ppf(0.995, degrees) * np.sqrt(stats.chi2.median(degrees) / degrees)
+    assert width(results) == pytest.approx(expected, rel=0.35)
+
+
+def width(results):
+    return np.median([r.mc_error for r in results]) / np.std([float(r) for r in results])
+
+
 @pytest.mark.parametrize(
-    ("n_samples", "options"),
+    ("n_samples", "options", "replicates"),
     [
-        (2, {}),
-        (64, {}),
-        (64, {"estimator": "A", "replicates": 8}),
-        (256, {}),
-        (16, {"noise": "random"}),
+        (2, {}, 2),
+        (64, {}, 2),
+        (64, {"estimator": "A", "replicates": 8}, 8),
+        (256, {}, 4),
+        (2048, {}, 8),
+        (16, {"noise": "random"}, 8),
     ],
 )
 @pytest.mark.parametrize("rows", DATA)
-def test_elbo(rows, n_samples, options):
+def test_elbo(rows, n_samples, options, replicates):
     results = [MODEL.elbo(DATA[rows], n_samples, seed, **options) for seed in range(SEEDS)]
     assert coverage(results, vaeber.exact(MODEL, DATA[rows]).elbo) >= LEAST
-    if results[0].replicates > 2:  # a huge bar would cover too
-        spread = np.std([r.elbo for r in results])
-        assert np.median([r.mc_error for r in results]) < 8 * spread
+    assert_width(results, rows, replicates)
 
 
-@pytest.mark.parametrize("n_samples", [2, 8, 100])
+@pytest.mark.parametrize(("n_samples", "few", "many"), [(2, 58, 6), (8, 10, 5), (100, 8, 3.7)])
 @pytest.mark.parametrize("rows", DATA)
-def test_log_likelihood_at_its_own_number_of_draws(rows, n_samples):
+def test_log_likelihood_at_its_own_number_of_draws(rows, n_samples, few, many):
     results = [MODEL.log_likelihood(DATA[rows], n_samples, seed) for seed in range(SEEDS)]
     assert coverage(results, np.mean([r.log_likelihood for r in results])) >= LEAST
+    assert width(results) == pytest.approx(many if rows == "distinct" else few, rel=0.3)
 
 
 def test_a_single_draw_says_it_has_no_bar():
@@ -55,6 +70,7 @@ def test_a_difference_on_given_rows(rows, n_samples):
     x = DATA[rows]
     results = [vaeber.compare(MODEL, OTHER, x, n_samples, seed) for seed in range(SEEDS)]
     assert coverage(results, vaeber.exact(MODEL, x).elbo - vaeber.exact(OTHER, x).elbo) >= LEAST
+    assert_width(results, rows, 2)
 
 
 @pytest.mark.parametrize(("kinds", "n", "n_samples"), [(20_000, 20, 256), (3, 500, 2)])

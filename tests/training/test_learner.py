@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from builders import random_model, random_rows
 
-from vaeber import Scaler, backends
+from vaeber import Scaler, backends, fit
 from vaeber.backends.protocol import Draws, Objective, Optimizer, Schedule, Slot
 from vaeber.backends.python import noise
 
@@ -17,10 +17,11 @@ def state(learner):
     return np.stack([learner.read(slot) for slot in get_args(Slot)])
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-9)])
 @pytest.mark.parametrize("kind", ["adagrad", "adam"])
-def test_optimizers_against_torch(kind, backend):
+def test_optimizers_against_torch(kind, dtype, tolerance, backend):
     torch = pytest.importorskip("torch")
-    model = random_model(likelihood="head")
+    model = random_model(likelihood="head", dtype=dtype)
     x, learner = random_rows(model, 11), backends.select(backend).learner(model)
     theta = torch.tensor(model.flatten())
     rule = {"adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}[kind]
@@ -31,8 +32,22 @@ def test_optimizers_against_torch(kind, backend):
         theta.grad = -torch.tensor(now.with_parameters(expected.gradient).flatten())
         optimizer.step()
         total = learner.update(x, BOUND, None, Optimizer(kind, 0.01, 0.1), step, 1)
-        assert total / 11 == pytest.approx(expected.value, rel=1e-9)
-    np.testing.assert_allclose(learner.read("parameters"), theta.numpy(), rtol=0, atol=1e-9)
+        assert total / 11 == pytest.approx(expected.value, rel=tolerance)
+    np.testing.assert_allclose(learner.read("parameters"), theta.numpy(), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("options", [{}, {"weight_decay": 0}])
+def test_fit_decays_a_weight_that_the_data_never_move(options, backend):
+    """Under a column of zeros the gradient is the decay alone."""
+    x, start = np.c_[np.zeros(20), np.ones(20)], random_model(2, dtype=np.float32)
+    run = fit(x, model=start, epochs=3, optimizer="adagrad", backend=backend, **options)
+    decay = options.get("weight_decay", 1 / 20)
+    weights, squares = start.encoder.hidden[0].weight[0].astype(float), 0
+    for _ in range(3):
+        squares += (decay * weights) ** 2
+        weights -= 0.02 * decay * weights / (np.sqrt(squares) + 1e-8)
+    np.testing.assert_allclose(run.model.encoder.hidden[0].weight[0], weights, atol=1e-6)
+    assert run.options["weight_decay"] == decay
 
 
 def test_idle_steps_only_gather_the_moment(backend):
