@@ -17,7 +17,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # flags come after the user's and undo it. Intel's compilers have it on by default.
 set(exact_math -fno-fast-math -fno-unsafe-math-optimizations)
 if(CMAKE_C_COMPILER_ID MATCHES "^Intel")
-  set(exact_math -fp-model=precise -no-ftz)
+  set(exact_math -fp-model=precise -Wno-overriding-option)
 endif()
 add_compile_options(-Wall -Wextra ${exact_math} -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(VAEBER_WERROR)

@@ -51,7 +51,7 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
         count = fewest(lambda n, replicates=replicates: ours(x, n, replicates)[0])
         call = partial(ours, timed, count, replicates)
         entries.append(Entry(name, len(timed), just(call), partial(judge, count)))
-    for sobol, suffix, role in ((False, "", "peer"), (True, ", Sobol'", "Sobol' peer")):
+    for sobol, suffix, role in ((False, "", "pseudo-random peer"), (True, ", Sobol'", "peer")):
         count = fewest(partial(theirs, sobol))
         names = [name for name in LIBRARIES if not (sobol and name == "ONNX Runtime")]  # No ndtri.
         rivals = peers(names, neural.elbo(count), weights(sobol, count), timed, count)
@@ -62,6 +62,6 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
     targets = [
         speedup(at_least, role, of)
         for of in ("vaeber", "vaeber, replicates=1")
-        for role, at_least in (("peer", 10), ("Sobol' peer", None))
+        for role, at_least in (("peer", None), ("pseudo-random peer", 10))
     ]
     yield Workload(f"ELBO to {_GOAL} nat RMS, MNIST 784-500-20", entries, targets, headline=True)

@@ -15,6 +15,7 @@ from vaeber import VAE
 
 _CHUNK_CELLS = (2**18, 2**20, 2**22, 2**24)
 _FEWEST_DRAWS = 128  # Smaller chunks would spend their time reading weights.
+_DRAWS_FOR_A_SHARE = 64
 _K, _K_PIECE = 5000, 1000
 
 
@@ -50,7 +51,9 @@ def ours(
         model.elbo(x[:2], min(n_samples, 64), check=True)
 
     call = partial(model.elbo, x, n_samples, n_threads=threads)
-    return Entry(name, len(x), just(call), judge, cost=cost(model, n_samples, threads))
+    # The encoder skips zeros, so where it matters, its flops would count work that is never done.
+    work = cost(model, n_samples, threads) if n_samples >= _DRAWS_FOR_A_SHARE else None
+    return Entry(name, len(x), just(call), judge, cost=work)
 
 
 def peers(

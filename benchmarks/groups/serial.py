@@ -17,9 +17,6 @@ from benchmarks.peers.libraries import THREADS
 from benchmarks.suite.inputs import MNIST, Inputs
 from benchmarks.suite.workload import Call, Entry, Facts, Workload, fact
 
-_PROJECTED_CORES = 64
-_PROJECTION = f"Amdahl's projection (not measured) for {_PROJECTED_CORES} cores against one"
-
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
     if THREADS == 1:
@@ -33,14 +30,13 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
         yield Workload(
             f"{name}, {entry.rows:,} rows",
             [replace(entry, judge=partial(_judge, entry))],
-            [fact("serial share", "{:.2%}", at_most=0.005), fact(_PROJECTION, "{:.0f}x")],
+            [fact("serial share", "{:.2%}", at_most=0.005)],
         )
 
 
 def _judge(entry: Entry, _: Any) -> Facts:
     [call] = entry.prepare().values()
-    share = min(_serial_share(call) for _ in range(5))
-    return {"serial share": share, _PROJECTION: 1 / (share + (1 - share) / _PROJECTED_CORES)}
+    return {"serial share": min(_serial_share(call) for _ in range(5))}
 
 
 def _serial_share(call: Call) -> float:

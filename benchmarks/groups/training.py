@@ -5,7 +5,6 @@ from functools import cache, partial
 from typing import Any
 
 import vaeber
-from benchmarks.groups import neural
 from benchmarks.peers.training import BATCH, train_jax, train_torch
 from benchmarks.suite.inputs import MNIST, Array, Inputs, binary_rows, random_model
 from benchmarks.suite.workload import Entry, Facts, Target, Workload, just, speedup
@@ -35,12 +34,11 @@ def _contest(x: Array, hidden: int, m: int, epochs: int, targets: list[Target]) 
             raise AssertionError(f"reached {reached:.2f}, where vaeber reached {expected():.2f}")
         return {"bound": reached}
 
-    # Forward, and gradients in the weights and in the inputs, of which x needs none.
-    forward = neural.cost(start, 1)
-    cost = forward._replace(flops=3 * forward.flops - 2 * x.shape[1] * hidden)
     entries = [
-        Entry("vaeber", rows, just(ours), judge, cost=cost),
-        Entry("PyTorch", rows, partial(train_torch, start, x, epochs), judge, "peer", ("torch",)),
+        Entry("vaeber", rows, just(ours), judge),
+        Entry(
+            "eager PyTorch", rows, partial(train_torch, start, x, epochs), judge, "peer", ("torch",)
+        ),
         Entry("JAX", rows, partial(train_jax, start, x, epochs), judge, "peer", ("jax",)),
     ]
     return Workload(f"Training, {x.shape[1]}-{hidden}-{m}", entries, targets, headline=True)

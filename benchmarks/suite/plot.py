@@ -14,7 +14,7 @@ def draw(results: Results, path: Path) -> None:
     bars = []
     for workload in workloads(results):
         entries = workload["entries"]
-        rivals = [(r["seconds"], name) for name, r in entries.items() if r["role"] == "peer"]
+        rivals = [(r["seconds"], name) for name, r in entries.items() if r["role"] != "ours"]
         if workload["headline"] and rivals and "vaeber" in entries:
             seconds, rival = min(rivals)
             bars.append((workload["name"], seconds / entries["vaeber"]["seconds"], rival))
@@ -24,7 +24,10 @@ def draw(results: Results, path: Path) -> None:
     figure = Figure(figsize=(8.5, 1.3 + 0.34 * len(bars)), layout="constrained")
     axes = figure.subplots()
     drawn = axes.barh(names, ratios, 0.68, color=[_AHEAD if r >= 1 else _BEHIND for r in ratios])
-    labels = [f"{ratio:.1f}x {rival}" for ratio, rival in zip(ratios, rivals, strict=True)]
+    labels = [
+        f"{ratio:.{1 + (ratio < 1.1)}f}x {rival}"
+        for ratio, rival in zip(ratios, rivals, strict=True)
+    ]
     axes.bar_label(drawn, labels, padding=4)
     axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
     axes.set(xlim=(0, 1.35 * max(1, *ratios)), ylim=(len(bars) - 0.4, -0.6))
