@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import struct
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,26 @@ def test_no_other_group_gains_the_targets_rights(tmp_path, monkeypatch, allowed)
     with atomic_path(target):
         pass
     assert (target.stat().st_gid == group, mode(target)) == (allowed, 0o640 if allowed else 0o600)
+
+
+def test_an_access_list_is_kept(tmp_path):
+    target, name = tmp_path / "f", "system.posix_acl_access"
+    owner, reader, group, mask, others = (
+        (1, 6, -1),
+        (2, 4, 99),
+        (4, 0, -1),
+        (16, 4, -1),
+        (32, 0, -1),
+    )
+    entries = struct.pack("<I" + "HHi" * 5, 2, *owner, *reader, *group, *mask, *others)
+    target.touch(0o600)
+    try:
+        os.setxattr(target, name, entries)
+    except (OSError, AttributeError):
+        pytest.skip("needs access lists")
+    with atomic_path(target):
+        pass
+    assert os.getxattr(target, name) == entries
 
 
 def test_the_file_is_synced_before_the_rename_and_its_folder_after(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any, TypeAlias
 from vaeber._extras import require
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+_ACCESS_LIST = "system.posix_acl_access"
 
 
 @contextmanager
@@ -29,7 +32,7 @@ def atomic_path(path: PathLike, folder: Path | None = None) -> Iterator[Path]:
         yield temporary
         with temporary.open("rb+") as written:
             if target.exists():
-                _copy_access(target.stat(), temporary)
+                _copy_access(target, temporary)
             os.fsync(written.fileno())
         temporary.replace(target)
     finally:
@@ -82,11 +85,16 @@ def _is_at(descriptor: int, path: Path) -> bool:
         return False
 
 
-def _copy_access(old: os.stat_result, new: Path) -> None:
-    mode = stat.S_IMODE(old.st_mode)
-    if new.stat().st_gid != old.st_gid:
+def _copy_access(old: Path, new: Path) -> None:
+    mode, group = stat.S_IMODE(old.stat().st_mode), old.stat().st_gid
+    if sys.platform == "linux":  # under an access list, the group's bits only cap its entries
+        with suppress(OSError):
+            os.removexattr(new, _ACCESS_LIST)
+        with suppress(OSError):
+            os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
+    if new.stat().st_gid != group:
         try:
-            os.chown(new, -1, old.st_gid)
+            os.chown(new, -1, group)
         except OSError:  # another group must not gain the old one's rights
             mode &= ~stat.S_IRWXG
     new.chmod(mode)

@@ -9,33 +9,36 @@ from vaeber._arrays import is_instance
 
 
 def names_of(labels: Sequence[Any], wanted: Sequence[str] | None) -> tuple[str, ...] | None:
-    """The labels as text, or None for whole numbers that say nothing about the columns.
+    """The labels as text, or None where they say nothing about the columns.
 
-    That is pandas' own 0, 1, 2, ... unless they hold every `wanted` name, and other numbers that
-    hold none.
+    That is pandas' own 0, 1, 2, ... unless they hold every `wanted` name, other whole numbers that
+    hold none, and with no names wanted, labels that repeat and are not all text.
     """
     names = tuple(map(str, labels))
-    if not all(isinstance(label, Integral) for label in labels) or is_shuffled(names):
+    if all(isinstance(label, str) for label in labels):
         return names
-    counting = names == _counting(len(names))
-    if wanted is None:
+    whole = all(isinstance(label, Integral) for label in labels)
+    counting = whole and names == _counting(len(names))
+    if not wanted:
         return None if counting or len(set(names)) < len(names) else names
     found = set(names).intersection(wanted)
-    return names if len(found) == len(wanted) or (found and not counting) else None
-
-
-def is_shuffled(names: tuple[str, ...] | None) -> bool:
-    """Whether these are 0, 1, 2, ... in another order."""
-    if not names or "0" not in names:
-        return False
-    counting = _counting(len(names))
-    return names != counting and set(names) == set(counting)
+    if whole and len(found) < len(wanted) and (counting or not found):
+        return None
+    return names
 
 
 def places(labels: Sequence[Any], wanted: Sequence[str] | None, name: str) -> list[int] | None:
-    """Where each wanted column is, or None if the columns are to be taken as they stand."""
-    names = None if wanted is None else names_of(labels, wanted)
-    if wanted is None or names is None or names == tuple(wanted):
+    """Where each wanted column is, or None if the columns are to be taken as they stand.
+
+    `wanted` is empty if the columns have a known order but no names, and None if they have neither.
+    """
+    if wanted is None:
+        return None
+    names = names_of(labels, wanted)
+    if not wanted or names is None:
+        _require_unshuffled(tuple(map(str, labels)), name)
+        return None
+    if names == tuple(wanted):
         return None
     counts = Counter(names)
     for column in wanted:
@@ -48,15 +51,28 @@ def places(labels: Sequence[Any], wanted: Sequence[str] | None, name: str) -> li
 
 def row_in_order(row: Any, wanted: Sequence[str] | None, name: str) -> Any:
     """The wanted cells of a pandas Series or a named tuple. Any other row is left as it is."""
-    if wanted is None:
-        return row
     if is_instance(row, "pandas", "Series"):
         found = places(list(row.index), wanted, name)
         return row if found is None else row.to_numpy()[found]
-    # pandas renames a field whose label is no identifier, so some names alone prove nothing.
-    if hasattr(row, "_fields") and set(wanted) <= set(row._fields):
-        return [getattr(row, column) for column in wanted]
-    return row
+    fields = getattr(row, "_fields", ()) if isinstance(row, tuple) else ()
+    if not (wanted and fields):
+        return row
+    # pandas renames a field whose label is no identifier, so a row in order may lack some names.
+    known = set(wanted).intersection(fields)
+    if len(known) < len(wanted) and known == {
+        a for a, b in zip(fields, wanted, strict=False) if a == b
+    }:
+        return row
+    return [row[index] for index in places(fields, wanted, name) or range(len(row))]
+
+
+def _require_unshuffled(names: tuple[str, ...], name: str) -> None:
+    counting = _counting(len(names)) if "0" in names else names
+    if names != counting and set(names) == set(counting):
+        raise ValueError(
+            f"the columns of {name} are labelled 0, 1, 2, ... out of order, and there are no "
+            "names to match them to: sort them, or pass an array to take them as they stand"
+        )
 
 
 def _counting(count: int) -> tuple[str, ...]:

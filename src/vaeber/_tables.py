@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vaeber._arrays import copied_rows, is_instance, real_array, widen
-from vaeber._labels import is_shuffled, names_of, places, row_in_order
+from vaeber._labels import names_of, places, row_in_order
 from vaeber._types import Array
 
 _BLOCK_CELLS = 2**20
@@ -67,6 +67,7 @@ def as_table(
 
     Whatever has labels is narrowed to `columns`, in their order.
     """
+    columns = columns or (() if width else columns)
     if isinstance(value, (list, tuple)):
         if columns is not None:
             value = row_in_order(value, columns, name)
@@ -97,18 +98,14 @@ def tables(
     An iterator of two-dimensional chunks gives one table a chunk, and anything else gives one.
     """
     first_row = 0
+    columns = columns or (() if width else None)
     shape, names = (0, 0), columns
     for chunk in _chunks(value, name, columns) if hasattr(value, "__next__") else (value,):
         # Without `columns`, the first chunk's names put later chunks in order, but drop nothing.
         wider = names is not columns and getattr(chunk, "shape", shape)[1:] > shape[1:]
         table = as_table(chunk, name, width, None if wider else names, first_row)
-        if names is None and (width or first_row) and is_shuffled(table.names):
-            raise ValueError(
-                f"the columns of {name} are labelled 0, 1, 2, ... out of order, and there are no "
-                "names to match them to: sort them, or pass an array to take them as they stand"
-            )
         if not first_row:
-            shape, names = (table.n, table.d), columns or table.names
+            shape, names = (table.n, table.d), columns or table.names or ()
             if table.n and table.d and width not in (None, table.d):
                 raise ValueError(f"{name} must have {width} columns, got shape {shape}")
         elif table.n and table.d != shape[1]:
@@ -148,7 +145,10 @@ def _chunks(items: Iterator[Any], name: str, columns: Sequence[str] | None) -> I
 def _is_row(series: Any, width: int | None, columns: Sequence[str] | None) -> bool:
     """A Series of a single feature is a column, unless its index names that feature."""
     if columns is not None and len(columns) == 1:
-        return columns[0] in series.index and series.name != columns[0]
+        counts = is_instance(series.index, "pandas", "RangeIndex") and series.index.start == 0
+        return (
+            str(series.name) != columns[0] and not counts and columns[0] in map(str, series.index)
+        )
     return (width or 1) > 1
 
 

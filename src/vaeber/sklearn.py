@@ -77,7 +77,7 @@ class _Estimator(base.BaseEstimator):
         validation.check_is_fitted(self)
         # scikit-learn checks the order of labels only where they are text.
         if not hasattr(self, "feature_names_in_") and is_instance(X, "pandas", "DataFrame"):
-            found = places(list(X.columns), self.model_.feature_names, "X")
+            found = places(list(X.columns), self.model_.feature_names or (), "X")
             X = X if found is None else X.iloc[:, found]
         return validation.validate_data(self, X, accept_sparse="csr", dtype=_FLOATS, reset=False)
 

@@ -13,6 +13,7 @@ from jobs import NAMES, small_model
 import vaeber.dask
 from vaeber.batch import ReadOptions, score_files
 from vaeber.batch.parts import Parts
+from vaeber.batch.versions import on_this_version
 from vaeber.model.scoring import Scoring
 
 dask = pytest.importorskip("dask")
@@ -119,6 +120,12 @@ def test_a_worker_of_another_version_is_refused(client, both_routes, monkeypatch
                 call()
     finally:
         client.run(set_version, vaeber.__version__)
+
+
+def test_the_check_of_a_late_worker_needs_nothing_from_its_vaeber(monkeypatch):
+    sent = distributed.protocol.pickle.dumps(on_this_version(len))
+    monkeypatch.setitem(sys.modules, "vaeber.batch.versions", None)
+    assert distributed.protocol.pickle.loads(sent)("abc") == 3
 
 
 def test_a_scheduler_without_vaeber_is_refused(client, model, x, both_routes, monkeypatch):

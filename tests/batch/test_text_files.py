@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from builders import random_model
 from jobs import NAMES, read, small_model
 
 from vaeber.batch import ReadOptions
@@ -237,3 +238,18 @@ def test_a_long_cell(text, row):
     with open("long.csv", "w", newline="") as file:
         csv.writer(file).writerows([["note", "a", "b"], *rows])
     assert read("long.csv", ignore="note").tolist() == [cells[1:] for cells in rows]
+
+
+def test_a_header_of_numbers_that_data_could_hold_is_in_doubt():
+    Path("r.csv").write_text("3,1,2\n1,1,3\n2,5,3\n")
+    model = small_model(["1", "2", "3"])
+    with pytest.raises(ValueError, match=r"line 1 could be a header or data.*--no-header"):
+        read("r.csv", model)
+    assert read("r.csv", model, header=True).tolist() == [[1, 3, 1], [5, 3, 2]]
+    assert len(read("r.csv", model, header=False)) == 3
+
+
+def test_two_years_are_a_header_for_a_model_that_has_them():
+    Path("y.csv").write_text("2021,2020\n1,2\n")
+    model = random_model(2, likelihood="fixed", feature_names=["2020", "2021"])
+    assert read("y.csv", model).tolist() == [[2, 1]]

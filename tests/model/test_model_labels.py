@@ -71,6 +71,9 @@ def test_a_series_is_a_row_or_a_column():
     single = random_model(1, likelihood="fixed", feature_names=["b"])
     assert single.elbo(FRAME["b"].rename(index=str)).elbo_per_point == scores(single, X[:, 1])
     assert single.elbo(FRAME.iloc[0]).elbo_per_point == scores(single, X[:1, 1])
+    year, frame = replace(single, feature_names=["2019"]), pd.DataFrame(X, columns=LABELS["years"])
+    assert year.elbo(frame.iloc[0]).elbo_per_point == scores(single, X[:1, 1])
+    assert year.elbo(pd.Series(np.zeros(3000))).n == 3000
 
 
 @pytest.mark.parametrize("labels", [[0, 1, 2], [1, 2, 3], [0, 0, 1]])
@@ -89,11 +92,28 @@ def test_default_labels_out_of_order_are_refused_without_names():
     frame = pd.DataFrame(X)
     model, turned = vaeber.fit(frame, epochs=1).model, frame.iloc[:, ::-1]
     assert model.feature_names is None
-    for x in (turned, turned.iloc[0]):
+    for x in (turned, turned.iloc[0], [turned.iloc[0]], (row for _, row in turned.iterrows())):
         with pytest.raises(ValueError, match="out of order"):
             model.elbo(x)
     with pytest.raises(ValueError, match="out of order"):
         vaeber.Vaeber(iter([frame, turned]))
+    with pytest.raises(ValueError, match="out of order"):
+        VAEDensity(epochs=1).fit(frame).score(turned)
+    with pytest.raises(ValueError, match="out of order"):
+        NAMED.elbo(turned)
+
+
+@pytest.mark.parametrize("labels", [["a", 0, 0], [0, 0, 1]])
+def test_labels_that_repeat_give_no_names(labels):
+    assert vaeber.fit(pd.DataFrame(X, columns=labels), epochs=1).model.feature_names is None
+
+
+def test_named_tuples_that_lost_a_name():
+    frame = pd.DataFrame(X, columns=LABELS["mixed"])
+    model = replace(NAMED, feature_names=["a", "b", "2020"])
+    assert model.elbo(frame.itertuples(index=False)).elbo_per_point == scores(model, X)
+    with pytest.raises(ValueError, match="no column named '2020'"):
+        model.elbo(frame.iloc[:, ::-1].itertuples(index=False))
 
 
 def test_a_checkpoint_without_names_resumes_with_them(tmp_path):

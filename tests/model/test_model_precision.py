@@ -84,3 +84,12 @@ def test_fit_refuses_rows_that_float32_cannot_resolve():
         vaeber.fit(x, scaler=None, epochs=1)
     for options in ({}, {"scaler": None, "dtype": "float64"}):
         assert -30 < vaeber.fit(x, epochs=1, **options).model.elbo(x).elbo < -8
+
+
+def test_a_checkpoint_of_such_rows_still_resumes(tmp_path, monkeypatch):
+    x, _ = rows_and_bounds(1e7, 1)
+    options = {"scaler": None, "checkpoint": tmp_path / "run", "resume": True}
+    with monkeypatch.context() as patch:
+        patch.setattr("vaeber.training.api._MOST_ROUNDING", np.inf)
+        vaeber.fit(x, epochs=1, **options)
+    assert vaeber.fit(x, epochs=2, **options).epoch == 2

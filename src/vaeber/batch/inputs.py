@@ -3,7 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from os import PathLike as OsPathLike
 from pathlib import Path
@@ -222,8 +222,10 @@ def stamp(path: Path) -> Stamp:
 
 
 def _require_stamp(path: Path, expected: Stamp) -> None:
-    if not path.exists() or stamp(path) != expected:
-        raise ValueError(f"{path}: an input changed while it was being read") from None
+    with suppress(FileNotFoundError):
+        if stamp(path) == expected:
+            return
+    raise ValueError(f"{path}: an input changed while it was being read") from None
 
 
 def _require_finite(x: Array, first_row: int, labels: Sequence[str]) -> None:

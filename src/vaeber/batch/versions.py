@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import Any, TypeVar
+from typing import Any
 
 import vaeber
 
-Result = TypeVar("Result")
 # The standard library looks this up, so that a process can answer without having vaeber.
 _VERSION = "vaeber:__version__"
 
@@ -27,11 +26,14 @@ def require_on_cluster(client: Any) -> None:
             )
 
 
-def on_this_version(task: Callable[..., Result]) -> Callable[..., Result]:
-    """For workers that join later. Dask sends a nested function's code, and not its name."""
+def on_this_version(task: Callable[..., Any]) -> Callable[..., Any]:
+    """For workers that join later. Dask sends a nested function's code, and not its name.
+
+    So `score` must refer to nothing in this module that another version could lack.
+    """
     wanted = vaeber.__version__
 
-    def score(*arguments: Any) -> Result:
+    def score(*arguments: Any) -> Any:
         if (found := resolve_name(_VERSION)) != wanted:
             raise ImportError(f"a Dask worker has vaeber {found}: install vaeber {wanted} there")
         return task(*arguments)

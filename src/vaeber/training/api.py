@@ -157,16 +157,16 @@ def fit(
         columns = Columns(rows, "x")
         options["model"] = start
     columns.require_support(start)
-    if start.dtype == np.float32 and start._rounding_error(backend) > _MOST_ROUNDING:
-        raise ValueError(
-            "x lies too far from zero, for its spread, to be modelled in float32: "
-            "pass dtype='float64', or a scaler that centres it"
-        )
     open_ended = epochs is None
     if resume and checkpoint is not None and (earlier := earlier_inputs(checkpoint)):
         # Both defaults depend on `epochs`, which may have changed.
         open_ended = earlier["validation"] != "None"
         report_every = int(earlier["report_every"]) if report_every is None else report_every
+    elif start.dtype == np.float32 and start._rounding_error(backend) > _MOST_ROUNDING:
+        raise ValueError(
+            "x lies too far from zero, for its spread, to be modelled in float32: "
+            "pass dtype='float64', or a scaler that centres it"
+        )
     training, held_out = _hold_out(rows, validation, start, open_ended, seed)
 
     recipe = Recipe(

@@ -3,6 +3,7 @@
 A line is passed over only if it cannot be data. Where it could be, an error names the flag.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
@@ -11,6 +12,8 @@ from typing import NamedTuple
 from vaeber.batch.formats.source import name_key, place_name
 from vaeber.batch.formats.spelling import is_missing, is_number, is_text
 from vaeber.batch.options import ReadOptions
+
+_NEGLIGIBLE_CHANCE = 1e-6
 
 
 class Record(NamedTuple):
@@ -75,13 +78,25 @@ def find_layout(
 def _named_header(
     records: list[Record], fields: int, options: ReadOptions, features: Sequence[str]
 ) -> Record | None:
-    """The record that holds the expected names, unless data could hold them by chance."""
+    """The record that holds the expected names."""
     wanted = set(map(name_key, features or [*options.ids, *options.ignore]))
-    if len(wanted) > 2 or any(map(is_text, wanted)):
-        for record in records[: _first_data(records, fields) + 1]:
-            if wanted <= set(map(name_key, record.cells)):
-                return record
+    for index, record in enumerate(records[: _first_data(records, fields) + 1] if wanted else ()):
+        if wanted <= set(map(name_key, record.cells)):
+            if not options.header and _could_be_chance(wanted, records[index + 1 :]):
+                raise _header_or_data(record, "holds the columns' names, as other rows could")
+            return record
     return None
+
+
+def _could_be_chance(names: set[str], rows: list[Record]) -> bool:
+    """Whether a row like these might well hold all the names, as ratings can hold 1, 2 and 3."""
+    if any(map(is_text, names)):
+        return False
+    counts = Counter(name_key(cell) for row in rows for cell in row.cells)
+    total = max(1, counts.total())
+    # The product of their frequencies, times the number of their orders.
+    chance = math.prod(k * counts[name] / total for k, name in enumerate(sorted(names), 1))
+    return chance > _NEGLIGIBLE_CHANCE
 
 
 def _likely_header(records: list[Record], fields: int, options: ReadOptions) -> Record | None:
@@ -103,9 +118,13 @@ def _likely_header(records: list[Record], fields: int, options: ReadOptions) -> 
         doubt = "is mostly empty"
     else:
         return top
-    raise ValueError(
-        f"line {top.line} could be a header or data, because it {doubt}: "
-        f"pass --header or --no-header, or --skip-rows {top.line} if it is a title"
+    raise _header_or_data(top, doubt)
+
+
+def _header_or_data(record: Record, doubt: str) -> ValueError:
+    return ValueError(
+        f"line {record.line} could be a header or data, because it {doubt}: "
+        f"pass --header or --no-header, or --skip-rows {record.line} if it is a title"
     )
 
 
