@@ -42,6 +42,7 @@ def test_files_of_every_kind_give_the_bits_of_the_python_call(model, x, output):
     for key in ("elbo", "kl", "mc_error", "standard_error", "kl_per_latent", "n"):
         assert summary[key] == pytest.approx(bound[key], rel=1e-9)
     assert summary.log_likelihood == pytest.approx(weighted.log_likelihood, rel=1e-12)
+    assert summary.log_likelihood_mc_error == pytest.approx(weighted.mc_error, rel=1e-9)
     assert sorted(os.listdir()) == sorted([*files, output, "m.safetensors"])
 
 

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import stats
 from solved_models import MIXTURE, bernoulli_network, folded, linear_gaussian
 
 from vaeber import Dense, Encoder, ScaleHead, backends
@@ -72,6 +73,8 @@ def test_error_bars_cover_the_noise_without_being_vast(estimate, options):
     result = estimate(model, np.repeat(x[:1], 300, axis=0), **options)
     noise = result.log_likelihood_per_point - result.log_likelihood
     assert np.mean(np.abs(noise) < result.mc_error_per_point) > 0.93
+    assert 2 < np.median(result.mc_error_per_point) / noise.std() < 7
+    assert result.bits_per_dim == pytest.approx(-result.log_likelihood / np.log(2) / x.shape[1])
     assert 1.9 < result.mc_error / result.standard_error < 4
 
 
@@ -101,6 +104,21 @@ def test_the_gap_is_the_kl_from_the_encoder_to_the_posterior():
     assert abs(result.gap - kl.mean()) < result.mc_error < 0.06
     assert result.gap == pytest.approx(result.log_likelihood - result.elbo)
     np.testing.assert_allclose(result.elbo_per_point, model.elbo(x, 1024).elbo_per_point)
+
+
+def test_the_gaps_errors_count_both_estimates():
+    model, x, *_ = linear_gaussian()
+    result = inference_gap(model, x, n_steps=20, n_samples=4)
+    bars = result.annealed.mc_error, model.elbo(x, 4).mc_error
+    assert result.mc_error == pytest.approx(np.hypot(*bars))
+    assert result.standard_error == pytest.approx(stats.sem(result.gap_per_point))
+
+
+def test_the_effective_number_of_chains_runs_from_one_to_all():
+    for noise, expected in {1e3: 16, 1e-3: 1}.items():
+        model, x, *_ = linear_gaussian(noise=noise, encoder=False)
+        result = annealed_log_likelihood(model, x, n_steps=1)
+        assert result.ess == pytest.approx(expected, rel=0.01)
 
 
 def test_by_default_the_gap_counts_a_mode_that_the_encoder_misses():

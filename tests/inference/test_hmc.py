@@ -74,6 +74,14 @@ def test_samples_have_the_linear_gaussian_posteriors_moments(options):
     assert (result.step_size[..., 2] / result.step_size[..., 0]).mean() > 2  # the wider latent
 
 
+def test_r_hat_is_the_split_form_of_gelman_and_rubin():
+    model, x, *_ = linear_gaussian(n=2)
+    result = sample_posterior(model, x, n_samples=6, n_chains=4, n_warmup=45)
+    halves = result.z[0].reshape(8, 3, 3)
+    f = stats.f_oneway(*halves).statistic  # the variance between chains over that within them
+    assert result.r_hat[0] == pytest.approx(np.sqrt((2 + f) / 3).max())
+
+
 def test_samples_follow_a_mixture_prior():
     model, x, _, mean, _ = linear_gaussian(prior=MIXTURE, noise=2.0)
     result = sample_posterior(model, x, n_samples=100, n_chains=16, n_warmup=60)

@@ -46,6 +46,14 @@ def test_variances_match_their_closed_forms():
     assert abs(result.ratio - ratio) < result.mc_error < 0.25 * ratio
 
 
+def test_the_bar_of_the_ratio_has_the_width_of_its_noise():
+    model = random_model(d=4)
+    x = random_rows(model, 2)
+    results = [gradient_variance(model, x, 4, n_pairs=30, seed=seed) for seed in range(40)]
+    noise = np.std([result.ratio for result in results])
+    assert 1.8 < np.median([result.mc_error for result in results]) / noise < 4
+
+
 def test_reparameterisation_has_the_least_variance_and_a_baseline_helps():
     model = random_model(d=30)
     x = random_rows(model, 10)

@@ -50,6 +50,11 @@ def test_missing_cells_of_the_encoder(backend, key):
     assert np.flatnonzero(np.isnan(result.elbo_per_point)).tolist() == [35]
 
 
+def test_a_missing_cell_at_the_end_of_a_long_row(backend):
+    with pytest.raises(ValueError, match="row 0, column 2999"):
+        Vaeber([[0] * 2999 + [np.nan]], backend=backend)
+
+
 def test_nothing_left_to_average(backend):
     assert np.isnan(Vaeber([np.nan], nan_policy="omit", backend=backend).elbo)
 

@@ -1,5 +1,7 @@
 """The collapsed sum in C against the literal sum in Python, and the promises about bits."""
 
+import os
+
 import mpmath as mp
 import numpy as np
 import pytest
@@ -107,3 +109,14 @@ def test_check_passes_and_can_fail(monkeypatch):
     monkeypatch.setattr(linear, "LOG_2PI", linear.LOG_2PI + 1e-6)
     with pytest.raises(vaeber.BackendMismatchError, match="of row 0"):
         Vaeber(**arguments, check=True)
+
+
+@pytest.mark.native
+@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="too slow when sanitized")
+def test_more_tasks_than_one_wave_holds():
+    """The core sums 65,536 tasks at a time, and at this size a task has 32 rows."""
+    n, d = 2**21 + 100, 3000
+    x = np.lib.stride_tricks.sliding_window_view(np.resize(np.uint8([0, 1, 1]), n + d - 1), d)
+    whole, last = (Vaeber(rows, latent_dim=1) for rows in (x, x[-100:]))
+    np.testing.assert_array_equal(whole.elbo_per_point[-100:], last.elbo_per_point)
+    assert whole.elbo == pytest.approx(whole.elbo_per_point.mean(), rel=1e-12)

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from builders import random_model, random_rows
 
-from vaeber import BackendMismatchError
+from vaeber import BackendMismatchError, Prior
 from vaeber.backends.python.engine import PythonEngine
 
 MODEL = random_model(likelihood="head", dtype=np.float32)
@@ -48,6 +50,24 @@ def test_overflow_gives_minus_infinity_in_its_row_alone(backend, method, cause):
     assert len(caught) == 1
     np.testing.assert_allclose(result[key], expected, 1e-6)
     assert (result[method], result.n_missing) == (-np.inf, 0)
+    assert np.all(result.get("curve", -np.inf) == -np.inf)
+
+
+def test_a_variance_that_overflows_is_not_hidden_by_a_decoder_that_saturates(backend, method):
+    x, mu, logvar = random_rows(MODEL, 1), np.zeros((1, 3)), [[0, 100, 0]]
+    wide_prior = replace(MODEL, prior=Prior(0, 1e18))
+    with pytest.warns(RuntimeWarning, match="overflowed"):
+        result = getattr(wide_prior, method)(x, 8, mu=mu, logvar=logvar, backend=backend)
+    assert (result[method], result.kl) == (-np.inf, np.inf)
+
+
+@pytest.mark.parametrize("cell", [-1e-3, 1.001])
+def test_a_bernoulli_cell_outside_either_end_is_named(backend, method, cell):
+    model = random_model()
+    x = random_rows(model, 3)
+    x[2, 6] = cell
+    with pytest.raises(ValueError, match=r"row 2, column 6, but a Bernoulli"):
+        getattr(model, method)(x, 4, backend=backend)
 
 
 @pytest.mark.native

@@ -110,3 +110,19 @@ def test_native_training_follows_the_python_learner(seed):
     total = native.train(x, objective, optimizer, schedule, 2)
     assert total == pytest.approx(python.train(x, objective, optimizer, schedule, 1), rel=1e-9)
     np.testing.assert_allclose(state(native), state(python), rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("grey", "kl_weight"), [(0.1, 1), (0.9, 1), (1, 0.2)])
+def test_training_reports_the_true_bound_of_rows_drawn_at_their_grey(
+    dtype, grey, kl_weight, backend
+):
+    """Here a cell of 1 scores -log(1 + e^-3), a cell of 0 three nats less, and the KL is 2."""
+    start = random_model(50, (), 1, dtype=dtype)
+    zeros = {name: np.zeros(array.shape) for name, array in start.parameters.items()}
+    start = start.with_parameters(zeros | {"decoder.0.bias": [3] * 50, "encoder.mean.bias": [2]})
+    x = grey - 1e-4 * np.random.default_rng(0).random((2000, 50))
+    options = {"binarize": True, "learning_rate": 1e-12, "kl_weight": kl_weight}
+    run = fit(x, model=start, epochs=1, backend=backend, **options)
+    expected = -50 * (np.logaddexp(0, -3) + 3 * (1 - grey)) - 2
+    assert run.history[0].train_bound == pytest.approx(expected, abs=0.6)
