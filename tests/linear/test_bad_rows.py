@@ -51,8 +51,10 @@ def test_missing_cells_of_the_encoder(backend, key):
 
 
 def test_a_missing_cell_at_the_end_of_a_long_row(backend):
-    with pytest.raises(ValueError, match="row 0, column 2999"):
-        Vaeber([[0] * 2999 + [np.nan]], backend=backend)
+    x = np.zeros((2, 3000))
+    x[0, -1] = np.nan
+    result = Vaeber(x, nan_policy="omit", backend=backend)
+    assert result.elbo == pytest.approx(Vaeber(x[1:], backend=backend).elbo)
 
 
 def test_nothing_left_to_average(backend):

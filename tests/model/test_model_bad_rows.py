@@ -50,7 +50,6 @@ def test_overflow_gives_minus_infinity_in_its_row_alone(backend, method, cause):
     assert len(caught) == 1
     np.testing.assert_allclose(result[key], expected, 1e-6)
     assert (result[method], result.n_missing) == (-np.inf, 0)
-    assert np.all(result.get("curve", -np.inf) == -np.inf)
 
 
 def test_a_variance_that_overflows_is_not_hidden_by_a_decoder_that_saturates(backend, method):
@@ -59,6 +58,7 @@ def test_a_variance_that_overflows_is_not_hidden_by_a_decoder_that_saturates(bac
     with pytest.warns(RuntimeWarning, match="overflowed"):
         result = getattr(wide_prior, method)(x, 8, mu=mu, logvar=logvar, backend=backend)
     assert (result[method], result.kl) == (-np.inf, np.inf)
+    assert np.all(result.get("curve", -np.inf) == -np.inf)
 
 
 @pytest.mark.parametrize("cell", [-1e-3, 1.001])
