@@ -51,7 +51,7 @@ def test_missing_cells_of_the_encoder(backend, key):
 
 
 def test_a_missing_cell_at_the_end_of_a_long_row(backend):
-    x = np.zeros((2, 3000))
+    x = np.zeros((2, 10_000))
     x[0, -1] = np.nan
     result = Vaeber(x, nan_policy="omit", backend=backend)
     assert result.elbo == pytest.approx(Vaeber(x[1:], backend=backend).elbo)
