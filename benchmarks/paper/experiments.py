@@ -40,12 +40,11 @@ class Experiment:
 
     @property
     def rates(self) -> tuple[float, ...]:
-        """The steps to try. A short start misleads wake-sleep on Frey Face and with 200 latents:
-        there it picks 0.01, which later falls far behind."""
+        """The steps to try. In Figure 2 a short start misleads: it favours 0.01 for wake-sleep,
+        which can end tens of nats behind."""
         if self.name == "frey_z5_wake-sleep":
             return (0.01,)  # at the usual step it never comes to use its latents
-        tuned = self.method == "wake-sleep" and self.dataset == "mnist" and self.latents < 200
-        return RATES if tuned or self.figure == 3 else (_USUAL_RATE,)
+        return RATES if self.figure == 3 else (_USUAL_RATE,)
 
     @property
     def batch_size(self) -> int | None:

@@ -94,7 +94,7 @@ def _figure_2(study: Study, published: Curves) -> Figure:
 
 def _figure_3(study: Study, published: Curves) -> Figure:
     figure = Figure((10, 4), layout="constrained")
-    for ax, n, top in zip(figure.subplots(1, 2), FIGURE_3, (-100, -125), strict=True):
+    for ax, n, top in zip(figure.subplots(1, 2), FIGURE_3, (-100, -120), strict=True):
         _panel(ax, study, published, f"n{n}")
         ax.set(xlim=(5e4, 1e8), ylim=(-175, top), ylabel="log p(x) (nats per row)")
     figure.legend(handles=_legend(list(_METHODS), published), loc="outside right center")
