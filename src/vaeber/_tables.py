@@ -169,8 +169,8 @@ def _from_container(
     else:
         return None
     names = names_of(labels, columns)
-    if (found := places(labels, columns, name)) is not None:
-        names = tuple(str(labels[index]) for index in found)
+    if names != columns and (found := places(labels, columns, name)) is not None:
+        names = tuple(columns or ())
         value = value.iloc[:, found] if to_numpy is _pandas_rows else value.select(list(names))
 
     def read(start: int, stop: int) -> Array:

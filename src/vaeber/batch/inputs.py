@@ -14,8 +14,9 @@ import numpy as np
 from vaeber._extras import require
 from vaeber._files import PathLike
 from vaeber._types import Array
-from vaeber.batch.formats import data_files, open_source
+from vaeber.batch.formats import open_source
 from vaeber.batch.formats.arrays import NpySource
+from vaeber.batch.formats.folder import data_files
 from vaeber.batch.formats.source import Source, cell, name_key
 from vaeber.batch.options import ReadOptions
 from vaeber.network import Network
@@ -93,12 +94,10 @@ class Inputs:
         for selection, expected in zip(self._selections, self.stamps, strict=True):
             path = selection.source.path
             try:
-                with naming(path):
-                    for block in self._read(selection, expected, most):
-                        if stamp(path) != expected:
-                            break
-                        yield block
-                        empty = False
+                for block in self._read(selection, expected, most):
+                    _require_stamp(path, expected)
+                    yield block
+                    empty = False
             except (ValueError, OSError):
                 _require_stamp(path, expected)  # a file that is being written looks damaged
                 raise
@@ -121,11 +120,13 @@ class Inputs:
         edited = self.options.scale or self.options.binarize is not None or self.options.ignore
         verbatim = expected if isinstance(source, NpySource) and not edited else None
         size, first_row = max(1, min(most, _BLOCK_CELLS // len(source.labels))), 0
-        for x, columns in source.read(features, ids, size):
-            if self._refuse_missing:
-                _require_finite(x, first_row, self.labels)
-            yield Block(source.path, first_row, self._transform(x), self._ids(columns), verbatim)
-            first_row += len(x)
+        with naming(source.path):
+            for x, columns in source.read(features, ids, size):
+                if self._refuse_missing:
+                    _require_finite(x, first_row, self.labels)
+                x, passed = self._transform(x), self._ids(columns)
+                yield Block(source.path, first_row, x, passed, verbatim)
+                first_row += len(x)
 
     def _select(self, source: Source) -> _Selection:
         find = _Finder(source.labels)

@@ -27,9 +27,9 @@ class Worst:
             return
         elbo = scored.columns["elbo"]
         limit = self._rows[-1][0]["elbo"] if len(self._rows) == self._count else np.inf
+        names = () if block.ids is None else block.ids.schema.names
         lower = np.flatnonzero(elbo < limit)
         for row in lower[np.argsort(elbo[lower], kind="stable")[: self._count]].tolist():
-            names = () if block.ids is None else block.ids.schema.names
             ids = {name: _as_python(block.ids[name][row]) for name in names}
             entry = {"file": str(block.path), "row": block.first_row + row, "ids": ids}
             entry |= {name: float(values[row]) for name, values in scored.columns.items()}

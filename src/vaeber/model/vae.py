@@ -167,14 +167,14 @@ class VAE(Network):
         with np.errstate(over="ignore"):
             latents = np.concatenate([table.whole().astype(dtype) for _, table in chunks])
         require_finite(latents, f"z, as {dtype},")
-        return self._precise(backend)._rows_from(latents, backend, n_threads)
+        return self._rows_from(latents, backend, n_threads)
 
     def reconstruct(
         self, x: Any, *, backend: BackendName = "auto", n_threads: int | None = None
     ) -> Array:
         """`decode` at the posterior mean of each row. A row with a missing cell gives NaN."""
         mu, _ = self.encode(x, backend=backend, n_threads=n_threads)
-        return self._precise(backend)._rows_from(mu, backend, n_threads)
+        return self._rows_from(mu, backend, n_threads)
 
     def sample(
         self,
@@ -188,7 +188,7 @@ class VAE(Network):
         """n rows from the model, in raw units. With `mean`, the means of p(x | z) for n drawn z."""
         random = np.random.default_rng(_checks.seed(seed))
         z = self.prior.sample(_checks.count(n, "n"), self.latent_dim, random)
-        return self._precise(backend)._rows_from(z, backend, n_threads, None if mean else random)
+        return self._rows_from(z, backend, n_threads, None if mean else random)
 
     def _precise(self, backend: BackendName) -> "VAE":
         """The model that computes for this one: itself, or its copy in float64."""
@@ -231,11 +231,12 @@ class VAE(Network):
         random: "np.random.Generator | None" = None,
     ) -> Array:
         """The mean of p(x | z), or with `random` a draw from it, in raw units."""
-        engine, threads = self._engine(backend), _checks.threads(n_threads)
-        rows = np.empty((len(z), self.n_features), np.float64 if self.scaler else self.dtype)
+        model = self._precise(backend)
+        engine, threads = model._engine(backend), _checks.threads(n_threads)
+        rows = np.empty((len(z), self.n_features), np.float64 if self.scaler else model.dtype)
         size = max(1, _DECODED_CELLS // self.n_features)
         for block in (slice(start, start + size) for start in range(0, len(z), size)):
-            mean, logvar = engine.decode(np.ascontiguousarray(z[block], self.dtype), threads)
+            mean, logvar = engine.decode(np.ascontiguousarray(z[block], model.dtype), threads)
             mean = sigmoid(mean) if self.is_bernoulli else mean
             rows[block] = self._unscale(draw_rows(mean, logvar, random) if random else mean)
         return rows

@@ -163,6 +163,7 @@ def fit(
         open_ended = earlier["validation"] != "None"
         report_every = int(earlier["report_every"]) if report_every is None else report_every
     elif start.dtype == np.float32 and start._rounding_error(backend) > _MOST_ROUNDING:
+        # A run that has begun is let through: its checkpoint cannot change its dtype.
         raise ValueError(
             "x lies too far from zero, for its spread, to be modelled in float32: "
             "pass dtype='float64', or a scaler that centres it"

@@ -6,11 +6,9 @@ from pathlib import Path
 
 from vaeber._extras import require
 from vaeber.batch.formats.arrays import IdxSource, NpySource
-from vaeber.batch.formats.folder import Keys, data_files
+from vaeber.batch.formats.folder import Keys
 from vaeber.batch.formats.source import Source
 from vaeber.batch.options import ReadOptions
-
-__all__ = ["data_files", "open_source"]
 
 _FORMATS = "data must be .npy, IDX, Parquet, CSV or TSV"
 
