@@ -1,0 +1,62 @@
+"""Files that the first release wrote open whole, and its checkpoints resume."""
+
+import json
+from pathlib import Path
+from shutil import copy
+
+import numpy as np
+import pytest
+from data.version1.make import COMMANDS, FOLDER, RUNS, fit_command, models
+
+import vaeber
+
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+
+
+def rows(name):
+    return np.load(FOLDER / f"{name}.npy")
+
+
+def assert_expected(got, name):
+    np.testing.assert_allclose(got, EXPECTED[name], rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize(("name", "built"), dict(models()).items())
+def test_a_model_is_the_one_that_was_saved(backend, tmp_path, name, built):
+    model = vaeber.load(FOLDER / f"{name}.model")
+    x = rows("binary" if name.startswith("bernoulli") else "real")[:4]
+    result = model.elbo(x, mu=x[:, :2], logvar=x[:, 1:], backend=backend)
+    assert_expected(result.elbo_per_point, name)
+    if built.encoder:
+        assert_expected(model.encode(x, backend=backend), f"{name} encoded")
+    model.save(tmp_path / "loaded")
+    built.save(tmp_path / "built")
+    assert (tmp_path / "loaded").read_bytes() == (tmp_path / "built").read_bytes()
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_opens_and_resumes(tmp_path, name):
+    kind, options = RUNS[name]
+    path = Path(copy(FOLDER / f"{name}.checkpoint", tmp_path))
+    assert vaeber.load(path).flatten().tolist() == EXPECTED[f"{name} saved"]
+    with pytest.raises(ValueError, match="x has changed"):
+        vaeber.fit(rows(kind)[::-1], epochs=4, checkpoint=path, resume=True, **options)
+    epochs = []
+    run = vaeber.fit(
+        rows(kind),
+        epochs=4,
+        checkpoint=path,
+        resume=True,
+        callback=lambda run: epochs.append(run.history[-1].epoch),
+        **options,
+    )
+    assert epochs == [3, 4]
+    assert [record.epoch for record in run.history] == [1, 2, 3, 4]
+    assert_expected(run.model.flatten(), f"{name} resumed")
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_command_resumes_its_checkpoint(tmp_path, name):
+    copy(FOLDER / f"command-{name}.checkpoint", tmp_path)
+    model = vaeber.load(fit_command(name, 4, tmp_path))
+    assert_expected(model.flatten(), f"command-{name} resumed")
