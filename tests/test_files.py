@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from vaeber._files import atomic_path, locked
+from vaeber.data.files import atomic_path, locked
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and locks")
 

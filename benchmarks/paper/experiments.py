@@ -11,7 +11,7 @@ import numpy as np
 
 import vaeber
 from benchmarks import datasets
-from vaeber._files import atomic_path
+from vaeber.data.files import atomic_path
 
 RATES = (0.01, 0.02, 0.1)
 """The paper picks Adagrad's step from these, by the training score after a short start."""

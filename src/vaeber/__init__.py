@@ -3,25 +3,22 @@
 `vaeber.batch`, `vaeber.dask`, `vaeber.plots` and `vaeber.sklearn` are imported on their own.
 """
 
-from vaeber._verify import BackendMismatchError
-from vaeber.diagnostics import info
-from vaeber.dropin import vae_elbo
-from vaeber.inference import (
-    annealed_log_likelihood,
-    gradient_variance,
-    inference_gap,
-    marginal_log_likelihood,
-    sample_posterior,
-    score_function_gradient,
-)
-from vaeber.linear import Vaeber, VaeberResult
-from vaeber.model.compare import compare
-from vaeber.model.exact import exact, linear_vae
-from vaeber.model.results import ElboResult, LogLikelihoodResult
-from vaeber.model.vae import VAE, load
-from vaeber.network import Bernoulli, Dense, Encoder, Gaussian, Prior, ScaleHead, Scaler
-from vaeber.normal import ndtri, normal_stream
+from vaeber.backends import info
+from vaeber.estimate.chains.annealing import annealed_log_likelihood
+from vaeber.estimate.chains.gap import inference_gap
+from vaeber.estimate.chains.marginal import marginal_log_likelihood
+from vaeber.estimate.chains.posterior import sample_posterior
+from vaeber.estimate.compare import compare
+from vaeber.estimate.exact import exact, linear_vae
+from vaeber.estimate.results import ElboResult, LogLikelihoodResult
+from vaeber.estimate.score_function import gradient_variance, score_function_gradient
+from vaeber.estimate.verify import BackendMismatchError
+from vaeber.linear.bound import Vaeber, VaeberResult
+from vaeber.linear.dropin import vae_elbo
+from vaeber.linear.normal import ndtri, normal_stream
+from vaeber.model import Bernoulli, Dense, Encoder, Gaussian, Prior, ScaleHead, Scaler
 from vaeber.training import DivergenceError, Run, draw_model, fit
+from vaeber.vae import VAE, load
 
 __version__ = "0.2.0.dev0"
 

@@ -5,16 +5,16 @@ from uuid import uuid4
 
 import numpy as np
 
-from vaeber import _checks
-from vaeber._arrays import is_instance
-from vaeber._extras import require
-from vaeber._types import BackendName, NanPolicy
 from vaeber.batch.job import ScoreSummary
 from vaeber.batch.scorer import Scorer, merge, records
 from vaeber.batch.versions import on_this_version, require_on_cluster
-from vaeber.model.scoring import model_tables
-from vaeber.model.summary import Summary
-from vaeber.model.vae import VAE
+from vaeber.data import checks
+from vaeber.data.arrays import is_instance
+from vaeber.data.extras import require
+from vaeber.data.types import BackendName, NanPolicy
+from vaeber.estimate.scoring import model_tables
+from vaeber.estimate.summary import Summary
+from vaeber.vae import VAE
 
 __all__ = ["LazyScores", "score"]
 
@@ -66,7 +66,7 @@ def score(
     """
     dask = require("dask", "dask")
     scorer = Scorer.plan(model, n_samples, log_likelihood_samples, seed, nan_policy, backend)
-    threads = _checks.count(n_threads, "n_threads", 1, _checks.MAX_THREADS)
+    threads = checks.count(n_threads, "n_threads", 1, checks.MAX_THREADS)
     is_frame = is_instance(x, "dask.dataframe", "DataFrame")
     if is_frame:
         x = x.optimize()  # which can fuse partitions, and so changes the divisions

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vaeber import _checks
-from vaeber._extras import require
-from vaeber._types import Array
-from vaeber.model.results import ACTIVE_VARIANCE, Estimate, LogLikelihoodResult
-from vaeber.model.scoring import model_tables
-from vaeber.model.vae import VAE
-from vaeber.network.frozen import require_type
-from vaeber.normal import ndtri
+from vaeber.data import checks
+from vaeber.data.extras import require
+from vaeber.data.types import Array
+from vaeber.estimate.results import ACTIVE_VARIANCE, Estimate, LogLikelihoodResult
+from vaeber.estimate.scoring import model_tables
+from vaeber.linear.normal import ndtri
+from vaeber.model.frozen import require_type
 from vaeber.training.run import Run
+from vaeber.vae import VAE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -74,7 +74,7 @@ def manifold(
     """
     if model.latent_dim != 2:
         raise ValueError(f"the manifold needs 2 latents, and the model has {model.latent_dim}")
-    n = _checks.count(n, "n", 1, _MAX_SIDE)
+    n = checks.count(n, "n", 1, _MAX_SIDE)
     means, logvars, _ = model.prior.tables(2, np.float64)
     mean = np.average(means, axis=0, weights=model.prior.weights)
     variance = np.average(np.exp(logvars) + (means - mean) ** 2, 0, model.prior.weights)
@@ -98,7 +98,7 @@ def samples(
     ax: "Axes | None" = None,
 ) -> "Figure":
     """The decoder's means at n draws from the prior (Fig. 5), or without `mean`, draws of x."""
-    n = _checks.count(n, "n", 1, _MAX_SIDE**2)
+    n = checks.count(n, "n", 1, _MAX_SIDE**2)
     rows = model.sample(n, seed, mean=mean)
     return _figure(_mosaic(model, rows, math.ceil(math.sqrt(n)), shape, ax))
 
@@ -112,7 +112,7 @@ def reconstructions(
     ax: "Axes | None" = None,
 ) -> "Figure":
     """The first n rows of x, each above its reconstruction."""
-    n = _checks.count(n, "n", 1, _MAX_SIDE)
+    n = checks.count(n, "n", 1, _MAX_SIDE)
     rows = np.empty((0, model.n_features))
     for _, table in model_tables(model, x):
         rows = np.vstack([rows, table.read(0, min(table.n, n - len(rows)))])
@@ -172,7 +172,7 @@ def _image_shape(d: int, shape: Sequence[int] | None) -> tuple[int, int]:
         if math.isqrt(d) ** 2 != d:
             raise ValueError(f"{d} features are no square image: pass shape=(height, width)")
         return math.isqrt(d), math.isqrt(d)
-    sides = [_checks.count(side, "each side of shape") for side in np.ravel(shape)]
+    sides = [checks.count(side, "each side of shape") for side in np.ravel(shape)]
     if len(sides) != 2 or math.prod(sides) != d:
         raise ValueError(f"shape must be (height, width) of {d} pixels, got {shape}")
     return sides[0], sides[1]

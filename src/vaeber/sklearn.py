@@ -9,12 +9,12 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from vaeber import _checks
-from vaeber._arrays import is_instance
-from vaeber._extras import require
-from vaeber._labels import names_of, places
-from vaeber._types import Array, Floats
-from vaeber.network.layers import Activation
+from vaeber.data import checks
+from vaeber.data.arrays import is_instance
+from vaeber.data.extras import require
+from vaeber.data.labels import names_of, places
+from vaeber.data.types import Array, Floats
+from vaeber.model.layers import Activation
 from vaeber.training import fit
 
 __all__ = ["VAEDensity", "VAEOutlierDetector"]
@@ -83,8 +83,8 @@ class _Estimator(base.BaseEstimator):
 
     def _scoring(self) -> tuple[str, int]:
         return (
-            _checks.choice(self.scoring, "scoring", ("elbo", "log_likelihood")),
-            _checks.count(self.n_samples, "n_samples", 1, _checks.MAX_DRAWS),
+            checks.choice(self.scoring, "scoring", ("elbo", "log_likelihood")),
+            checks.count(self.n_samples, "n_samples", 1, checks.MAX_DRAWS),
         )
 
     def _scores(self, rows: Any) -> Floats:
@@ -140,7 +140,7 @@ class VAEDensity(
         """Rows drawn from the model."""
         validation.check_is_fitted(self)
         seed = validation.check_random_state(random_state).randint(2**31 - 1)
-        count = _checks.count(n_samples, "n_samples")
+        count = checks.count(n_samples, "n_samples")
         return self.model_.sample(count, seed, n_threads=self.n_threads)
 
     def __sklearn_tags__(self) -> Any:
@@ -171,7 +171,7 @@ class VAEOutlierDetector(base.OutlierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Trains on the rows of X, and sets the threshold from their scores."""
-        share = _checks.real(self.contamination, "contamination")
+        share = checks.real(self.contamination, "contamination")
         if not 0 < share <= 0.5:
             raise ValueError(f"contamination must be above 0 and at most 0.5, got {share}")
         self.offset_ = float(np.quantile(self._scores(self._train(X)), share))

@@ -14,7 +14,7 @@ import vaeber.dask
 from vaeber.batch import ReadOptions, score_files
 from vaeber.batch.parts import Parts
 from vaeber.batch.versions import on_this_version
-from vaeber.model.scoring import Scoring
+from vaeber.estimate.scoring import Scoring
 
 dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")

@@ -230,11 +230,11 @@ def test_resume_refuses_another_job_and_keeps_the_parts(model, x, fill_disk):
 
 STOPPED_JOB = """
 import os, resource, signal, sys
-import vaeber.model.scoring
+import vaeber.estimate.scoring
 from vaeber.batch.scorer import Scorer
 from vaeber.cli import main
 
-vaeber.model.scoring._BLOCK_ROWS = 8
+vaeber.estimate.scoring._BLOCK_ROWS = 8
 score = Scorer.score
 
 def stopping(self, x, first_row, threads):

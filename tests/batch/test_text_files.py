@@ -41,7 +41,7 @@ def parse(tmp_path):
 
 @pytest.fixture
 def tiny_batches(monkeypatch):
-    monkeypatch.setattr("vaeber.batch.formats.delimited._BLOCK_BYTES", 256)
+    monkeypatch.setattr("vaeber.data.formats.delimited._BLOCK_BYTES", 256)
 
 
 SAME = {

@@ -9,7 +9,7 @@ from builders import LIKELIHOODS, random_model, random_rows
 
 from vaeber import Dense, Prior, ScaleHead, Scaler, backends
 from vaeber.backends.protocol import Draws, Objective, Optimizer, Schedule
-from vaeber.network import ACTIVATIONS, SCALE_KINDS
+from vaeber.model import ACTIVATIONS, SCALE_KINDS
 
 PYTHON = backends.select("python")
 # Vectors, panels, patches of 192 inputs, strips of 256 features, and runs of 416 or 832 inputs.

@@ -9,14 +9,15 @@ import pytest
 from builders import random_model, random_rows
 from solved_models import linear_gaussian
 
-from vaeber import Scaler, inference
-from vaeber.inference.sampler import Sampler
+import vaeber
+from vaeber import Scaler
+from vaeber.estimate.chains.sampler import Sampler
 
 QUICK = {
-    "annealed": partial(inference.annealed_log_likelihood, n_steps=3, n_chains=2, n_leapfrog=1),
-    "gap": partial(inference.inference_gap, n_steps=3, n_chains=2, n_leapfrog=1, n_samples=4),
-    "marginal": partial(inference.marginal_log_likelihood, n_samples=20, n_chains=2, n_leapfrog=1),
-    "posterior": partial(inference.sample_posterior, n_samples=4, n_warmup=30, n_leapfrog=1),
+    "annealed": partial(vaeber.annealed_log_likelihood, n_steps=3, n_chains=2, n_leapfrog=1),
+    "gap": partial(vaeber.inference_gap, n_steps=3, n_chains=2, n_leapfrog=1, n_samples=4),
+    "marginal": partial(vaeber.marginal_log_likelihood, n_samples=20, n_chains=2, n_leapfrog=1),
+    "posterior": partial(vaeber.sample_posterior, n_samples=4, n_warmup=30, n_leapfrog=1),
 }
 PER_ROW = {"gap": "gap_per_point", "posterior": "z"}
 every_method = pytest.mark.parametrize("name", QUICK)
@@ -117,7 +118,7 @@ def test_memory_grows_only_by_the_values_kept_for_each_row():
     for n in (500, 2500):
         x = random_rows(model, n)
         tracemalloc.start()
-        inference.annealed_log_likelihood(model, x, n_steps=1, n_leapfrog=1)
+        vaeber.annealed_log_likelihood(model, x, n_steps=1, n_leapfrog=1)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
@@ -126,10 +127,10 @@ def test_memory_grows_only_by_the_values_kept_for_each_row():
 def test_what_needs_an_encoder_says_so():
     model, x, *_ = linear_gaussian(encoder=False)
     for call in (
-        inference.inference_gap,
-        inference.score_function_gradient,
-        inference.gradient_variance,
-        partial(inference.annealed_log_likelihood, start="encoder"),
+        vaeber.inference_gap,
+        vaeber.score_function_gradient,
+        vaeber.gradient_variance,
+        partial(vaeber.annealed_log_likelihood, start="encoder"),
     ):
         with pytest.raises(ValueError, match="needs an encoder"):
             call(model, x)

@@ -5,8 +5,15 @@ import pytest
 from scipy import stats
 from solved_models import MIXTURE, bernoulli_network, folded, linear_gaussian
 
-from vaeber import Dense, Encoder, ScaleHead, backends
-from vaeber.inference import annealed_log_likelihood, inference_gap, marginal_log_likelihood
+from vaeber import (
+    Dense,
+    Encoder,
+    ScaleHead,
+    annealed_log_likelihood,
+    backends,
+    inference_gap,
+    marginal_log_likelihood,
+)
 
 CASES = {
     "linear": linear_gaussian,

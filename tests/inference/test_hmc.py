@@ -4,8 +4,8 @@ from builders import LIKELIHOODS, random_model, random_rows
 from scipy import special, stats
 from solved_models import MIXTURE, folded, linear_gaussian
 
-from vaeber import Prior, backends
-from vaeber.inference import hmc, sample_posterior
+from vaeber import Prior, backends, sample_posterior
+from vaeber.estimate.chains import hmc
 
 
 def test_a_mixture_prior_has_the_density_that_scipy_gives():

@@ -3,8 +3,16 @@ import pytest
 from builders import random_model, random_rows
 from solved_models import MIXTURE
 
-from vaeber import VAE, Dense, Encoder, Gaussian, Prior, ScaleHead
-from vaeber.inference import gradient_variance, score_function_gradient
+from vaeber import (
+    VAE,
+    Dense,
+    Encoder,
+    Gaussian,
+    Prior,
+    ScaleHead,
+    gradient_variance,
+    score_function_gradient,
+)
 
 
 def flat(result):

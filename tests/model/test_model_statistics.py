@@ -6,7 +6,7 @@ from builders import random_model, random_rows
 from scipy import stats
 
 import vaeber
-from vaeber.model.summary import student_t
+from vaeber.estimate.summary import student_t
 
 MODEL = random_model(m=2, likelihood="fixed", dtype=np.float32)
 

@@ -18,8 +18,8 @@ from builders import random_model, random_rows
 from vaeber import backends
 from vaeber.backends import sobol
 from vaeber.backends.protocol import Draws, Objective, Optimizer, Schedule
-from vaeber.linear_arguments import linear_model, posterior_tables
-from vaeber.network import ACTIVATIONS
+from vaeber.linear.arguments import linear_model, posterior_tables
+from vaeber.model import ACTIVATIONS
 
 pytestmark = pytest.mark.skipif("VAEBER_HARNESS" not in os.environ, reason="needs VAEBER_HARNESS")
 CASES = json.loads((Path(__file__).parents[1] / "data" / "vaeber.json").read_text())

@@ -8,7 +8,7 @@ METHODS = ("aevb", "wake-sleep", "mcem", "full-vb")
 
 
 def digits():
-    with np.load(files("vaeber") / "data" / "digits.npz") as archive:
+    with np.load(files("vaeber") / "assets" / "digits.npz") as archive:
         return archive["pixels"]
 
 

@@ -1,11 +1,12 @@
 """Chooses between the native backend and the Python backend that specifies it."""
 
 from functools import cache
+from typing import Any
 
-from vaeber import _checks
-from vaeber._nonfinite import warn
-from vaeber._types import BackendName
 from vaeber.backends.protocol import Backend
+from vaeber.data import checks
+from vaeber.data.nonfinite import warn
+from vaeber.data.types import BackendName
 
 # Without the first flag pip does nothing, and without the second it reuses the wheel that it built.
 _ADVICE = (
@@ -16,7 +17,13 @@ _ADVICE = (
 
 def select(name: BackendName) -> Backend:
     """The named backend; "auto" is the native one where it was built."""
-    return _load(_checks.choice(name, "backend", ("auto", "native", "python")))
+    return _load(checks.choice(name, "backend", ("auto", "native", "python")))
+
+
+def info() -> dict[str, Any]:
+    """The default backend, its instruction set and those it could use, and its thread count."""
+    backend = select("auto")
+    return {"backend": backend.name} | backend.describe()
 
 
 @cache

@@ -7,8 +7,8 @@ Arguments arrive checked. `x` is a matrix of any native real dtype and any strid
 from enum import IntFlag
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from vaeber._types import Array, Floats, Noise, Stream
-from vaeber.network import Network
+from vaeber.data.types import Array, Floats, Noise, Stream
+from vaeber.model import Network
 
 BUCKETS = 64
 """Rows fall into this many groups by their noise key, so groups have independent noise."""

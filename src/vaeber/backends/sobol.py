@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vaeber._types import Array
+from vaeber.data.types import Array
 
 BITS = 52
 MAX_DIMENSIONS = 21_201
@@ -13,7 +13,7 @@ MAX_DIMENSIONS = 21_201
 
 @cache
 def _table() -> tuple[Array, Array]:
-    with np.load(Path(__file__).parents[1] / "data" / "joe_kuo.npz") as table:
+    with np.load(Path(__file__).parents[1] / "assets" / "joe_kuo.npz") as table:
         return table["polynomial"], table["initial"]
 
 

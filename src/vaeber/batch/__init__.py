@@ -5,6 +5,6 @@ Rows flow one way: `formats` read files, `inputs` matches their columns and cuts
 """
 
 from vaeber.batch.job import ScoreSummary, score_files
-from vaeber.batch.options import ReadOptions
+from vaeber.data.formats.options import ReadOptions
 
 __all__ = ["ReadOptions", "ScoreSummary", "score_files"]

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from vaeber._extras import require
-from vaeber.batch.formats.arrays import NpySource
 from vaeber.batch.inputs import Block, Stamp, stamp
 from vaeber.batch.runners import Results, Work, score_block
 from vaeber.batch.scorer import Scored, Scorer
 from vaeber.batch.versions import on_this_version, require_on_cluster
+from vaeber.data.extras import require
+from vaeber.data.formats.arrays import NpySource
 
 _TASKS_A_THREAD = 2
 

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from vaeber._extras import require
-from vaeber._files import PathLike
-from vaeber._types import Array
-from vaeber.batch.formats import open_source
-from vaeber.batch.formats.arrays import NpySource
-from vaeber.batch.formats.folder import data_files
-from vaeber.batch.formats.source import Source, cell, name_key
-from vaeber.batch.options import ReadOptions
-from vaeber.network import Network
+from vaeber.data.extras import require
+from vaeber.data.files import PathLike
+from vaeber.data.formats import open_source
+from vaeber.data.formats.arrays import NpySource
+from vaeber.data.formats.folder import data_files
+from vaeber.data.formats.options import ReadOptions
+from vaeber.data.formats.source import Source, cell, name_key
+from vaeber.data.types import Array
+from vaeber.model import Network
 
 _BLOCK_CELLS = 2**21
 

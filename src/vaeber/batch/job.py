@@ -11,22 +11,23 @@ from typing import Any, Literal
 import numpy as np
 
 import vaeber
-from vaeber import _checks, backends
-from vaeber._files import PathLike, atomic_path
-from vaeber._progress import progress_bar
-from vaeber._result import Result
-from vaeber._types import BackendName
+from vaeber import backends
 from vaeber.batch.cluster import run_on_cluster
 from vaeber.batch.inputs import Block, Inputs
-from vaeber.batch.options import ReadOptions
 from vaeber.batch.outputs import check_output, writer_for
 from vaeber.batch.parts import Parts
 from vaeber.batch.preparation import as_fitted, steps_of
 from vaeber.batch.runners import read_ahead, run_here, write_behind
 from vaeber.batch.scorer import Scored, Scorer, merge
 from vaeber.batch.worst import MAX_TOP, Worst
-from vaeber.model.summary import Summary
-from vaeber.model.vae import VAE, load
+from vaeber.data import checks
+from vaeber.data.files import PathLike, atomic_path
+from vaeber.data.formats.options import ReadOptions
+from vaeber.data.progress import progress_bar
+from vaeber.data.result import Result
+from vaeber.data.types import BackendName
+from vaeber.estimate.summary import Summary
+from vaeber.vae import VAE, load
 
 
 class ScoreSummary(Result):
@@ -85,7 +86,7 @@ def score_files(
         n_threads: As in `VAE.elbo`. On a cluster it counts for each task, and defaults to 1.
         progress: Show a progress bar (needs tqdm).
     """
-    _checks.choice(nan_policy, "nan_policy", ("omit", "raise"))
+    checks.choice(nan_policy, "nan_policy", ("omit", "raise"))
     read = read or ReadOptions()
     if isinstance(model, (str, os.PathLike)):
         if output is not None:
@@ -110,8 +111,8 @@ class Job:
     progress: bool
 
     def __post_init__(self) -> None:
-        _checks.count(self.top, "top", 0, MAX_TOP)
-        _checks.threads(self.n_threads)
+        checks.count(self.top, "top", 0, MAX_TOP)
+        checks.threads(self.n_threads)
 
     def run(
         self,

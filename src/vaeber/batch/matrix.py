@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vaeber._types import Array
 from vaeber.batch.inputs import Inputs
+from vaeber.data.types import Array
 
 
 @contextmanager

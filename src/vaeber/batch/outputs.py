@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vaeber._extras import require
-from vaeber._files import PathLike, arrow_file
-from vaeber._types import Array
 from vaeber.batch.parts import Rows
 from vaeber.batch.scorer import records
+from vaeber.data.extras import require
+from vaeber.data.files import PathLike, arrow_file
+from vaeber.data.types import Array
 
 Reader: TypeAlias = Callable[[bool], Iterator[Rows]]
 """Gives all rows, with or without their scores. A first pass without them settles the types."""

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaeber._extras import require
-from vaeber._files import atomic_path, draft_mode, locked
-from vaeber._types import Array, Floats
 from vaeber.batch.inputs import Block
 from vaeber.batch.scorer import Scored
-from vaeber.model.summary import Moments, Summary
+from vaeber.data.extras import require
+from vaeber.data.files import atomic_path, draft_mode, locked
+from vaeber.data.types import Array, Floats
+from vaeber.estimate.summary import Moments, Summary
 
 _MANIFEST, _LOCK = "vaeber-job.json", "vaeber-job.lock"
 _NAME_BYTES = 255

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from vaeber._files import PathLike
-from vaeber.batch.options import ReadOptions
-from vaeber.model import storage
-from vaeber.network import Network
+from vaeber.data.files import PathLike
+from vaeber.data.formats.options import ReadOptions
+from vaeber.model import Network, storage
 
 STEPS = ("scale", "binarize")
 _KEY = "preparation"

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaeber._types import Array, BackendName, Floats, NanPolicy
 from vaeber.backends.protocol import Draws
-from vaeber.model.draws import plan_draws
-from vaeber.model.results import summary_fields
-from vaeber.model.scoring import block_rows
-from vaeber.model.summary import Summary
-from vaeber.model.vae import VAE
+from vaeber.data.types import Array, BackendName, Floats, NanPolicy
+from vaeber.estimate.results import summary_fields
+from vaeber.estimate.rule import plan_draws
+from vaeber.estimate.scoring import block_rows
+from vaeber.estimate.summary import Summary
+from vaeber.vae import VAE
 
 
 class Scored(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from vaeber._types import Array, BackendName, Floats
 from vaeber.batch.inputs import Block
 from vaeber.batch.scorer import Scored
-from vaeber.model.vae import VAE
+from vaeber.data.types import Array, BackendName, Floats
+from vaeber.vae import VAE
 
 MAX_TOP = 10_000
 _FEATURES, _DRAWS = 3, 64

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
-from vaeber._progress import progress_bar
-from vaeber._types import Array
 from vaeber.batch.inputs import Inputs
-from vaeber.batch.options import ReadOptions
 from vaeber.batch.preparation import as_fitted
-from vaeber.network import Network
+from vaeber.data.formats.options import ReadOptions
+from vaeber.data.progress import progress_bar
+from vaeber.data.types import Array
+from vaeber.model import Network
 
 _DATA = ".npy, IDX, Parquet, CSV or TSV, or a folder of Parquet parts"
 

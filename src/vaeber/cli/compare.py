@@ -15,8 +15,8 @@ from vaeber.batch.preparation import steps_of
 from vaeber.batch.runners import in_file_terms
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import aligned, cautions, counted, number
-from vaeber.model.compare import compare, in_order_of
-from vaeber.model.vae import load
+from vaeber.estimate.compare import compare, in_order_of
+from vaeber.vae import load
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import vaeber
-from vaeber._types import Array, BackendName
 from vaeber.cli.display import aligned
+from vaeber.data.types import Array, BackendName
 
 _LATENTS, _EPOCHS, _HELD_OUT = 8, 60, 297
 
@@ -24,7 +24,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> dict[str, Any]:
-    with files("vaeber").joinpath("data/digits.npz").open("rb") as file:
+    with files("vaeber").joinpath("assets/digits.npz").open("rb") as file:
         x = np.load(file)["pixels"].reshape(-1, 64) / 16
     machine = vaeber.info()
     native = machine["backend"] == "native"

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from vaeber._types import Array
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import aligned, cautions, counted, number
-from vaeber.linear import Vaeber
+from vaeber.data.types import Array
+from vaeber.linear.bound import Vaeber
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -22,7 +22,7 @@ from vaeber.batch.preparation import save_prepared
 from vaeber.batch.runners import in_file_terms
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import cautions, counted, number
-from vaeber.network import ACTIVATIONS
+from vaeber.model import ACTIVATIONS
 
 # Options of `vaeber.fit`. One that is not given keeps its default there.
 _OPTIONS: dict[str, dict[str, Any]] = {

@@ -10,7 +10,7 @@ import numpy as np
 import vaeber
 from vaeber.cli.charts import Bar, bar_chart
 from vaeber.cli.display import cautions, counted, number, worst_rows
-from vaeber.model.results import ACTIVE_VARIANCE
+from vaeber.estimate.results import ACTIVE_VARIANCE
 
 _HEAD = """<!doctype html>
 <html lang="en">

@@ -15,15 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from vaeber._files import atomic_path
-from vaeber._types import Floats
 from vaeber.batch.job import Job
 from vaeber.batch.outputs import check_output
 from vaeber.batch.scorer import Scorer
 from vaeber.cli import arguments as shared
 from vaeber.cli import score
 from vaeber.cli.page import render
-from vaeber.model.vae import load
+from vaeber.data.files import atomic_path
+from vaeber.data.types import Floats
+from vaeber.vae import load
 
 _BINS, _SAMPLE, _BLOCK = 60, 100_000, 2**20
 

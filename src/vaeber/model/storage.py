@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from vaeber._files import PathLike, atomic_path
-from vaeber._types import Array
-from vaeber.network import Bernoulli, Dense, Encoder, Gaussian, Network, Prior, ScaleHead, Scaler
+from vaeber.data.files import PathLike, atomic_path
+from vaeber.data.types import Array
+from vaeber.model import Bernoulli, Dense, Encoder, Gaussian, Network, Prior, ScaleHead, Scaler
 
 VERSION = 1
 _KEY = "vaeber"

@@ -6,14 +6,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vaeber import _checks, backends
-from vaeber._files import PathLike
-from vaeber._types import BackendName
+from vaeber import backends
 from vaeber.backends.protocol import Estimator
-from vaeber.model.vae import VAE
-from vaeber.network import Prior, Scaler
-from vaeber.network.frozen import require_type
-from vaeber.network.layers import Activation
+from vaeber.data import checks
+from vaeber.data.files import PathLike
+from vaeber.data.types import BackendName
+from vaeber.model import Prior, Scaler
+from vaeber.model.frozen import require_type
+from vaeber.model.layers import Activation
 from vaeber.training.aevb import Aevb
 from vaeber.training.architecture import Architecture, going_on_from
 from vaeber.training.checkpoint import Checkpoint, earlier_inputs
@@ -27,6 +27,7 @@ from vaeber.training.recipe import Recipe
 from vaeber.training.rows import Rows, as_rows
 from vaeber.training.run import Run
 from vaeber.training.wake_sleep import WakeSleep
+from vaeber.vae import VAE
 
 METHODS: dict[str, type[Method]] = {
     "aevb": Aevb,
@@ -129,9 +130,9 @@ def fit(
     Raises:
         DivergenceError: The bound became non-finite or absurd. It holds the last good model.
     """
-    learning = METHODS[_checks.choice(method, "method", METHODS)]
-    paper = preset is not None and bool(_checks.choice(preset, "preset", ("paper",)))
-    seed, threads = _checks.seed(seed), _checks.threads(n_threads)
+    learning = METHODS[checks.choice(method, "method", METHODS)]
+    paper = preset is not None and bool(checks.choice(preset, "preset", ("paper",)))
+    seed, threads = checks.seed(seed), checks.threads(n_threads)
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be callable, not {type(callback).__name__}")
     if resume and checkpoint is None:
@@ -190,10 +191,10 @@ def _hold_out(
     if validation is None:
         return rows, None
     if isinstance(validation, str):
-        _checks.choice(validation, "validation", ("auto",))
+        checks.choice(validation, "validation", ("auto",))
         count = min(_AUTO_MOST_ROWS, round(_AUTO_FRACTION * rows.n)) if open_ended else 0
     elif np.isscalar(validation):
-        fraction = _checks.real(validation, "validation")
+        fraction = checks.real(validation, "validation")
         if not 0 <= fraction < 1:
             raise ValueError(f"validation must be rows or a fraction below 1, got {fraction}")
         count = min(rows.n - 1, max(int(fraction > 0), round(fraction * rows.n)))

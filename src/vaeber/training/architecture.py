@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaeber import _checks
-from vaeber._types import Array
-from vaeber.model.vae import VAE
-from vaeber.network import Bernoulli, Dense, Encoder, Gaussian, Prior, ScaleHead, Scaler
+from vaeber.data import checks
+from vaeber.data.types import Array
+from vaeber.model import Bernoulli, Dense, Encoder, Gaussian, Prior, ScaleHead, Scaler
 from vaeber.training.columns import Columns
 from vaeber.training.randomness import Purpose, stream
+from vaeber.vae import VAE
 
 MIN_SCALE = 0.1
 MAX_PARAMETERS = 2**31 - 1
@@ -42,9 +42,7 @@ class Architecture(NamedTuple):
 
     def completed(self, columns: Columns, paper: bool, binarize: bool) -> "Architecture":
         """Checked, and with every open choice made."""
-        likelihood = _checks.choice(
-            self.likelihood, "likelihood", ("auto", "bernoulli", "gaussian")
-        )
+        likelihood = checks.choice(self.likelihood, "likelihood", ("auto", "bernoulli", "gaussian"))
         gaussian_options = [key for key in self.chosen() if key in ("output", "scale", "min_scale")]
         if likelihood == "auto":
             likelihood = "bernoulli" if columns.binary or binarize else "gaussian"
@@ -62,10 +60,10 @@ class Architecture(NamedTuple):
         if np.dtype(filled.dtype) not in (np.float32, np.float64):
             raise ValueError(f"dtype must be float32 or float64, got {np.dtype(filled.dtype)}")
         if filled.init_std is not None:
-            _checks.positive(filled.init_std, "init_std")
+            checks.positive(filled.init_std, "init_std")
         return filled._replace(
-            latent_dim=_checks.count(filled.latent_dim, "latent_dim"),
-            hidden=tuple(_checks.count(width, "each width in hidden") for width in widths),
+            latent_dim=checks.count(filled.latent_dim, "latent_dim"),
+            hidden=tuple(checks.count(width, "each width in hidden") for width in widths),
             scaler=filled._scaler(columns),
             dtype=np.dtype(filled.dtype).name,
         )
@@ -96,8 +94,8 @@ class Architecture(NamedTuple):
         decoder = [*stack(up), dense(up[-1], d, self.output or "identity")]
         likelihood: Bernoulli | Gaussian = Bernoulli()
         if isinstance(self.scale, str):
-            kind = _checks.choice(self.scale, "scale", ("feature", "head"))
-            floor = _checks.non_negative(self.min_scale, "min_scale")
+            kind = checks.choice(self.scale, "scale", ("feature", "head"))
+            floor = checks.non_negative(self.min_scale, "min_scale")
             clip = (2 * math.log(floor) if floor else -math.inf, math.inf)
             layer = dense(up[-1] if kind == "head" else 0, d, gain=0.01)
             likelihood = Gaussian(ScaleHead(layer, "logvar", clip))
@@ -114,7 +112,7 @@ class Architecture(NamedTuple):
     def _scaler(self, columns: Columns) -> Scaler | None:
         if not isinstance(self.scaler, str):
             return self.scaler  # type: ignore[no-any-return]
-        _checks.choice(self.scaler, "scaler", ("auto",))
+        checks.choice(self.scaler, "scaler", ("auto",))
         unbounded = self.likelihood == "gaussian" and self.output != "sigmoid"
         return columns.standardizer() if unbounded else None
 

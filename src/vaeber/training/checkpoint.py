@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from vaeber._files import PathLike
+from vaeber.data.files import PathLike
 from vaeber.model import storage
-from vaeber.model.vae import VAE
 from vaeber.training.method import Method
 from vaeber.training.rows import Rows
 from vaeber.training.run import Record
+from vaeber.vae import VAE
 
 _MOST_UNSAVED_SECONDS = 30
 # No step depends on these, so a finished run can be extended.

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from vaeber._arrays import require_finite
-from vaeber._types import Floats
-from vaeber.model.scoring import require_probabilities
-from vaeber.network import Network, Scaler
+from vaeber.data.arrays import require_finite
+from vaeber.data.types import Floats
+from vaeber.estimate.scoring import require_probabilities
+from vaeber.model import Network, Scaler
 from vaeber.training.rows import Rows
 
 _ROUNDING_ULPS = 4

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from vaeber import _checks
-from vaeber._types import Array
 from vaeber.backends.python.learner import ascend
 from vaeber.backends.python.noise import step_seed
-from vaeber.model.vae import VAE
-from vaeber.network.frozen import require_type
+from vaeber.data import checks
+from vaeber.data.types import Array
+from vaeber.model.frozen import require_type
 from vaeber.training.method import Method
+from vaeber.vae import VAE
 
 _FIRST_SIGMA = 0.01
 
@@ -77,7 +77,7 @@ def draw_model(model: VAE, seed: int = 0) -> VAE:
     """An ordinary model whose decoder is one draw from a full-VB model's posterior over weights."""
     require_type(model, "model", VAE)
     sigma, weights = np.exp(_logvar(model) / 2), model.flatten()
-    random = np.random.default_rng(_checks.seed(seed))
+    random = np.random.default_rng(checks.seed(seed))
     weights[model.n_encoder_parameters :] += sigma * random.standard_normal(len(sigma))
     return replace(model.with_parameters(model.unflatten(weights)), weight_logvar=None)
 

@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from vaeber._progress import progress_bar
-from vaeber.model.vae import VAE
+from vaeber.data.progress import progress_bar
 from vaeber.training.checkpoint import Checkpoint, Position
 from vaeber.training.method import Method
 from vaeber.training.rows import Rows
 from vaeber.training.run import DivergenceError, Record, Run, Stop
+from vaeber.vae import VAE
 
 _SLICE_WORK = 2**34  # parameters times draws: a few tenths of a second
 _SLICE_ROWS = 2**18

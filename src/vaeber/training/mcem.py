@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from vaeber._types import Array, Floats
 from vaeber.backends.protocol import Objective
-from vaeber.inference import annealed_log_likelihood, hmc
-from vaeber.model.vae import VAE
+from vaeber.data.types import Array, Floats
+from vaeber.estimate.chains import hmc
+from vaeber.estimate.chains.annealing import annealed_log_likelihood
 from vaeber.training.method import Method
 from vaeber.training.randomness import Purpose, stream
 from vaeber.training.rows import Rows
+from vaeber.vae import VAE
 
 LEAPFROG_STEPS = 10
 UPDATES = 5

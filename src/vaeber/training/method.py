@@ -8,12 +8,12 @@ from typing import ClassVar, get_args
 
 import numpy as np
 
-from vaeber._types import Array, Floats
 from vaeber.backends.protocol import Backend, Estimator, Optimizer, Slot
-from vaeber.model.vae import VAE, draw_rows
+from vaeber.data.types import Array, Floats
 from vaeber.training.randomness import Purpose, stream
 from vaeber.training.recipe import Recipe
 from vaeber.training.rows import Rows
+from vaeber.vae import VAE, draw_rows
 
 _VALIDATION_DRAWS = 4
 

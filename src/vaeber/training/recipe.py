@@ -3,11 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-from vaeber import _checks
 from vaeber.backends.protocol import Objective, Optimizer
-from vaeber.model.draws import plan_draws
-from vaeber.model.gradient import MAX_GRADIENT_DRAWS
-from vaeber.network import Network
+from vaeber.data import checks
+from vaeber.estimate.gradient import MAX_GRADIENT_DRAWS
+from vaeber.estimate.rule import plan_draws
+from vaeber.model import Network
 
 _WIDE_COLUMNS = 256
 _ADAGRAD_IDLE_STEPS = 100
@@ -45,31 +45,31 @@ class Recipe(NamedTuple):
             raise ValueError("binarize applies only with likelihood='bernoulli'")
         if self.patience is not None and not validated:
             raise ValueError("patience needs validation: pass rows, or a fraction to hold out")
-        batch_size = min(n, _checks.count(self.batch_size, "batch_size"))
+        batch_size = min(n, checks.count(self.batch_size, "batch_size"))
         per_epoch = math.ceil(n / batch_size)
 
         def given(name: str, default: Any) -> tuple[Any, str]:
             return default if getattr(self, name) is None else getattr(self, name), name
 
         rates = {"adam": _adam_rate(network), "adagrad": 0.02}
-        optimizer = _checks.choice(*given("optimizer", "adagrad" if paper else "adam"), rates)
-        n_samples = _checks.count(self.n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
+        optimizer = checks.choice(*given("optimizer", "adagrad" if paper else "adam"), rates)
+        n_samples = checks.count(self.n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
         patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / per_epoch))
         report_every = math.ceil(_AUTO_REPORT_STEPS / per_epoch) if self.epochs is None else 1
         return self._replace(
-            epochs=_checks.count(*given("epochs", math.ceil(_AUTO_STEPS / per_epoch))),
+            epochs=checks.count(*given("epochs", math.ceil(_AUTO_STEPS / per_epoch))),
             batch_size=batch_size,
             optimizer=optimizer,
-            learning_rate=_checks.positive(*given("learning_rate", rates[optimizer])),
-            weight_decay=_checks.non_negative(*given("weight_decay", 1 / n)),
+            learning_rate=checks.positive(*given("learning_rate", rates[optimizer])),
+            weight_decay=checks.non_negative(*given("weight_decay", 1 / n)),
             binarize=bool(given("binarize", paper and network.is_bernoulli)[0]),
             estimator=plan_draws(network, self.estimator, n_samples).estimator,
             n_samples=n_samples,
-            kl_weight=_checks.non_negative(self.kl_weight, "kl_weight"),
-            kl_warmup=_checks.non_negative(self.kl_warmup, "kl_warmup"),
+            kl_weight=checks.non_negative(self.kl_weight, "kl_weight"),
+            kl_warmup=checks.non_negative(self.kl_warmup, "kl_warmup"),
             early_stopping=validated and bool(self.early_stopping),
-            patience=_checks.count(*given("patience", patience)),
-            report_every=_checks.count(*given("report_every", report_every)),
+            patience=checks.count(*given("patience", patience)),
+            report_every=checks.count(*given("report_every", report_every)),
         )
 
     def objective(self, network: Network) -> Objective:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from vaeber._arrays import is_instance
-from vaeber._tables import as_table, tables
-from vaeber._types import Array
 from vaeber.backends.python.noise import shuffled
+from vaeber.data.arrays import is_instance
+from vaeber.data.tables import as_table, tables
+from vaeber.data.types import Array
 
 _BLOCK_CELLS = 2**17
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from vaeber.model.vae import VAE
+from vaeber.vae import VAE
 
 Stop: TypeAlias = Literal["epochs", "early stopping", "callback", "divergence"]
 

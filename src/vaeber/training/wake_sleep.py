@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from vaeber._types import Array
 from vaeber.backends.protocol import Objective
 from vaeber.backends.python.passes import log_ratio
-from vaeber.model.vae import draw_rows
+from vaeber.data.types import Array
 from vaeber.training.method import Method
+from vaeber.vae import draw_rows
 
 
 class WakeSleep(Method):

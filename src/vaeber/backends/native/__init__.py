@@ -3,14 +3,14 @@
 import os
 from typing import Any, Literal
 
-from vaeber import _checks
-from vaeber._types import Floats
 from vaeber.backends import sobol
 from vaeber.backends.native._core import Core, Linear, has_openmp, instruction_sets
 from vaeber.backends.native._core import Network as NativeNetwork
 from vaeber.backends.native.quota import cpu_quota
 from vaeber.backends.protocol import LinearModel
-from vaeber.network import Network
+from vaeber.data import checks
+from vaeber.data.types import Floats
+from vaeber.model import Network
 
 
 class NativeBackend:
@@ -21,7 +21,7 @@ class NativeBackend:
     def __init__(self, instruction_set: str | None = None) -> None:
         available = instruction_sets()
         wanted = instruction_set or os.environ.get("VAEBER_ISA", "").lower() or available[-1]
-        self.instruction_set = _checks.choice(wanted, "on this CPU, VAEBER_ISA", available)
+        self.instruction_set = checks.choice(wanted, "on this CPU, VAEBER_ISA", available)
         self.core = Core(self.instruction_set, cpu_quota())
 
     def describe(self) -> dict[str, Any]:

@@ -1,5 +1,3 @@
-from vaeber import network
-from vaeber._types import Array, Floats
 from vaeber.backends.protocol import (
     Draws,
     LinearModel,
@@ -10,6 +8,8 @@ from vaeber.backends.protocol import (
     Scores,
     Slot,
 )
+from vaeber.data.types import Array, Floats
+from vaeber.model import network
 
 def instruction_sets() -> list[str]: ...
 def has_openmp() -> bool: ...

@@ -21,7 +21,7 @@ from threading import get_ident, main_thread
 import numpy as np
 
 from vaeber.backends.protocol import Scores, curve_draws
-from vaeber.network import ACTIVATIONS, SCALE_KINDS
+from vaeber.model import ACTIVATIONS, SCALE_KINDS
 
 cdef extern from "Python.h":
     int check_signals "PyErr_CheckSignals"()

@@ -4,13 +4,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vaeber._types import Floats
 from vaeber.backends.protocol import LinearModel
 from vaeber.backends.python import normal
 from vaeber.backends.python.engine import PythonEngine
 from vaeber.backends.python.learner import PythonLearner
 from vaeber.backends.python.linear import LiteralScorer
-from vaeber.network import Network
+from vaeber.data.types import Floats
+from vaeber.model import Network
 
 
 class PythonBackend:

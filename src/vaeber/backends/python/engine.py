@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from vaeber._types import Array, Floats
 from vaeber.backends.protocol import BUCKETS, Draws, Flag, Scores, curve_draws
 from vaeber.backends.python import noise, passes
 from vaeber.backends.python.functions import log_sum_exp
-from vaeber.network import Network
+from vaeber.data.types import Array, Floats
+from vaeber.model import Network
 
 _BLOCK_CELLS = 2**18
 _PER_ROW_FIELDS = 5

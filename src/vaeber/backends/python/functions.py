@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from vaeber._types import Array
-from vaeber.network import Dense, ScaleHead
+from vaeber.data.types import Array
+from vaeber.model import Dense, ScaleHead
 
 LOG_2PI = math.log(2 * math.pi)
 

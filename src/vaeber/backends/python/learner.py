@@ -5,12 +5,12 @@ from typing import get_args
 
 import numpy as np
 
-from vaeber._types import Array, Floats
 from vaeber.backends.protocol import Objective, Optimizer, Schedule, Slot
 from vaeber.backends.python import noise, passes
 from vaeber.backends.python.engine import PythonEngine
 from vaeber.backends.python.functions import LOG_2PI, log_sum_exp
-from vaeber.network import Network
+from vaeber.data.types import Array, Floats
+from vaeber.model import Network
 
 
 def ascend(

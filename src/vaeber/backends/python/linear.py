@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from vaeber._types import Array, Floats
 from vaeber.backends.protocol import LinearModel, LinearRows
 from vaeber.backends.python import normal
 from vaeber.backends.python.functions import LOG_2PI, exp_excess
+from vaeber.data.types import Array, Floats
 
 _BLOCK_CELLS = 2**18
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from vaeber._types import Array, Floats
 from vaeber.backends import sobol
 from vaeber.backends.protocol import Draws
 from vaeber.backends.python import normal
+from vaeber.data.types import Array, Floats
 
 _GOLDEN_64 = np.uint64(0x9E3779B97F4A7C15)
 _GOLDEN_32 = np.uint32(0x9E3779B9)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from vaeber._types import Array, Floats
 from vaeber.backends import sobol
+from vaeber.data.types import Array, Floats
 
 # Wichura (1988), Algorithm AS 241, PPND16: numerator and denominator, highest power first.
 # fmt: off

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vaeber._types import Array, Floats
 from vaeber.backends.python.functions import (
     activate,
     exp_excess,
@@ -13,7 +12,8 @@ from vaeber.backends.python.functions import (
     softplus,
     to_logvar,
 )
-from vaeber.network import Dense, Network, Prior, ScaleHead
+from vaeber.data.types import Array, Floats
+from vaeber.model import Dense, Network, Prior, ScaleHead
 
 
 class Pass:

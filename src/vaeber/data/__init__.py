@@ -1,0 +1,1 @@
+"""Checks of arguments, rows from any container or file, and safe writes."""

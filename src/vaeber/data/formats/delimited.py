@@ -1,0 +1,196 @@
+"""CSV and TSV. DuckDB finds the delimiter, and PyArrow splits the file into cells of text."""
+
+import csv
+import io
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from vaeber.data.extras import require
+from vaeber.data.files import arrow_file
+from vaeber.data.formats.layout import Record, find_layout
+from vaeber.data.formats.numbers import NumberReader
+from vaeber.data.formats.options import ReadOptions
+from vaeber.data.formats.source import Source, cell, place_name
+from vaeber.data.formats.spelling import is_number
+from vaeber.data.types import Array
+
+_BLOCK_BYTES = 2**22  # also the limit on a line
+_HEAD_LINES = 200
+_DECIMAL_COMMA = re.compile(
+    r"((?:^|[;\t|]) *[+-]?\d+),(?=\d+(?:[eE][+-]?\d+)? *(?:[;\t|]|$))", re.M
+)
+_TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.I)
+_SNIFF = """
+    SELECT Delimiter, len(Columns) FROM sniff_csv(?, all_varchar = true, header = false,
+        null_padding = true, quote = '"', escape = '"', comment = '', max_line_size = 16777216)
+"""
+
+
+class DelimitedSource(Source):
+    def __init__(
+        self, path: Path, zipped: bool, options: ReadOptions, features: Sequence[str]
+    ) -> None:
+        self.path, self._zipped, self._options = path, zipped, options
+        lines = self._head()
+        self._delimiter = options.delimiter or _sniff_delimiter(lines)
+        records = _records(lines, self._delimiter, options.skip_rows)
+        if not records:
+            raise ValueError("it holds no rows")
+        self._layout = find_layout(records, self._delimiter, options, features)
+        super().__init__(path, None, self._layout.names or self._layout.columns)
+
+    def read(self, features: list[int], ids: list[int], most: int) -> Iterator[tuple[Array, Any]]:
+        numbers = NumberReader(self._options.decimal, self._delimiter)
+        labels = [self.labels[index] for index in features]
+        others = sorted(set(range(self._layout.fields)) - set(features))
+        first_row, last_cells = 0, []
+        for batch in self._without_empty_rows(self._batches(), most):
+            columns = batch.columns
+            for index in others:
+                self._check_text(columns[index], index, first_row)
+            x = numbers.read([columns[index] for index in features], labels, first_row)
+            for rows in (slice(start, start + most) for start in range(0, len(x), most)):
+                yield x[rows], [pc.utf8_trim_whitespace(columns[index][rows]) for index in ids]
+            first_row += len(x)
+            last_cells = [columns[index][-1].as_py().strip() for index in others]
+        for text in filter(_TOTAL.fullmatch, last_cells):
+            raise ValueError(
+                f"its last row is labelled {text!r}: delete it if it holds totals, "
+                "or relabel it if it is data"
+            )
+
+    def _open(self) -> Any:
+        return pa.input_stream(arrow_file(self.path), compression="gzip" if self._zipped else None)
+
+    def _head(self) -> list[str]:
+        """The first lines after `skip_rows`."""
+        lines: list[str] = []
+        size = quotes = 0
+        with io.TextIOWrapper(self._open(), self._options.encoding) as file:
+            every_line = iter(lambda: file.readline(_BLOCK_BYTES), "")
+            for line in islice(every_line, self._options.skip_rows, None):
+                if len(line) == _BLOCK_BYTES:
+                    raise ValueError(f"a line passes the limit of {_BLOCK_BYTES:,} bytes")
+                if "\0" in line:
+                    raise UnicodeError
+                lines.append(line.removeprefix("\ufeff"))
+                size, quotes = size + len(line), quotes + line.count('"')
+                enough = len(lines) >= _HEAD_LINES or (size > 2**18 and len(lines) > 10)
+                if enough and (quotes % 2 == 0 or size > _BLOCK_BYTES):  # not within a cell
+                    break
+        return lines
+
+    def _batches(self) -> Iterator[Any]:
+        fields, uneven = self._layout.fields, []
+
+        def on_uneven_row(row: Any) -> str:
+            if not row.text.replace(self._delimiter, "").strip():
+                return "skip"
+            uneven.append(row)
+            return "error"
+
+        names = [str(index) for index in range(fields)]
+        reading = pyarrow.csv.ReadOptions(
+            use_threads=False,
+            block_size=_BLOCK_BYTES,
+            skip_rows=self._layout.lines_above,
+            column_names=names,
+            encoding=self._options.encoding,
+        )
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=self._delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=fields > 1,
+            invalid_row_handler=on_uneven_row,
+        )
+        # As text, no column can change its type late in the file, and an id like 007 stays whole.
+        as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+        try:
+            with self._open() as file:
+                yield from pyarrow.csv.open_csv(file, reading, parsing, as_text)
+        except pa.ArrowInvalid as error:
+            if "invalid UTF8" in str(error):
+                raise UnicodeError from None
+            if uneven:
+                row = uneven[0]
+                raise ValueError(
+                    f"row {row.number - 1 - self._layout.lines_above} (counting from 0) has "
+                    f"{row.actual_columns} fields between {self._delimiter!r} marks instead of "
+                    f"{fields}: {row.text!r:.60}"
+                ) from None
+            if "straddl" in str(error):
+                raise ValueError(
+                    f"a quote is never closed, or a line passes {_BLOCK_BYTES:,} bytes"
+                ) from None
+            raise
+
+    def _without_empty_rows(self, batches: Iterator[Any], most: int) -> Iterator[Any]:
+        """Applies `empty_rows`. By default, empty rows are held back until a value follows."""
+        policy, self.empty_rows_skipped = self._options.empty_rows, 0
+        for batch in batches:
+            filled = np.full(batch.num_rows, policy == "keep")
+            for column in batch.columns:
+                if filled.all():
+                    break
+                filled |= np.asarray(pc.utf8_length(pc.utf8_trim_whitespace(column))) > 0
+            if policy == "skip" or not filled.any():
+                kept = batch.filter(filled)
+            else:
+                while waiting := min(most, self.empty_rows_skipped):
+                    yield pa.record_batch(
+                        [pa.repeat("", waiting)] * batch.num_columns, batch.schema
+                    )
+                    self.empty_rows_skipped -= waiting
+                kept = batch[: len(filled) - int(filled[::-1].argmax())]
+            self.empty_rows_skipped += batch.num_rows - kept.num_rows
+            if kept.num_rows:
+                yield kept
+
+    def _check_text(self, column: Any, index: int, first_row: int) -> None:
+        """Refuses values that would be lost in a column which is not read as numbers."""
+        spare = index >= self._layout.columns
+        suspect = pc.match_substring_regex(column, r"\S" if spare else r"[\r\n]")
+        for row in np.flatnonzero(suspect).tolist():
+            text = column[row].as_py()
+            if spare:
+                place = cell(first_row + row, place_name(index))
+                raise ValueError(f"{place} holds {text!r:.40}, but that column has no header")
+            for cells in (line.split(self._delimiter) for line in text.splitlines()[1:]):
+                if len(cells) == self._layout.fields and any(map(is_number, cells)):
+                    place = cell(first_row + row, self.labels[index])
+                    raise ValueError(f"{place} opens a quote that swallows the rows below it")
+
+
+def _sniff_delimiter(lines: list[str]) -> str:
+    duckdb = require("duckdb", "tables")
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as database:
+        # The sniffer would take the commas of "1,5;2,5" for delimiters.
+        sample = Path(folder, "head.csv")
+        sample.write_text(_DECIMAL_COMMA.sub(r"\1.", "".join(lines)), "utf-8")
+        try:
+            delimiter, columns = database.execute(_SNIFF, [str(sample)]).fetchone()
+        except duckdb.Error:
+            raise ValueError(
+                "its delimiter is unclear: look for a stray quote, or pass --delimiter"
+            ) from None
+    return str(delimiter) if columns > 1 else ","
+
+
+def _records(lines: list[str], delimiter: str, lines_above: int) -> list[Record]:
+    # This limit belongs to the whole process, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), _BLOCK_BYTES))
+    reader = csv.reader(lines, delimiter=delimiter)
+    try:
+        records = [Record(cells, lines_above + reader.line_num) for cells in reader]
+    except csv.Error as error:
+        raise ValueError(f"line {lines_above + reader.line_num}: {error}") from None
+    return [record for record in records if record.filled]

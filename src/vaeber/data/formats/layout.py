@@ -1,0 +1,163 @@
+"""Finds the header and the first row of data among the first records of a text file.
+
+A line is passed over only if it cannot be data. Where it could be, an error names the flag.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+from vaeber.data.formats.options import ReadOptions
+from vaeber.data.formats.source import name_key, place_name
+from vaeber.data.formats.spelling import is_missing, is_number, is_text
+
+_NEGLIGIBLE_CHANCE = 1e-6
+
+
+class Record(NamedTuple):
+    cells: list[str]
+    line: int
+    """The line on which it ends, counting from 1."""
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+
+class Layout(NamedTuple):
+    lines_above: int
+    fields: int
+    """In each row of data."""
+    columns: int
+    """The fields less those that trailing separators make."""
+    names: list[str] | None
+
+
+def find_layout(
+    records: list[Record], delimiter: str, options: ReadOptions, features: Sequence[str]
+) -> Layout:
+    """`records` are not blank, and `features` are names that a header is expected to hold."""
+    fields = Counter(len(record.cells) for record in reversed(records)).most_common(1)[0][0]
+    above, header = options.skip_rows, None
+    if options.header is not False:
+        header = _named_header(records, fields, options, features)
+        if header is None:
+            titles = list(takewhile(lambda record: _is_title(record, fields), records))
+            if len(titles) < len(records):
+                above, records = max([above, *(t.line for t in titles)]), records[len(titles) :]
+            header = _likely_header(records, fields, options)
+    rows = [record.cells for record in records if header is None or record.line > header.line]
+    columns = min(fields, max(map(_used, rows), default=fields))
+    if header is None:
+        return Layout(above, fields, columns, None)
+
+    names, width = [cell.strip() for cell in header.cells[: _used(header.cells)]], len(header.cells)
+    if (width, columns, delimiter) == (1, 2, ","):
+        raise ValueError(
+            f"line {header.line} has one field and the rows have two: pass --skip-rows "
+            f"{header.line} if it is a title, or --delimiter ';' for a column with decimal commas"
+        )
+    if width == fields - 1 and columns == fields:
+        if not _could_name_rows([cells[0].strip() for cells in rows]):
+            raise ValueError(
+                f"line {header.line} has {width} fields and the rows have {fields}, but their "
+                "first holds no row names: add the missing name to the header"
+            )
+        names.insert(0, "")  # R's write.table gives the row names no field in the header
+    elif width < columns:
+        raise ValueError(
+            f"line {header.line} has {width} fields and the rows have {fields}: "
+            f"pass --skip-rows {header.line} if it is no header, or give the --delimiter"
+        )
+    columns = max(len(names), columns)
+    return Layout(header.line, max(fields, columns), columns, names + [""] * (columns - len(names)))
+
+
+def _named_header(
+    records: list[Record], fields: int, options: ReadOptions, features: Sequence[str]
+) -> Record | None:
+    """The record that holds the expected names."""
+    wanted = set(map(name_key, features or [*options.ids, *options.ignore]))
+    for index, record in enumerate(records[: _first_data(records, fields) + 1] if wanted else ()):
+        if wanted <= set(map(name_key, record.cells)):
+            if not options.header and _could_be_chance(wanted, records[index + 1 :]):
+                raise _header_or_data(record, "holds the columns' names, as other rows could")
+            return record
+    return None
+
+
+def _could_be_chance(names: set[str], rows: list[Record]) -> bool:
+    """Whether a row like these might well hold all the names, as ratings can hold 1, 2 and 3."""
+    if any(map(is_text, names)):
+        return False
+    counts = Counter(name_key(cell) for row in rows for cell in row.cells)
+    total = max(1, counts.total())
+    # The product of their frequencies, times the number of their orders.
+    chance = math.prod(k * counts[name] / total for k, name in enumerate(sorted(names), 1))
+    return chance > _NEGLIGIBLE_CHANCE
+
+
+def _likely_header(records: list[Record], fields: int, options: ReadOptions) -> Record | None:
+    """The fullest record above the data, or None if the first record is data."""
+    first_data = _first_data(records, fields)
+    candidates = records[: first_data + 1 if options.header else first_data or 1]
+    top = max(candidates, key=lambda record: sum(not is_missing(cell) for cell in record.cells))
+    if options.header:
+        return top
+    text = {place_name(index): cell for index, cell in enumerate(top.cells) if is_text(cell)}
+    if text.keys() <= {*options.ids, *options.ignore}:
+        count = len(top.filled)
+        if top.filled != list(map(str, range(count))) or count < max(2, fields - 1):
+            return None
+        doubt = "counts 0, 1, ..., as a header from pandas does"
+    elif any(map(is_number, top.filled)):
+        doubt = f"mixes numbers with the text {next(iter(text.values()))!r:.40}"
+    elif len(top.cells) >= fields and _is_sparse(top, records[first_data:]):
+        doubt = "is mostly empty"
+    else:
+        return top
+    raise _header_or_data(top, doubt)
+
+
+def _header_or_data(record: Record, doubt: str) -> ValueError:
+    return ValueError(
+        f"line {record.line} could be a header or data, because it {doubt}: "
+        f"pass --header or --no-header, or --skip-rows {record.line} if it is a title"
+    )
+
+
+def _is_title(record: Record, fields: int) -> bool:
+    """One cell of words at the left, where a header or a row would have more."""
+    first = record.cells[0].strip()
+    if record.filled != [first] or not is_text(first) or not any(map(str.isalpha, first)):
+        return False
+    return first.startswith(("# ", "sep=")) or (fields > 2 and len(record.cells) == 1)
+
+
+def _first_data(records: list[Record], fields: int) -> int:
+    return next((i for i, r in enumerate(records) if _could_be_data(r, fields)), len(records))
+
+
+def _could_be_data(record: Record, fields: int) -> bool:
+    """False for text alone, and for a short note such as "Rows,6"."""
+    filled = record.filled
+    if not any(map(is_text, filled)):
+        return True
+    return any(map(is_number, filled)) and 2 * len(filled) > fields and len(record.cells) >= fields
+
+
+def _could_name_rows(cells: list[str]) -> bool:
+    """R's row names all differ, and are text or counts."""
+    return len(set(cells)) == len(cells) and all(c.isdigit() or not is_number(c) for c in cells)
+
+
+def _is_sparse(record: Record, rows: list[Record]) -> bool:
+    """Whether it leaves half the columns without a name, as an id with no values would."""
+    used = max((_used(row.cells) for row in rows), default=0)
+    return 2 * (len(record.filled) + (not record.cells[0].strip())) <= used
+
+
+def _used(cells: list[str]) -> int:
+    return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)

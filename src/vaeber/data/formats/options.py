@@ -1,0 +1,60 @@
+"""How files become rows of features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from vaeber.data import checks
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """Each field is the command line's flag of the same name.
+
+    Args:
+        ids: Columns that are no features, and are passed through to the output.
+        ignore: Columns that are no features.
+        scale: Divides every value, as 255 does for pixels.
+        binarize: After scaling, values above this become 1 and the others 0.
+        header: Whether a text file has a header. By default it is detected.
+        skip_rows: Lines to pass over at the top of a text file.
+        delimiter: The character between fields. By default it is detected.
+        decimal: The decimal mark. By default it is detected.
+        encoding: Of text files.
+        empty_rows: A row of separators alone, or a blank line in a file of one column, is a row
+            of missing values ("keep") or no row ("skip"). By default such rows are kept, except
+            below the last value, where spreadsheets leave them.
+    """
+
+    ids: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    scale: float | None = None
+    binarize: float | None = None
+    header: bool | None = None
+    skip_rows: int = 0
+    delimiter: str | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str = "utf-8"
+    empty_rows: Literal["keep", "skip"] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("ids", "ignore"):
+            given = getattr(self, name)
+            columns = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+            object.__setattr__(self, name, columns)
+        if self.scale is not None:
+            object.__setattr__(self, "scale", checks.positive(self.scale, "scale"))
+        if self.binarize is not None:
+            object.__setattr__(self, "binarize", checks.non_negative(self.binarize, "binarize"))
+        object.__setattr__(self, "skip_rows", checks.count(self.skip_rows, "skip_rows", 0, 10**6))
+        mark = self.delimiter
+        if mark is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'):
+            raise ValueError(f"delimiter must be one ASCII character, got {mark!r}")
+        if self.decimal is not None:
+            checks.choice(self.decimal, "decimal", (".", ","))
+        if self.empty_rows is not None:
+            checks.choice(self.empty_rows, "empty_rows", ("keep", "skip"))
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise ValueError(f"encoding {self.encoding!r} is unknown") from None

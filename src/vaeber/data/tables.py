@@ -1,0 +1,210 @@
+"""Rows of numbers from any container, read a block at a time so that no input is copied whole."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from vaeber.data.arrays import copied_rows, is_instance, real_array, widen
+from vaeber.data.labels import names_of, places, row_in_order
+from vaeber.data.types import Array
+
+_BLOCK_CELLS = 2**20
+# The backends read these in place, with any strides.
+_READABLE = frozenset(np.dtype(code) for code in "dfbBhHiIlLqQ?")
+
+
+class Table:
+    """An n x d matrix. `read(start, stop)` gives rows in a form that the backends take.
+
+    `array` is the whole matrix where it needs no conversion, and `names` its column names if any.
+    """
+
+    __slots__ = ("array", "d", "n", "names", "read")
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        read: Callable[[int, int], Array],
+        array: Array | None = None,
+        names: tuple[str, ...] | None = None,
+    ) -> None:
+        self.n, self.d = shape
+        self.read, self.array, self.names = read, array, names
+
+    def blocks(self, most: int | None = None) -> Iterator[tuple[int, Array]]:
+        """Consecutive blocks of at most `most` rows, each with the number of its first row."""
+        size = most or self.n
+        if self.array is None:
+            size = min(size, _block_rows(self.d))
+        for start in range(0, self.n, size):
+            yield start, self.read(start, min(start + size, self.n))
+
+    def between(self, start: int, stop: int) -> "Table":
+        """A range of the rows."""
+        array = None if self.array is None else self.array[start:stop]
+        return Table((stop - start, self.d), lambda a, b: self.read(start + a, start + b), array)
+
+    def whole(self) -> Array:
+        """All rows at once, for callers that need random access."""
+        return self.read(0, self.n)
+
+    def take(self, rows: Sequence[int]) -> Array:
+        """A copy of a few rows."""
+        return np.concatenate([self.read(row, row + 1) for row in rows])
+
+
+def as_table(
+    value: Any,
+    name: str,
+    width: int | None = None,
+    columns: Sequence[str] | None = None,
+    first_row: int = 0,
+) -> Table:
+    """`value` as a Table. A flat value is one column, or one row if it has `width` > 1 entries.
+
+    Whatever has labels is narrowed to `columns`, in their order.
+    """
+    columns = columns or (() if width else columns)
+    if isinstance(value, (list, tuple)):
+        if columns is not None:
+            value = row_in_order(value, columns, name)
+            if not {list, tuple, float, int}.issuperset(map(type, value)):
+                value = [row_in_order(row, columns, name) for row in value]
+    elif not isinstance(value, np.ndarray):
+        if is_instance(value, "pandas", "Series") and _is_row(value, width, columns):
+            value = value.to_frame().T
+        table = _from_container(value, name, columns, first_row)
+        if table is not None:
+            return table
+    array = real_array(value, name, first_row)
+    if array.ndim == 1:
+        array = array[None] if len(array) == width else array[:, None]
+    elif array.ndim != 2:
+        advice = "; flatten each row with .reshape(n, -1)" if array.ndim else ""
+        raise ValueError(f"{name} must have one or two dimensions, got shape {array.shape}{advice}")
+    if type(array) is np.ndarray and array.dtype in _READABLE:
+        return Table(array.shape, lambda start, stop: array[start:stop], array)
+    return Table(array.shape, lambda start, stop: widen(array[start:stop]))
+
+
+def tables(
+    value: Any, name: str, width: int | None = None, columns: Sequence[str] | None = None
+) -> Iterator[tuple[int, Table]]:
+    """The non-empty tables of `value`, each with the number of its first row.
+
+    An iterator of two-dimensional chunks gives one table a chunk, and anything else gives one.
+    """
+    first_row = 0
+    columns = columns or (() if width else None)
+    shape, names = (0, 0), columns
+    for chunk in _chunks(value, name, columns) if hasattr(value, "__next__") else (value,):
+        # Without `columns`, the first chunk's names put later chunks in order, but drop nothing.
+        wider = names is not columns and getattr(chunk, "shape", shape)[1:] > shape[1:]
+        table = as_table(chunk, name, width, None if wider else names, first_row)
+        if not first_row:
+            shape, names = (table.n, table.d), columns or table.names or ()
+            if table.n and table.d and width not in (None, table.d):
+                raise ValueError(f"{name} must have {width} columns, got shape {shape}")
+        elif table.n and table.d != shape[1]:
+            raise ValueError(
+                f"rows of {name} have unequal length: "
+                f"row 0 has {shape[1]} columns and row {first_row} has {table.d}"
+            )
+        if table.n and table.d:
+            yield first_row, table
+            first_row += table.n
+    if not first_row:
+        raise ValueError(f"{name} is empty: its shape is {shape}")
+
+
+def _block_rows(d: int) -> int:
+    """A power of two, so that blocks end where native tasks do and sums keep their bits."""
+    return max(32, _BLOCK_CELLS >> (d - 1).bit_length())
+
+
+def _chunks(items: Iterator[Any], name: str, columns: Sequence[str] | None) -> Iterator[Any]:
+    """An iterator's own chunks, or its rows gathered into chunks."""
+    for first in items:
+        items = chain([first], items)
+        nested = isinstance(first, (list, tuple)) and first and np.iterable(first[0])
+        if len(getattr(first, "shape", ())) == 2 or (nested and not isinstance(first[0], str)):
+            yield from items
+            return
+        rows = copied_rows((row_in_order(row, columns, name) for row in items), name)
+        chunk = [next(rows)]
+        size = _block_rows(max(16, np.size(chunk[0])))
+        while chunk := [*chunk, *islice(rows, size - len(chunk))]:
+            yield chunk
+            chunk = []
+        return
+
+
+def _is_row(series: Any, width: int | None, columns: Sequence[str] | None) -> bool:
+    """A Series of a single feature is a column, unless its index names that feature."""
+    if columns is not None and len(columns) == 1:
+        counts = is_instance(series.index, "pandas", "RangeIndex") and series.index.start == 0
+        return (
+            str(series.name) != columns[0] and not counts and columns[0] in map(str, series.index)
+        )
+    return (width or 1) > 1
+
+
+def _from_container(
+    value: Any, name: str, columns: Sequence[str] | None, first_row: int
+) -> Table | None:
+    if is_instance(value, "scipy.sparse", "spmatrix", "sparray") and value.ndim == 2:
+        rows = value.tocsr()
+        return Table(rows.shape, lambda a, b: widen(real_array(rows[a:b].toarray(), name)))
+    if is_instance(value, "torch", "Tensor") and value.ndim == 2 and value.element_size() == 2:
+        return Table(tuple(value.shape), lambda a, b: widen(real_array(value[a:b], name)))
+    if is_instance(value, "pandas", "DataFrame"):
+        labels, to_numpy = list(value.columns), _pandas_rows
+    elif is_instance(value, "polars", "DataFrame"):
+        labels, to_numpy = value.columns, _polars_rows
+    elif is_instance(value, "pyarrow", "Table", "RecordBatch"):
+        labels, to_numpy = value.column_names, _arrow_rows
+    else:
+        return None
+    names = names_of(labels, columns)
+    if names != columns and (found := places(labels, columns, name)) is not None:
+        names = tuple(columns or ())
+        value = value.iloc[:, found] if to_numpy is _pandas_rows else value.select(list(names))
+
+    def read(start: int, stop: int) -> Array:
+        return widen(real_array(to_numpy(value, start, stop, name), name, first_row + start))
+
+    return Table(value.shape, read, names=names)
+
+
+def _not_numeric(name: str, column: object, dtype: object) -> TypeError:
+    return TypeError(f"{name} must hold real numbers, but column {column!r} has type {dtype}")
+
+
+def _pandas_rows(frame: Any, start: int, stop: int, name: str) -> Any:
+    rows = frame.iloc[start:stop]
+    if all(dtype.kind in "fiub" for dtype in set(rows.dtypes)):
+        return rows.to_numpy(np.float64, na_value=np.nan)
+    for column, dtype in rows.dtypes.items():
+        if dtype.kind not in "fiub" and str(dtype) != "object":
+            raise _not_numeric(name, column, dtype)
+    return rows.to_numpy(object)
+
+
+def _polars_rows(frame: Any, start: int, stop: int, name: str) -> Any:
+    for column, dtype in frame.schema.items():
+        if not dtype.is_numeric() and dtype.to_python() is not bool:
+            raise _not_numeric(name, column, dtype)
+    return frame[start:stop].cast(sys.modules["polars"].Float64).to_numpy()
+
+
+def _arrow_rows(frame: Any, start: int, stop: int, name: str) -> Any:
+    types = sys.modules["pyarrow"].types
+    numeric = (types.is_floating, types.is_integer, types.is_boolean, types.is_decimal)
+    for field in frame.schema:
+        if not any(test(field.type) for test in numeric):
+            raise _not_numeric(name, field.name, field.type)
+    columns = frame.slice(start, stop - start).columns
+    return np.stack([np.asarray(column.cast("float64", safe=False)) for column in columns]).T

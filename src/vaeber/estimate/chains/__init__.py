@@ -1,0 +1,1 @@
+"""Inference over z by Markov chains."""

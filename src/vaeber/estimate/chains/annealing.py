@@ -1,0 +1,183 @@
+"""Annealed importance sampling (Neal 2001) along base^(1 - beta) p(x, z)^beta.
+
+Steps that adapted to a chain's own path would bias its weight. So each row has one more chain,
+the pilot, whose acceptance alone tunes the row's step and whose weight is thrown away. Given the
+pilot's path, the other chains run under fixed kernels, and their weights have mean p(x) exactly.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from vaeber.backends.python.functions import log_sum_exp
+from vaeber.data import checks
+from vaeber.data.types import Array, BackendName, Floats, NanPolicy
+from vaeber.estimate.chains import hmc
+from vaeber.estimate.chains.job import Columns, Job, Rows
+from vaeber.estimate.chains.results import MarginalResult, jackknife_variance, marginal_fields
+from vaeber.vae import VAE
+
+MAX_CHAINS = 2**12
+_ACCEPTANCE = 0.7
+_LEAST_GAIN = 0.1
+_FIRST_STEP = 0.5  # in widths of the base density
+
+Start: TypeAlias = Literal["encoder", "prior"]
+
+
+class AnnealedResult(MarginalResult):
+    """The log of an unbiased estimate of p(x): biased low, and less so with more steps."""
+
+    ess: float
+    ess_per_point: Floats
+    """The effective number of chains, from 1 to `n_chains`."""
+    n_steps: int
+    start: Start
+
+
+class Particles(NamedTuple):
+    """Weighted draws from each row's posterior, and the row's acceptance and last step."""
+
+    z: Array
+    log_weights: Floats
+    acceptance: Floats
+    step_size: Array
+
+
+@dataclass(frozen=True)
+class Annealing:
+    """A job and the checked settings of its annealing."""
+
+    job: Job
+    n_steps: int
+    n_chains: int
+    n_leapfrog: int
+    start: Start
+
+    @classmethod
+    def plan(cls, job: Job, n_steps: Any, n_chains: Any, n_leapfrog: Any, start: Start) -> Self:
+        if checks.choice(start, "start", ("encoder", "prior")) == "encoder":
+            job.require_encoder("start='encoder'")
+        return cls(
+            job,
+            checks.count(n_steps, "n_steps"),
+            checks.count(n_chains, "n_chains", 2, MAX_CHAINS),
+            checks.count(n_leapfrog, "n_leapfrog"),
+            start,
+        )
+
+    @property
+    def block_rows(self) -> int:
+        return self.job.block_rows(self.n_chains + 1)
+
+    def particles(self, x: Array) -> Particles:
+        """Anneals a block of rows. Chain 0 is the pilot."""
+        job, posterior = self.job, self.job.posterior(x)
+        drawn, base, scale = self._base(x)
+        target = posterior(drawn.z)
+        step = np.full((len(x), 1, 1), _FIRST_STEP)
+        log_weights, accepted = np.zeros_like(drawn.log_p), np.zeros(len(x))
+
+        def tempered(beta: float, z: Array) -> hmc.State:
+            return _blend(base(z), posterior(z), beta)
+
+        for index in range(self.n_steps):
+            beta, here = self._beta(index + 1), base(target.z)
+            log_weights += (beta - self._beta(index)) * (target.log_p - here.log_p)
+            state, acceptance = hmc.transition(
+                partial(tempered, beta),
+                _blend(here, target, beta),
+                step * scale,
+                self.n_leapfrog,
+                job.random,
+            )
+            target = state.target or target
+            gain = min(1, max(_LEAST_GAIN, 12 / (index + 1)))  # widths fall at most as index^-2
+            step = hmc.adapt(step, acceptance[:, :1, None], _ACCEPTANCE, gain)
+            accepted += acceptance[:, 1:].mean(axis=1)
+        log_weights[~np.isfinite(log_weights)] = -np.inf
+        return Particles(target.z[:, 1:], log_weights[:, 1:], accepted / self.n_steps, step * scale)
+
+    def columns(self, x: Array) -> Columns:
+        """The estimate of log p(x) for a block of rows, with its diagnostics."""
+        _, log_weights, acceptance, _ = self.particles(x)
+        total = log_sum_exp(log_weights)
+        return {
+            "value": total - math.log(self.n_chains),
+            "variance": jackknife_variance(_log_sums_of_others(log_weights)),
+            "acceptance": acceptance,
+            "ess": np.nan_to_num(np.exp(2 * total - log_sum_exp(2 * log_weights))),
+        }
+
+    def result(self, rows: Rows) -> AnnealedResult:
+        return AnnealedResult(
+            **marginal_fields(self.job, rows, self.n_chains, self.n_leapfrog),
+            ess=rows.mean("ess"),
+            ess_per_point=rows.per_point(rows.scored["ess"]),
+            n_steps=self.n_steps,
+            start=self.start,
+        )
+
+    def _base(self, x: Array) -> tuple[hmc.State, hmc.LogDensity, Array]:
+        """The chains' first draws, the density that they come from, and its width."""
+        job, model, count = self.job, self.job.model, self.n_chains + 1
+        if self.start == "encoder":
+            return job.encoder_draws(x, count)
+        prior = hmc.prior_density(model.prior, model.latent_dim, model.dtype)
+        return prior(job.prior_draws(len(x), count)), prior, job.prior_scale()
+
+    def _beta(self, index: int) -> float:
+        """From the prior, the density narrows fastest at small beta, so steps crowd there."""
+        return math.pow(index / self.n_steps, 1 if self.start == "encoder" else 4)
+
+
+def annealed_log_likelihood(
+    model: VAE,
+    x: Any,
+    n_steps: int = 500,
+    n_chains: int = 16,
+    n_leapfrog: int = 5,
+    seed: int = 0,
+    *,
+    start: Start = "prior",
+    nan_policy: NanPolicy = "raise",
+    n_threads: int | None = None,
+    backend: BackendName = "auto",
+    progress: bool = False,
+) -> AnnealedResult:
+    """log p(x) by annealed importance sampling, at any latent size and with or without an encoder.
+
+    A row costs n_steps x (n_chains + 1) x n_leapfrog gradients of the decoder. The estimate is
+    biased low: raise `n_steps` until it stops rising.
+
+    Args:
+        model: The model to score under.
+        x: Rows in raw units, in any form that `VAE.elbo` takes.
+        n_steps: Temperatures, each with one HMC transition.
+        n_chains: Independent weights for each row.
+        n_leapfrog: Leapfrog steps in a transition.
+        seed: Fixes the result for these rows in this order.
+        start: Anneal from the "prior", or from the "encoder"'s q(z | x). That needs fewer steps,
+            but misses the modes that q misses, and no diagnostic shows it.
+        nan_policy: As in `VAE.elbo`, like the remaining arguments.
+    """
+    job = Job(model, seed, backend, n_threads)
+    annealing = Annealing.plan(job, n_steps, n_chains, n_leapfrog, start)
+    rows = job.run(x, annealing.columns, annealing.block_rows, nan_policy, progress)
+    return annealing.result(rows)
+
+
+def _blend(base: hmc.State, target: hmc.State, beta: float) -> hmc.State:
+    log_p = (1 - beta) * base.log_p + beta * target.log_p
+    return hmc.State(base.z, log_p, (1 - beta) * base.gradient + beta * target.gradient, target)
+
+
+def _log_sums_of_others(log_weights: Floats) -> Floats:
+    """The log sum without each chain. Subtracting from the total would cancel under one giant."""
+    padded = np.pad(log_weights, ((0, 0), (1, 1)), constant_values=-np.inf)
+    before = np.logaddexp.accumulate(padded, axis=1)[:, :-2]
+    after = np.logaddexp.accumulate(padded[:, ::-1], axis=1)[:, -3::-1]
+    return np.asarray(np.logaddexp(before, after))

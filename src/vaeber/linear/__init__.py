@@ -1,0 +1,1 @@
+"""The linear Gaussian model of morie, and the normal numbers behind it."""

@@ -1,0 +1,102 @@
+"""Checks the arguments of `Vaeber`. Callers of morie match on the texts of these errors."""
+
+from typing import Any
+
+import numpy as np
+
+from vaeber.backends import sobol
+from vaeber.backends.protocol import LinearModel
+from vaeber.data import checks
+from vaeber.data.arrays import real_array, require_finite, widen
+from vaeber.data.tables import Table, as_table
+from vaeber.data.types import Floats, NanPolicy, Stream
+
+_MAX_WEIGHTS = 2**40
+
+
+def linear_model(
+    d: int,
+    posterior: list[Table],
+    decoder: Any,
+    latent_dim: Any,
+    n_samples: Any,
+    decoder_scale: Any,
+    skip: Any,
+    stream: Stream,
+) -> LinearModel:
+    """The model for rows of d columns. `posterior` is empty under the default encoder."""
+    m = checks.count(latent_dim, "latent_dim")
+    m = posterior[0].d if posterior else m
+    if checks.choice(stream, "stream", ("sobol", "interleaved")) == "sobol":
+        if m > sobol.MAX_DIMENSIONS:
+            raise ValueError(
+                f"latent_dim must be at most {sobol.MAX_DIMENSIONS:,} on the Sobol' stream, got {m}"
+            )
+    elif m * max(m, d) > _MAX_WEIGHTS:
+        raise ValueError(f"latent_dim is too large: {m}")
+    weights, bias = (None, None) if decoder is None else _decoder(decoder, m, d)
+    return LinearModel(
+        d,
+        m,
+        checks.count(n_samples, "n_samples", 1, checks.MAX_DRAWS),
+        checks.positive(decoder_scale, "decoder_scale"),
+        checks.count(skip, "skip", 0, checks.MAX_SKIP),
+        stream,
+        not posterior,
+        weights,
+        bias,
+    )
+
+
+def posterior_tables(encoder: Any) -> list[Table]:
+    """The encoder's mu and logvar."""
+    mu, logvar = (
+        _matrix(encoder, "encoder", key, "encoder mu/logvar must be n-by-m")
+        for key in ("mu", "logvar")
+    )
+    shapes = f"mu is {mu.n}-by-{mu.d} and logvar is {logvar.n}-by-{logvar.d}"
+    if mu.n != logvar.n:
+        raise ValueError(f"encoder mu/logvar must have one row per observation: {shapes}")
+    if mu.d != logvar.d or not mu.d:
+        raise ValueError(f"encoder mu/logvar must be n-by-m: {shapes}")
+    return [mu, logvar]
+
+
+def decoder_is_undefined(model: LinearModel, nan_policy: NanPolicy) -> bool:
+    """Whether a non-finite weight spoils every row, which only "propagate" allows."""
+    for name, values in (("decoder W", model.weights), ("decoder b", model.bias)):
+        if values is not None and not np.isfinite(values).all():
+            if nan_policy == "propagate":
+                return True
+            require_finite(values, name)
+    return False
+
+
+def _decoder(decoder: Any, m: int, d: int) -> tuple[Floats, Floats]:
+    weights = _matrix(decoder, "decoder", "W", "decoder W must be m-by-d")
+    if (weights.n, weights.d) != (m, d):
+        raise ValueError(
+            f"decoder W must be m-by-d, here {m}-by-{d}; got {weights.n}-by-{weights.d}"
+        )
+    bias = widen(real_array(_entry(decoder, "decoder", "b"), "decoder b")).flatten()
+    if len(bias) != d:
+        raise ValueError(f"decoder b must have length d, here {d}; got {len(bias)}")
+    return np.require(weights.whole(), np.float64, ("C", "A")), bias
+
+
+def _matrix(holder: Any, name: str, key: str, rule: str) -> Table:
+    value = _entry(holder, name, key)
+    try:
+        return as_table(value, f"{name} {key}")
+    except ValueError as error:
+        raise ValueError(f"{rule}: {error}") from None
+
+
+def _entry(holder: Any, name: str, key: str) -> Any:
+    try:
+        return holder[key]
+    except (KeyError, ValueError):
+        raise ValueError(f"{name} has no {key!r} entry") from None
+    except (TypeError, IndexError):
+        kind = type(holder).__name__
+        raise TypeError(f"{name} must be a mapping with a {key!r} entry, not {kind}") from None

@@ -1,0 +1,120 @@
+"""Dense layers, and the heads that turn them into a diagonal Gaussian."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from vaeber.data import checks
+from vaeber.data.types import Array
+from vaeber.model.frozen import Frozen, frozen_array, require_type
+
+Activation: TypeAlias = Literal[
+    "identity",
+    "tanh",
+    "relu",
+    "leaky_relu",
+    "elu",
+    "softplus",
+    "sigmoid",
+    "gelu",
+    "gelu_tanh",
+    "silu",
+]
+ScaleKind: TypeAlias = Literal["logvar", "log_sigma", "softplus"]
+
+# The C core numbers both in this order.
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+SCALE_KINDS: tuple[ScaleKind, ...] = get_args(ScaleKind)
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Dense(Frozen):
+    """activation(inputs @ weight + bias), with `weight` of shape inputs x outputs.
+
+    `alpha` is the negative slope of "leaky_relu", which must be stated, or the alpha of "elu"
+    (default 1). "gelu" is exact, and "gelu_tanh" is its tanh approximation.
+    """
+
+    weight: Array
+    bias: Array
+    activation: Activation
+    alpha: float
+
+    def __init__(
+        self,
+        weight: Any,
+        bias: Any = None,
+        activation: Activation = "identity",
+        alpha: float | None = None,
+    ) -> None:
+        weight = frozen_array(weight, "weight")
+        if weight.ndim != 2 or not weight.shape[1]:
+            raise ValueError(f"weight must be inputs x outputs, got shape {weight.shape}")
+        outputs = weight.shape[1]
+        bias = frozen_array(np.zeros(outputs) if bias is None else bias, "bias", weight.dtype)
+        if bias.shape != (outputs,):
+            raise ValueError(f"bias must have shape ({outputs},), got {bias.shape}")
+        checks.choice(activation, "activation", ACTIVATIONS)
+        if alpha is None and activation == "leaky_relu":
+            raise ValueError("leaky_relu needs its negative slope, alpha")
+        alpha = 1.0 if alpha is None else checks.non_negative(alpha, "alpha")
+        self._set(weight=weight, bias=bias, activation=activation, alpha=alpha)
+
+    @property
+    def inputs(self) -> int:
+        return int(self.weight.shape[0])
+
+    @property
+    def outputs(self) -> int:
+        return int(self.weight.shape[1])
+
+    @property
+    def n_parameters(self) -> int:
+        return self.weight.size + self.bias.size
+
+    def __repr__(self) -> str:
+        return f"Dense({self.inputs} -> {self.outputs}, {self.activation})"
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleHead(Frozen):
+    """A layer whose output, limited to `clip`, is logvar, log sigma, or sigma before a softplus.
+
+    A layer with no inputs (weight of shape 0 x outputs) is a learned scale per feature.
+    """
+
+    layer: Dense
+    kind: ScaleKind
+    clip: tuple[float, float] = (-math.inf, math.inf)
+
+    def __post_init__(self) -> None:
+        require_type(self.layer, "a scale head's layer", Dense)
+        checks.choice(self.kind, "kind", SCALE_KINDS)
+        ends = [checks.real(end, "clip") for end in self.clip] if np.iterable(self.clip) else []
+        if len(ends) != 2 or not ends[0] < ends[1]:
+            raise ValueError(f"clip must be (low, high) with low < high, got {self.clip}")
+        self._set(clip=tuple(ends))
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder(Frozen):
+    """q(z | x): hidden layers, none included, and two heads on the last of them."""
+
+    hidden: Sequence[Dense]
+    mean: Dense
+    scale: ScaleHead
+
+    def __post_init__(self) -> None:
+        self._set(hidden=as_layers(self.hidden, "the encoder's hidden layers"))
+        require_type(self.mean, "the encoder's mean", Dense)
+        require_type(self.scale, "the encoder's scale", ScaleHead)
+
+
+def as_layers(layers: Sequence[Dense], name: str) -> tuple[Dense, ...]:
+    require_type(layers, name, list, tuple)
+    for layer in layers:
+        require_type(layer, f"each of {name}", Dense)
+    return tuple(layers)

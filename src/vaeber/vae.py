@@ -1,0 +1,257 @@
+"""`VAE`: an immutable neural model and everything that it can compute."""
+
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from vaeber import backends, importers
+from vaeber.backends.precision import rounding_error
+from vaeber.backends.protocol import Draws, Engine, Estimator, Objective
+from vaeber.backends.python.functions import sigmoid
+from vaeber.data import checks
+from vaeber.data.arrays import require_finite
+from vaeber.data.files import PathLike
+from vaeber.data.tables import tables
+from vaeber.data.types import Array, BackendName, NanPolicy, Noise
+from vaeber.estimate.gradient import MAX_GRADIENT_DRAWS, GradientResult, mean_gradient
+from vaeber.estimate.results import ElboResult, LogLikelihoodResult
+from vaeber.estimate.rule import plan_draws
+from vaeber.estimate.scoring import Scoring, block_rows, model_tables
+from vaeber.model import Network, storage
+
+_DECODED_CELLS = 2**20
+_MOST_ROUNDING = 1e-3  # nats a row
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class VAE(Network):
+    """A variational autoencoder of dense layers, computed in its weights' dtype.
+
+    A float32 model computes in float64 where its rows lie too far from zero for float32.
+
+    Args:
+        encoder: q(z | x), or None for a model that has only a decoder.
+        decoder: Layers from z to logits (Bernoulli) or to the mean (Gaussian).
+        likelihood: `Bernoulli()` or `Gaussian(scale)`.
+        prior: p(z), by default the standard normal.
+        scaler: Applied to x before the networks. Densities stay in raw units.
+        feature_names: With these, data frames are matched by column name.
+    """
+
+    from_state_dict: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(importers.from_state_dict)
+    from_torch: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(importers.from_torch)
+
+    def save(self, path: PathLike) -> None:
+        """Writes one safetensors file, whole or not at all, for `vaeber.load`."""
+        storage.write(path, self)
+
+    def __repr__(self) -> str:
+        widths = "-".join(map(str, [self.latent_dim, *(layer.outputs for layer in self.decoder)]))
+        return (
+            f"VAE(decoder {widths}, {type(self.likelihood).__name__}, {self.dtype}, "
+            f"{self.n_parameters:,} parameters{'' if self.encoder else ', no encoder'})"
+        )
+
+    def elbo(
+        self,
+        x: Any,
+        n_samples: int = 64,
+        seed: int = 0,
+        estimator: Literal["A", "B"] | None = None,
+        n_threads: int | None = None,
+        backend: BackendName = "auto",
+        *,
+        mu: Any = None,
+        logvar: Any = None,
+        noise: Noise = "sobol",
+        replicates: int | None = None,
+        nan_policy: NanPolicy = "raise",
+        check: bool = False,
+        progress: bool = False,
+    ) -> ElboResult:
+        """An unbiased estimate of each row's evidence lower bound.
+
+        Args:
+            x: Rows in raw units: an array, a data frame, a sparse matrix or an iterator of chunks.
+            n_samples: Draws of z for each row.
+            seed: With a row's values, fixes its noise, however rows are batched.
+            estimator: "B" (Eq. 7) takes the KL in closed form, and "A" (Eq. 6) samples it.
+                By default B, or A under a mixture prior.
+            n_threads: By default, what OpenMP, the CPU affinity and the cgroup quota allow.
+            backend: "native", "python", or "auto" for the native one where it was built.
+            mu: With `logvar`, a precomputed posterior that stands in for the encoder.
+            logvar: See `mu`.
+            noise: Shifted "sobol" points, or pseudo-"random" draws.
+            replicates: Independent runs among the draws, whose spread gives `mc_error`. 1 is the
+                most accurate but gives no error bar; 8 gives a tight one even for a single row.
+            nan_policy: "raise", "propagate" or "omit", as in `Vaeber`.
+            check: Recompute a spread of rows on the Python backend, and raise if they differ.
+            progress: Show a progress bar (needs tqdm).
+        """
+        if estimator is not None:
+            checks.choice(estimator, "estimator", ("A", "B"))
+        draws = plan_draws(self, estimator, n_samples, seed, noise, replicates)
+        scoring = self._scoring(draws, nan_policy, backend, n_threads, check)
+        return ElboResult(**scoring.fields(x, mu, logvar, progress))
+
+    def log_likelihood(
+        self,
+        x: Any,
+        n_samples: int = 5000,
+        seed: int = 0,
+        n_threads: int | None = None,
+        backend: BackendName = "auto",
+        *,
+        mu: Any = None,
+        logvar: Any = None,
+        noise: Noise = "sobol",
+        replicates: int | None = None,
+        nan_policy: NanPolicy = "raise",
+        check: bool = False,
+        progress: bool = False,
+    ) -> LogLikelihoodResult:
+        """The importance-weighted estimate of log p(x) (Burda et al. 2016). Arguments as in `elbo`.
+
+        It is biased low: its expectation rises from the ELBO toward log p(x) with `n_samples`.
+        """
+        draws = plan_draws(self, "importance", n_samples, seed, noise, replicates)
+        scoring = self._scoring(draws, nan_policy, backend, n_threads, check)
+        return LogLikelihoodResult(**scoring.fields(x, mu, logvar, progress))
+
+    def gradient(
+        self,
+        x: Any,
+        n_samples: int = 1,
+        seed: int = 0,
+        estimator: Estimator | None = None,
+        n_threads: int | None = None,
+        backend: BackendName = "auto",
+        *,
+        noise: Noise = "sobol",
+        kl_weight: float = 1.0,
+    ) -> GradientResult:
+        """The exact gradient in `parameters` of what `elbo` gives for the same arguments.
+
+        Pass a new `seed` at each optimiser step. `estimator="importance"` differentiates
+        `log_likelihood` instead, and `kl_weight` scales log q - log p in either.
+        """
+        self.require_encoder()
+        count = checks.count(n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
+        draws = plan_draws(self, estimator, count, seed, noise)
+        objective = Objective("bound", draws, checks.non_negative(kl_weight, "kl_weight"))
+        learner = backends.select(backend).learner(self._precise(backend))
+        return mean_gradient(self, learner, x, objective, checks.threads(n_threads))
+
+    def encode(
+        self, x: Any, *, backend: BackendName = "auto", n_threads: int | None = None
+    ) -> tuple[Array, Array]:
+        """mu and logvar of q(z | x). A row with a missing cell gives NaN."""
+        self.require_encoder()
+        engine, threads = self._precise(backend)._engine(backend), checks.threads(n_threads)
+        parts = [
+            engine.encode(block, threads)
+            for _, table in model_tables(self, x)
+            for _, block in table.blocks(block_rows(self, 1))
+        ]
+        mu, logvar = map(np.concatenate, zip(*parts, strict=True))
+        return mu, logvar
+
+    def decode(
+        self, z: Any, *, backend: BackendName = "auto", n_threads: int | None = None
+    ) -> Array:
+        """The mean of p(x | z) in raw units: probabilities under a Bernoulli likelihood."""
+        chunks, dtype = tables(z, "z", self.latent_dim), self._precise(backend).dtype
+        with np.errstate(over="ignore"):
+            latents = np.concatenate([table.whole().astype(dtype) for _, table in chunks])
+        require_finite(latents, f"z, as {dtype},")
+        return self._rows_from(latents, backend, n_threads)
+
+    def reconstruct(
+        self, x: Any, *, backend: BackendName = "auto", n_threads: int | None = None
+    ) -> Array:
+        """`decode` at the posterior mean of each row. A row with a missing cell gives NaN."""
+        mu, _ = self.encode(x, backend=backend, n_threads=n_threads)
+        return self._rows_from(mu, backend, n_threads)
+
+    def sample(
+        self,
+        n: int,
+        seed: int = 0,
+        *,
+        mean: bool = False,
+        backend: BackendName = "auto",
+        n_threads: int | None = None,
+    ) -> Array:
+        """n rows from the model, in raw units. With `mean`, the means of p(x | z) for n drawn z."""
+        random = np.random.default_rng(checks.seed(seed))
+        z = self.prior.sample(checks.count(n, "n"), self.latent_dim, random)
+        return self._rows_from(z, backend, n_threads, None if mean else random)
+
+    def _precise(self, backend: BackendName) -> "VAE":
+        """The model that computes for this one: itself, or its copy in float64."""
+        if "_widened" not in vars(self):
+            coarse = self.dtype == np.float32 and self._rounding_error(backend) > _MOST_ROUNDING
+            self._set(_widened=self.astype(np.float64) if coarse else None)
+        return vars(self)["_widened"] or self
+
+    def _rounding_error(self, backend: BackendName) -> float:
+        return rounding_error(self, lambda: self._engine(backend))
+
+    @cached_property
+    def _engines(self) -> dict[str, Engine]:
+        return {}
+
+    def _engine(self, name: BackendName) -> Engine:
+        backend = backends.select(name)
+        if backend.name not in self._engines:
+            # Given a copy, the engine is in no cycle, and its memory goes when the model does.
+            self._engines[backend.name] = backend.engine(copy(self))
+        return self._engines[backend.name]
+
+    def _scoring(
+        self,
+        draws: Draws,
+        nan_policy: NanPolicy = "raise",
+        backend: BackendName = "auto",
+        n_threads: int | None = None,
+        check: bool = False,
+    ) -> Scoring:
+        check = check and backends.select(backend).name == "native"
+        model, threads = self._precise(backend), checks.threads(n_threads)
+        return Scoring(model, model._engine(backend), draws, nan_policy, threads, check)
+
+    def _rows_from(
+        self,
+        z: Array,
+        backend: BackendName,
+        n_threads: int | None,
+        random: "np.random.Generator | None" = None,
+    ) -> Array:
+        """The mean of p(x | z), or with `random` a draw from it, in raw units."""
+        model = self._precise(backend)
+        engine, threads = model._engine(backend), checks.threads(n_threads)
+        rows = np.empty((len(z), self.n_features), np.float64 if self.scaler else model.dtype)
+        size = max(1, _DECODED_CELLS // self.n_features)
+        for block in (slice(start, start + size) for start in range(0, len(z), size)):
+            mean, logvar = engine.decode(np.ascontiguousarray(z[block], model.dtype), threads)
+            mean = sigmoid(mean) if self.is_bernoulli else mean
+            rows[block] = self._unscale(draw_rows(mean, logvar, random) if random else mean)
+        return rows
+
+    def _unscale(self, rows: Array) -> Array:
+        return self.scaler.invert(rows) if self.scaler else rows
+
+
+def load(path: PathLike) -> VAE:
+    """The model in a file from `VAE.save`, or in a training checkpoint. Nothing is unpickled."""
+    return VAE(**storage.read(path)[0]._fields())
+
+
+def draw_rows(mean: Array, logvar: Array | None, random: "np.random.Generator") -> Array:
+    """A draw from Bernoulli(mean), or from N(mean, exp(logvar))."""
+    if logvar is None:
+        return np.asarray(random.random(mean.shape, mean.dtype) < mean, mean.dtype)
+    return np.asarray(mean + np.exp(logvar / 2) * random.standard_normal(mean.shape, mean.dtype))
