@@ -66,11 +66,11 @@ typedef struct {
 typedef struct {
     double *mu, *logvar; /* n x m; inputs unless the encoder is the default */
     double *elbo, *kl, *recon;
+    uint8_t *flags; /* start at zero */
 } vb_linear_rows;
 
 typedef struct {
     double kl, recon, analytic;
-    int64_t missing, overflowed;
 } vb_linear_totals;
 
 typedef struct vb_linear vb_linear;
@@ -120,7 +120,7 @@ typedef struct {
 
 typedef enum { VB_PARAMETERS, VB_FIRST_MOMENT, VB_SECOND_MOMENT, VB_SLOTS } vb_slot;
 typedef enum { VB_ESTIMATOR_A, VB_ESTIMATOR_B, VB_IMPORTANCE } vb_estimator;
-enum { VB_MISSING = 1, VB_OUT_OF_RANGE = 2, VB_NOT_BINARY = 4, VB_OVERFLOW = 8 };
+enum { VB_MISSING = 1, VB_OUTSIDE = 2, VB_FRACTIONAL = 4, VB_OVERFLOW = 8 };
 
 typedef struct {
     vb_estimator estimator;
@@ -128,20 +128,24 @@ typedef struct {
     uint64_t seed;
     bool sobol;
     int replicates;
-} vb_draws;
+} vb_rule;
+
+typedef struct {
+    const void *mu, *logvar; /* n x m */
+} vb_proposal;
 
 typedef struct {
     double *value, *recon, *kl, *ess;
     uint8_t *flags;
     /* Added to: 3 x m latent sums, VB_MAX_CURVE curve sums, VB_BUCKETS x replicates. */
-    double *totals;
+    double *sums;
 } vb_scores;
 
 typedef enum { VB_BOUND, VB_DECODER, VB_ENCODER } vb_objective_kind;
 
 typedef struct {
     vb_objective_kind kind;
-    vb_draws draws;
+    vb_rule rule;
     double kl_weight;
     bool binarize;
     const void *z;         /* n x m, unless the kind is VB_BOUND */
@@ -181,8 +185,8 @@ typedef struct {
                         void *logvar);
     vb_status (*decode)(const vb_call *, const vb_network *, const void *z, int64_t n, void *mean,
                         void *logvar);
-    vb_status (*score)(const vb_call *, const vb_network *, const vb_matrix *x, const void *mu,
-                       const void *logvar, bool given, const vb_draws *, const vb_scores *);
+    vb_status (*score)(const vb_call *, const vb_network *, const vb_matrix *x, const vb_proposal *,
+                       const vb_rule *, const vb_scores *);
 
     /* These need a trainable network. */
     vb_status (*latent_gradient)(const vb_call *, const vb_network *, const vb_matrix *x,

@@ -38,7 +38,7 @@ static bool has_missing_cell(const linear_job *job, const block *b, int64_t row)
 }
 
 /* Gives a row whose bound is not finite its outputs, and its terms of the sums. */
-static void mend_row(const linear_job *job, block *b, int lane, vb_linear_totals *totals) {
+static void mend_row(const linear_job *job, block *b, int lane) {
     const vb_linear_rows *out = job->out;
     int64_t m = b->plan->m, row = b->first + lane;
     if (has_missing_cell(job, b, row)) {
@@ -47,11 +47,11 @@ static void mend_row(const linear_job *job, block *b, int lane, vb_linear_totals
         }
         out->elbo[row] = out->kl[row] = out->recon[row] = NAN;
         b->kl[lane] = b->sampled[lane] = b->analytic[lane] = 0;
-        totals->missing++;
+        out->flags[row] = VB_MISSING;
     } else {
         out->kl[row] = b->kl[lane] = isnan(b->kl[lane]) ? INFINITY : b->kl[lane];
         out->elbo[row] = out->recon[row] = b->sampled[lane] = b->analytic[lane] = -INFINITY;
-        totals->overflowed++;
+        out->flags[row] = VB_OVERFLOW;
     }
 }
 
@@ -77,7 +77,7 @@ static void finish_block(const linear_job *job, block *b, vb_linear_totals *tota
         bits bad = ~(is_finite(recon - kl) & is_finite(analytic));
         for (int i = 0; any(bad) && i < count; i++) {
             if (bad[i]) {
-                mend_row(job, b, lane + i, totals);
+                mend_row(job, b, lane + i);
             }
         }
         kl_sum += keep_first(load(b->kl + lane), count, 0);
@@ -147,8 +147,6 @@ static vb_status score_linear(const vb_call *call, const vb_linear *plan, const 
             running->kl += part->kl;
             running->recon += part->recon;
             running->analytic += part->analytic;
-            running->missing += part->missing;
-            running->overflowed += part->overflowed;
         }
     }
     vb_release(job.scratch.base);

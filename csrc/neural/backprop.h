@@ -37,7 +37,7 @@ typedef struct {
 } piece;
 
 static int64_t draws_per_row(const vb_objective *objective) {
-    return objective->kind == VB_BOUND ? objective->draws.n_samples : 1;
+    return objective->kind == VB_BOUND ? objective->rule.n_samples : 1;
 }
 
 static void carve_piece(vb_arena *arena, piece *p) {
@@ -46,7 +46,7 @@ static void carve_piece(vb_arena *arena, piece *p) {
     p->rows = vb_carve(arena, 2, b->block, sizeof(int64_t));
     p->eps = vb_carve(arena, 1, padded(pairs * m), sizeof(real));
     p->words = vb_carve(arena, 1, pairs * m + LANES, sizeof(uint32_t));
-    p->latest = vb_carve(arena, b->objective.draws.replicates, padded(m), sizeof(uint32_t));
+    p->latest = vb_carve(arena, b->objective.rule.replicates, padded(m), sizeof(uint32_t));
     p->log_w = vb_carve(arena, 1, pairs, sizeof(double));
     p->shares = vb_carve(arena, 1, pairs, sizeof(real));
 }
@@ -85,12 +85,12 @@ static void gather(const piece *p) {
     }
     for (int64_t i = 0; i < p->encoder.rows; i++) {
         real *x = p->encoder.value + i * p->encoder.stride;
-        uint64_t key = row_key(load_row(b->net, b->x, p->rows[i], true, x), objective->draws.seed);
+        uint64_t key = row_key(load_row(b->net, b->x, p->rows[i], true, x), objective->rule.seed);
         if (objective->binarize) {
             binarize(x, b->net->d, key);
         }
         if (objective->kind == VB_BOUND) {
-            draw_words(b->net, &objective->draws, key, 0, p->draws, p->latest,
+            draw_words(b->net, &objective->rule, key, 0, p->draws, p->latest,
                        p->words + i * p->draws * m);
         }
     }
@@ -123,7 +123,7 @@ static posterior posterior_of(const piece *p, int64_t row) {
 static void weigh_draws(const piece *p, int64_t row) {
     const batch *b = p->batch;
     const vb_network *net = b->net;
-    const vb_estimator estimator = b->objective.draws.estimator;
+    const vb_estimator estimator = b->objective.rule.estimator;
     const int64_t first = row * p->draws;
     const posterior q = posterior_of(p, row);
     double kl = 0, elbo = 0, sum = 0;
@@ -159,7 +159,7 @@ static void weigh_draws(const piece *p, int64_t row) {
 static void through_draws(const piece *p, int64_t row) {
     const vb_network *net = p->batch->net;
     const vb_objective *objective = &p->batch->objective;
-    const bool closed_kl = objective->draws.estimator == VB_ESTIMATOR_B;
+    const bool closed_kl = objective->rule.estimator == VB_ESTIMATOR_B;
     const int64_t m = net->m, first = row * p->draws, stride = p->decoder.stride;
     const posterior q = posterior_of(p, row);
     for (int64_t i = first; !closed_kl && i < first + p->draws; i++) {

@@ -14,7 +14,7 @@ typedef struct {
     const vb_network *net;
     const vb_matrix *x;
     const real *mu, *logvar;
-    const vb_draws *draws;
+    const vb_rule *rule;
     int64_t first_row, rows, first_draw, n_draws;
     double *log_p, *ratio; /* for each pair; no ratio under estimator B */
     row_facts *facts;      /* for each row */
@@ -46,14 +46,14 @@ static int64_t strip_tape_stride(const vb_network *net) {
 
 static draw_block carve_draws(vb_arena *arena, const wave *w) {
     const vb_network *net = w->net;
-    int64_t rows = smaller(w->block, w->block / w->draws->n_samples + 2);
+    int64_t rows = smaller(w->block, w->block / w->rule->n_samples + 2);
     draw_block b;
     b.tape = carve_tape(arena, strip_tape_stride(net), w->block, false);
     b.tape.helpers = w->helpers;
     b.x = vb_carve(arena, rows, padded(net->d), sizeof(real));
     b.eps = vb_carve(arena, 1, padded(w->block * net->m), sizeof(real));
     b.words = vb_carve(arena, 1, w->block * net->m + LANES, sizeof(uint32_t));
-    b.latest = vb_carve(arena, w->draws->replicates, padded(net->m), sizeof(uint32_t));
+    b.latest = vb_carve(arena, w->rule->replicates, padded(net->m), sizeof(uint32_t));
     b.terms = vb_carve(arena, 1, w->block, sizeof(lane_terms));
     return b;
 }
@@ -79,7 +79,7 @@ static void draw_latents(const wave *w, draw_block b, int64_t first_pair) {
         if (s.draw == 0) {
             w->facts[s.row] = facts;
         }
-        draw_words(net, w->draws, row_key(facts, w->draws->seed), w->first_draw + s.draw, s.count,
+        draw_words(net, w->rule, row_key(facts, w->rule->seed), w->first_draw + s.draw, s.count,
                    b.latest, b.words + s.offset * m);
     }
     *(words *)(b.words + pairs * m) = (words){0};

@@ -33,7 +33,7 @@ static uint8_t bernoulli_flags(const real *p, int64_t count) {
         outside |= WHERE(v < 0) | WHERE(v > 1);
         fractional |= WHERE(v > 0) & WHERE(v < 1);
     }
-    return any(outside) ? VB_OUT_OF_RANGE : any(fractional) ? VB_NOT_BINARY : 0;
+    return any(outside) ? VB_OUTSIDE : any(fractional) ? VB_FRACTIONAL : 0;
 }
 
 /* Writes the scaled row, padded with zeros. Without `inspect`, only VB_MISSING is looked for. */

@@ -58,22 +58,22 @@ INLINE words sobol_point(const vb_network *net, uint32_t index, int64_t first) {
 /* The words of a row's draws first .. first + count - 1, as count x m, overrunning by less than a
  * vector. Draw l is Sobol' point l / replicates under the shift of replicate l % replicates, or
  * else random. `latest` is scratch for replicates x padded(m). */
-static void draw_words(const vb_network *net, const vb_draws *draws, uint64_t key, int64_t first,
+static void draw_words(const vb_network *net, const vb_rule *rule, uint64_t key, int64_t first,
                        int64_t count, uint32_t *latest, uint32_t *out) {
-    const int64_t m = net->m, stride = padded(m), replicates = draws->replicates;
+    const int64_t m = net->m, stride = padded(m), replicates = rule->replicates;
     int64_t replicate = first % replicates;
     uint32_t point = (uint32_t)(first / replicates);
     for (int64_t l = 0; l < count; l++, out += m) {
         uint32_t *state = latest + replicate * stride;
-        if (draws->sobol && l >= replicates) {
+        if (rule->sobol && l >= replicates) {
             const uint32_t *step = net->sobol_steps + __builtin_ctz(point) * stride;
             for (int64_t j = 0; j < m; j += LANES) {
                 *(words *)(out + j) = *(words *)(state + j) ^= *(const words *)(step + j);
             }
         } else {
-            uint64_t shift = derive(key, (uint64_t)(draws->sobol ? replicate : first + l));
+            uint64_t shift = derive(key, (uint64_t)(rule->sobol ? replicate : first + l));
             for (int64_t j = 0; j < m; j += LANES) {
-                words word = random_words(shift, j) ^ sobol_point(net, draws->sobol ? point : 0, j);
+                words word = random_words(shift, j) ^ sobol_point(net, rule->sobol ? point : 0, j);
                 *(words *)(out + j) = *(words *)(state + j) = word;
             }
         }

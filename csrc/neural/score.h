@@ -18,7 +18,6 @@ typedef struct {
 
 typedef struct {
     wave wave;
-    bool given;
     const vb_scores *out;
     /* Sums over rows are taken in groups whose size only the number of draws decides. */
     int64_t group_rows, n_totals, partial_stride;
@@ -42,7 +41,7 @@ INLINE double add_every(double sum, const double *terms, int64_t first, int64_t 
 }
 
 static void fold_draws(const wave *w, int64_t row, tally *t) {
-    const int replicates = w->draws->replicates, start = (int)(w->first_draw % replicates);
+    const int replicates = w->rule->replicates, start = (int)(w->first_draw % replicates);
     if (w->first_draw == 0) {
         t->points = 0;
         for (int r = 0; r < replicates; r++) {
@@ -58,22 +57,14 @@ static void fold_draws(const wave *w, int64_t row, tally *t) {
         t->ratio[r] = add_every(t->ratio[r], ratios, first, ratios ? w->n_draws : 0, replicates);
     }
     int r = start;
-    for (int64_t l = 0; w->draws->estimator == VB_IMPORTANCE && l < w->n_draws; l++) {
+    for (int64_t l = 0; w->rule->estimator == VB_IMPORTANCE && l < w->n_draws; l++) {
         add_log_term(&t->weights[r], log_p[l] - ratios[l]);
         r = r + 1 < replicates ? r + 1 : 0;
         int64_t seen = w->first_draw + l + 1;
-        if ((seen & (seen - 1)) == 0 || seen == w->draws->n_samples) {
+        if ((seen & (seen - 1)) == 0 || seen == w->rule->n_samples) {
             t->curve[t->points++] = log_mean(pooled(t, replicates), seen);
         }
     }
-}
-
-static bool is_finite_row(const real *cells, int64_t count) {
-    bits found = {0};
-    for (int64_t j = 0; j < count; j += LANES) {
-        found |= ~is_finite(load_some(cells + j, count - j));
-    }
-    return !any(found);
 }
 
 /* Adds a row to the sums of mu, mu^2 and KL per latent. Returns its closed-form KL, which is 0
@@ -98,20 +89,17 @@ static double add_latents(const vb_network *net, const real *mu, const real *log
 
 static void report_row(const score_job *job, int64_t row_in_wave, const tally *t, double *totals) {
     const wave *w = &job->wave;
-    const vb_draws *draws = w->draws;
+    const vb_rule *rule = w->rule;
     const vb_scores *out = job->out;
-    const int64_t m = w->net->m, row = w->first_row + row_in_wave, count = draws->n_samples;
+    const int64_t m = w->net->m, row = w->first_row + row_in_wave, count = rule->n_samples;
     const real *mu = w->mu + row * m, *logvar = w->logvar + row * m;
-    const bool weighted = draws->estimator == VB_IMPORTANCE;
+    const bool weighted = rule->estimator == VB_IMPORTANCE;
     row_facts facts = w->facts[row_in_wave];
-    if (job->given && !(is_finite_row(mu, m) && is_finite_row(logvar, m))) {
-        facts.flags = VB_MISSING;
-    }
     double value = NAN, recon = NAN, kl = NAN, ess = NAN;
-    if (!(facts.flags & (VB_MISSING | VB_OUT_OF_RANGE))) {
+    if (!(facts.flags & (VB_MISSING | VB_OUTSIDE))) {
         double closed = add_latents(w->net, mu, logvar, totals);
-        recon = add_every(0, t->recon, 0, draws->replicates, 1) / (double)count;
-        double ratio = add_every(0, t->ratio, 0, draws->replicates, 1) / (double)count;
+        recon = add_every(0, t->recon, 0, rule->replicates, 1) / (double)count;
+        double ratio = add_every(0, t->ratio, 0, rule->replicates, 1) / (double)count;
         kl = w->ratio && closed != INFINITY ? ratio : closed;
         value = weighted ? t->curve[t->points - 1] : recon - kl;
         bool overflows = !isfinite(recon - kl);
@@ -121,16 +109,16 @@ static void report_row(const score_job *job, int64_t row_in_wave, const tally *t
             value = recon = -INFINITY;
             ess = 0;
         } else if (weighted) {
-            log_sum all = pooled(t, draws->replicates);
+            log_sum all = pooled(t, rule->replicates);
             ess = all.sum * all.sum / all.squares;
         }
         double *curve = totals + 3 * m, *bucket = curve + VB_MAX_CURVE;
         for (int point = 0; point < t->points; point++) {
             curve[point] += overflows ? -INFINITY : t->curve[point];
         }
-        bucket += row_key(facts, draws->seed) % VB_BUCKETS * (uint64_t)draws->replicates;
-        for (int r = 0; r < draws->replicates; r++) {
-            int64_t size = ceil_div(count - r, draws->replicates);
+        bucket += row_key(facts, rule->seed) % VB_BUCKETS * (uint64_t)rule->replicates;
+        for (int r = 0; r < rule->replicates; r++) {
+            int64_t size = ceil_div(count - r, rule->replicates);
             bucket[r] += weighted ? log_mean(t->weights[r], size) - value
                                   : (t->recon[r] - t->ratio[r]) / (double)size - (recon - ratio);
         }
@@ -152,9 +140,9 @@ static void fold_task(void *context, int64_t group, int thread) {
     memset(totals, 0, (size_t)job->n_totals * sizeof *totals);
     int64_t first = group * job->group_rows, end = smaller(first + job->group_rows, w->rows);
     for (int64_t row = first; row < end; row++) {
-        tally whole, *t = w->n_draws == w->draws->n_samples ? &whole : job->unfinished;
+        tally whole, *t = w->n_draws == w->rule->n_samples ? &whole : job->unfinished;
         fold_draws(w, row, t);
-        if (w->first_draw + w->n_draws == w->draws->n_samples) {
+        if (w->first_draw + w->n_draws == w->rule->n_samples) {
             report_row(job, row, t, totals);
         }
     }
@@ -162,7 +150,7 @@ static void fold_task(void *context, int64_t group, int thread) {
 
 static void carve_wave(vb_arena *arena, score_job *job, int64_t rows, int64_t draws) {
     wave *w = &job->wave;
-    bool closed_kl = w->draws->estimator == VB_ESTIMATOR_B;
+    bool closed_kl = w->rule->estimator == VB_ESTIMATOR_B;
     w->log_p = vb_carve(arena, rows, draws, sizeof(double));
     w->ratio = closed_kl ? NULL : vb_carve(arena, rows, draws, sizeof(double));
     w->facts = vb_carve(arena, rows, 1, sizeof(row_facts));
@@ -178,23 +166,22 @@ static void run_wave(vb_team *team, score_job *job) {
     if (vb_run(team, groups, fold_task, job)) {
         for (int64_t group = 0; group < groups; group++) {
             for (int64_t k = 0; k < job->n_totals; k++) {
-                job->out->totals[k] += job->partials[group * job->partial_stride + k];
+                job->out->sums[k] += job->partials[group * job->partial_stride + k];
             }
         }
     }
 }
 
 static vb_status score(const vb_call *call, const vb_network *net, const vb_matrix *x,
-                       const void *mu, const void *logvar, bool given, const vb_draws *draws,
-                       const vb_scores *out) {
-    const int64_t count = draws->n_samples;
+                       const vb_proposal *proposal, const vb_rule *rule, const vb_scores *out) {
+    const int64_t count = rule->n_samples;
     double cost = net->decoder.cost + ELEMENT_COST * (double)(padded(net->m) * net->components);
     vb_team team = team_for_rows(call, (double)count * (double)x->rows, cost);
-    score_job job = {.given = given, .out = out};
+    score_job job = {.out = out};
     wave *w = &job.wave;
-    *w = (wave){.net = net, .x = x, .mu = mu, .logvar = logvar, .draws = draws};
+    *w = (wave){.net = net, .x = x, .mu = proposal->mu, .logvar = proposal->logvar, .rule = rule};
     job.group_rows = larger(1, smaller(GROUP_ROWS, GROUP_PAIRS / count));
-    job.n_totals = 3 * net->m + VB_MAX_CURVE + VB_BUCKETS * draws->replicates;
+    job.n_totals = 3 * net->m + VB_MAX_CURVE + VB_BUCKETS * rule->replicates;
     job.partial_stride = job.n_totals + VB_CACHE_LINE / sizeof(double); /* no shared lines */
 
     int64_t capacity = larger(WAVE_PAIRS, team.size * GROUP_PAIRS);

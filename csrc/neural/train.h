@@ -94,13 +94,13 @@ static vb_status train(const vb_call *call, vb_network *net, const vb_matrix *x,
     start_trainer(&t, call, net, x, objective, size);
     batch *b = &t.batch;
     b->schedule = schedule->shuffle ? schedule : NULL;
-    b->shuffle_seed = objective->draws.seed;
+    b->shuffle_seed = objective->rule.seed;
     *total = 0;
     for (int64_t step = schedule->first_step; step < schedule->first_step + schedule->steps;
          step++) {
         double ramp = (double)(step + 1) / (double)larger(1, schedule->kl_warmup_steps);
         b->objective.kl_weight = objective->kl_weight * fmin(1, ramp);
-        b->objective.draws.seed = step_seed(objective->draws.seed, step);
+        b->objective.rule.seed = step_seed(objective->rule.seed, step);
         b->epoch = step / per_epoch;
         int64_t first = step % per_epoch * size, rows = smaller(size, n - first);
         if (!backprop(&t, first, rows)) {

@@ -9,16 +9,16 @@ from vaeber.estimate.chains.gap import inference_gap
 from vaeber.estimate.chains.marginal import marginal_log_likelihood
 from vaeber.estimate.chains.posterior import sample_posterior
 from vaeber.estimate.compare import compare
-from vaeber.estimate.exact import exact, linear_vae
+from vaeber.estimate.driver import BackendMismatchError
+from vaeber.estimate.exact import exact
 from vaeber.estimate.results import ElboResult, LogLikelihoodResult
 from vaeber.estimate.score_function import gradient_variance, score_function_gradient
-from vaeber.estimate.verify import BackendMismatchError
 from vaeber.linear.bound import Vaeber, VaeberResult
 from vaeber.linear.dropin import vae_elbo
 from vaeber.linear.normal import ndtri, normal_stream
 from vaeber.model import Bernoulli, Dense, Encoder, Gaussian, Prior, ScaleHead, Scaler
 from vaeber.training import DivergenceError, Run, draw_model, fit
-from vaeber.vae import VAE, load
+from vaeber.vae import VAE, linear_vae, load
 
 __version__ = "0.2.0.dev0"
 

@@ -1,19 +1,17 @@
 """Lazy scores of Dask arrays and DataFrames. Needs the `dask` extra."""
 
+from functools import partial, reduce
+from operator import add
 from typing import Any, NamedTuple
-from uuid import uuid4
 
 import numpy as np
 
-from vaeber.batch.job import ScoreSummary
-from vaeber.batch.scorer import Scorer, merge, records
-from vaeber.batch.versions import on_this_version, require_on_cluster
+from vaeber.batch.cluster import delay, require_on_cluster
+from vaeber.batch.scores import ScoreSummary, job_rules, job_summary, job_task, records
 from vaeber.data import checks
 from vaeber.data.arrays import is_instance
 from vaeber.data.extras import require
-from vaeber.data.types import BackendName, NanPolicy
-from vaeber.estimate.scoring import model_tables
-from vaeber.estimate.summary import Summary
+from vaeber.data.types import Array, BackendName, NanPolicy
 from vaeber.vae import VAE
 
 __all__ = ["LazyScores", "score"]
@@ -65,8 +63,8 @@ def score(
             oversubscribes it.
     """
     dask = require("dask", "dask")
-    scorer = Scorer.plan(model, n_samples, log_likelihood_samples, seed, nan_policy, backend)
-    threads = checks.count(n_threads, "n_threads", 1, checks.MAX_THREADS)
+    rules = job_rules(model, n_samples, log_likelihood_samples, seed)
+    task = job_task(model, rules, nan_policy, backend, checks.count(n_threads, "n_threads"))
     is_frame = is_instance(x, "dask.dataframe", "DataFrame")
     if is_frame:
         x = x.optimize()  # which can fuse partitions, and so changes the divisions
@@ -80,25 +78,25 @@ def score(
         raise TypeError(f"x must be a Dask array or DataFrame, not {type(x).__name__}")
 
     _check_cluster(None)
-    shared = dask.delayed(scorer, name=f"vaeber-model-{uuid4().hex}", traverse=False)
-    task = dask.delayed(on_this_version(_score_chunk), nout=2)
-    scored = [task(shared, chunk, number, threads) for number, chunk in enumerate(chunks)]
-    # A task with one dependent would be fused into it, and then run again for the summary.
-    parts = [dask.delayed(_first)(rows, summary) for rows, summary in scored]
-    summaries = [summary for _, summary in scored]
+    call, pieces, summaries = delay(task), [], []
+    for number, chunk in enumerate(chunks):
+        columns, summary = call(chunk, f"chunk {number} of x")
+        pieces.append(dask.delayed(_as_rows)(columns, chunk.index if is_frame else None, summary))
+        summaries.append(summary)
     while len(summaries) > 1:
         starts = range(0, len(summaries), _FAN_IN)
-        summaries = [dask.delayed(merge)(*summaries[i : i + _FAN_IN]) for i in starts]
+        summaries = [dask.delayed(reduce)(add, summaries[i : i + _FAN_IN]) for i in starts]
 
+    meta = _as_rows(
+        {key: np.empty(0) for key in task.kept or ()}, x._meta.index if is_frame else None
+    )
     if is_frame:
-        meta, _ = _score_chunk(scorer, x._meta, 0, threads)
-        rows = dask.dataframe.from_delayed(parts, meta, x.divisions, verify_meta=False)
+        rows = dask.dataframe.from_delayed(pieces, meta, x.divisions, verify_meta=False)
     else:
-        meta, _ = _score_chunk(scorer, np.empty((0, model.n_features)), 0, threads)
-        pieces = zip(parts, x.chunks[0], strict=True)
-        arrays = [dask.array.from_delayed(part, (n,), meta=meta) for part, n in pieces]
+        sized = zip(pieces, x.chunks[0], strict=True)
+        arrays = [dask.array.from_delayed(piece, (n,), meta=meta) for piece, n in sized]
         rows = dask.array.concatenate(arrays, allow_unknown_chunksizes=True)
-    return LazyScores(rows, dask.delayed(_summarise)(shared, summaries[0]))
+    return LazyScores(rows, dask.delayed(partial(job_summary, model, rules))(summaries[0]))
 
 
 def _check_cluster(scheduler: Any) -> None:
@@ -109,31 +107,8 @@ def _check_cluster(scheduler: Any) -> None:
         require_on_cluster(client)
 
 
-def _score_chunk(
-    scorer: Scorer, chunk: Any, number: int, threads: int
-) -> tuple[Any, tuple[Summary, ...]]:
-    n = chunk.shape[0]
-    columns = {name: np.empty(n) for name in scorer.columns}
-    summaries: tuple[Summary, ...] = ()
-    try:
-        for _, table in model_tables(scorer.model, chunk) if n else ():
-            for start, block in table.blocks(scorer.block_rows):
-                scored = scorer.score(block, start, threads)
-                for name, values in scored.columns.items():
-                    columns[name][start : start + len(block)] = values
-                summaries = merge(summaries, scored.summaries)
-    except ValueError as error:
-        raise ValueError(f"in chunk {number}, {error}") from None
-    if is_instance(chunk, "pandas", "DataFrame"):
-        return type(chunk)(columns, index=chunk.index), summaries
-    return records(columns, [(name, np.float64) for name in columns]), summaries
-
-
-def _first(rows: Any, summary: object) -> Any:
-    return rows
-
-
-def _summarise(scorer: Scorer, summaries: tuple[Summary, ...]) -> ScoreSummary:
-    if not summaries:
-        raise ValueError("x is empty")
-    return ScoreSummary(**scorer.fields(summaries))
+def _as_rows(columns: dict[str, Array], index: Any, summary: object = None) -> Any:
+    """Taking the summary too keeps Dask from fusing the scoring into this, and so repeating it."""
+    if index is None:
+        return records(columns, [(name, np.float64) for name in columns])
+    return require("pandas", "dask").DataFrame(columns, index=index)

@@ -13,8 +13,8 @@ import numpy as np
 from vaeber.data import checks
 from vaeber.data.extras import require
 from vaeber.data.types import Array
+from vaeber.estimate.driver import model_tables
 from vaeber.estimate.results import ACTIVE_VARIANCE, Estimate, LogLikelihoodResult
-from vaeber.estimate.scoring import model_tables
 from vaeber.linear.normal import ndtri
 from vaeber.model.frozen import require_type
 from vaeber.training.run import Run

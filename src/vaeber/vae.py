@@ -1,29 +1,29 @@
 """`VAE`: an immutable neural model and everything that it can compute."""
 
-from copy import copy
+import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from vaeber import backends, importers
-from vaeber.backends.precision import rounding_error
-from vaeber.backends.protocol import Draws, Engine, Estimator, Objective
+from vaeber.backends.protocol import Estimator, Objective, Scores
 from vaeber.backends.python.functions import sigmoid
 from vaeber.data import checks
 from vaeber.data.arrays import require_finite
 from vaeber.data.files import PathLike
 from vaeber.data.tables import tables
 from vaeber.data.types import Array, BackendName, NanPolicy, Noise
+from vaeber.estimate.bound import block_rows, bound_task, given_posterior
+from vaeber.estimate.driver import Task, run
 from vaeber.estimate.gradient import MAX_GRADIENT_DRAWS, GradientResult, mean_gradient
-from vaeber.estimate.results import ElboResult, LogLikelihoodResult
-from vaeber.estimate.rule import plan_draws
-from vaeber.estimate.scoring import Scoring, block_rows, model_tables
-from vaeber.model import Network, storage
+from vaeber.estimate.results import ElboResult, LogLikelihoodResult, result_fields
+from vaeber.estimate.rule import choose_rule
+from vaeber.linear.arguments import decoder_is_undefined, linear_model
+from vaeber.linear.normal import normal_stream
+from vaeber.model import Dense, Encoder, Gaussian, Network, ScaleHead, storage
 
 _DECODED_CELLS = 2**20
-_MOST_ROUNDING = 1e-3  # nats a row
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,9 +93,10 @@ class VAE(Network):
         """
         if estimator is not None:
             checks.choice(estimator, "estimator", ("A", "B"))
-        draws = plan_draws(self, estimator, n_samples, seed, noise, replicates)
-        scoring = self._scoring(draws, nan_policy, backend, n_threads, check)
-        return ElboResult(**scoring.fields(x, mu, logvar, progress))
+        rule = choose_rule(self, estimator, n_samples, seed, noise, replicates)
+        task = bound_task(self, [rule], nan_policy, backend, n_threads, check)
+        part = run(task, x, given_posterior(self, mu, logvar), progress)
+        return ElboResult(**result_fields(self, rule, part))
 
     def log_likelihood(
         self,
@@ -117,9 +118,10 @@ class VAE(Network):
 
         It is biased low: its expectation rises from the ELBO toward log p(x) with `n_samples`.
         """
-        draws = plan_draws(self, "importance", n_samples, seed, noise, replicates)
-        scoring = self._scoring(draws, nan_policy, backend, n_threads, check)
-        return LogLikelihoodResult(**scoring.fields(x, mu, logvar, progress))
+        rule = choose_rule(self, "importance", n_samples, seed, noise, replicates)
+        task = bound_task(self, [rule], nan_policy, backend, n_threads, check)
+        part = run(task, x, given_posterior(self, mu, logvar), progress)
+        return LogLikelihoodResult(**result_fields(self, rule, part))
 
     def gradient(
         self,
@@ -140,9 +142,9 @@ class VAE(Network):
         """
         self.require_encoder()
         count = checks.count(n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
-        draws = plan_draws(self, estimator, count, seed, noise)
-        objective = Objective("bound", draws, checks.non_negative(kl_weight, "kl_weight"))
-        learner = backends.select(backend).learner(self._precise(backend))
+        rule = choose_rule(self, estimator, count, seed, noise)
+        objective = Objective("bound", rule, checks.non_negative(kl_weight, "kl_weight"))
+        learner = backends.select(backend).learner(backends.precise(self, backend))
         return mean_gradient(self, learner, x, objective, checks.threads(n_threads))
 
     def encode(
@@ -150,20 +152,20 @@ class VAE(Network):
     ) -> tuple[Array, Array]:
         """mu and logvar of q(z | x). A row with a missing cell gives NaN."""
         self.require_encoder()
-        engine, threads = self._precise(backend)._engine(backend), checks.threads(n_threads)
-        parts = [
-            engine.encode(block, threads)
-            for _, table in model_tables(self, x)
-            for _, block in table.blocks(block_rows(self, 1))
-        ]
-        mu, logvar = map(np.concatenate, zip(*parts, strict=True))
-        return mu, logvar
+        engine = backends.engine(backends.precise(self, backend), backend)
+        threads = checks.threads(n_threads)
+
+        def work(block: Array) -> Scores:
+            return Scores(engine.encode(block, threads)._asdict(), np.zeros(len(block), bool), {})
+
+        columns = run(Task(work, self, block_rows(self, 1), "propagate"), x).columns
+        return columns["mu"], columns["logvar"]
 
     def decode(
         self, z: Any, *, backend: BackendName = "auto", n_threads: int | None = None
     ) -> Array:
         """The mean of p(x | z) in raw units: probabilities under a Bernoulli likelihood."""
-        chunks, dtype = tables(z, "z", self.latent_dim), self._precise(backend).dtype
+        chunks, dtype = tables(z, "z", self.latent_dim), backends.precise(self, backend).dtype
         with np.errstate(over="ignore"):
             latents = np.concatenate([table.whole().astype(dtype) for _, table in chunks])
         require_finite(latents, f"z, as {dtype},")
@@ -190,39 +192,6 @@ class VAE(Network):
         z = self.prior.sample(checks.count(n, "n"), self.latent_dim, random)
         return self._rows_from(z, backend, n_threads, None if mean else random)
 
-    def _precise(self, backend: BackendName) -> "VAE":
-        """The model that computes for this one: itself, or its copy in float64."""
-        if "_widened" not in vars(self):
-            coarse = self.dtype == np.float32 and self._rounding_error(backend) > _MOST_ROUNDING
-            self._set(_widened=self.astype(np.float64) if coarse else None)
-        return vars(self)["_widened"] or self
-
-    def _rounding_error(self, backend: BackendName) -> float:
-        return rounding_error(self, lambda: self._engine(backend))
-
-    @cached_property
-    def _engines(self) -> dict[str, Engine]:
-        return {}
-
-    def _engine(self, name: BackendName) -> Engine:
-        backend = backends.select(name)
-        if backend.name not in self._engines:
-            # Given a copy, the engine is in no cycle, and its memory goes when the model does.
-            self._engines[backend.name] = backend.engine(copy(self))
-        return self._engines[backend.name]
-
-    def _scoring(
-        self,
-        draws: Draws,
-        nan_policy: NanPolicy = "raise",
-        backend: BackendName = "auto",
-        n_threads: int | None = None,
-        check: bool = False,
-    ) -> Scoring:
-        check = check and backends.select(backend).name == "native"
-        model, threads = self._precise(backend), checks.threads(n_threads)
-        return Scoring(model, model._engine(backend), draws, nan_policy, threads, check)
-
     def _rows_from(
         self,
         z: Array,
@@ -231,8 +200,8 @@ class VAE(Network):
         random: "np.random.Generator | None" = None,
     ) -> Array:
         """The mean of p(x | z), or with `random` a draw from it, in raw units."""
-        model = self._precise(backend)
-        engine, threads = model._engine(backend), checks.threads(n_threads)
+        model = backends.precise(self, backend)
+        engine, threads = backends.engine(model, backend), checks.threads(n_threads)
         rows = np.empty((len(z), self.n_features), np.float64 if self.scaler else model.dtype)
         size = max(1, _DECODED_CELLS // self.n_features)
         for block in (slice(start, start + size) for start in range(0, len(z), size)):
@@ -248,6 +217,29 @@ class VAE(Network):
 def load(path: PathLike) -> VAE:
     """The model in a file from `VAE.save`, or in a training checkpoint. Nothing is unpickled."""
     return VAE(**storage.read(path)[0]._fields())
+
+
+def linear_vae(
+    n_features: int,
+    decoder: Any = None,
+    latent_dim: int = 2,
+    decoder_scale: float = 1,
+    skip: int = 0,
+) -> VAE:
+    """The float64 model behind a `Vaeber` call with these arguments, on rows of `n_features`.
+
+    Its encoder is `Vaeber`'s default one. In place of `Vaeber`'s `encoder`, pass `mu` and `logvar`
+    to `exact` or `elbo`.
+    """
+    d = checks.count(n_features, "n_features")
+    call = linear_model(d, [], decoder, latent_dim, 1, decoder_scale, skip, "interleaved")
+    decoder_is_undefined(call, "raise")
+    m, skip = call.m, call.skip
+    first, second, third = normal_stream(3 * d * m, skip, backend="python").reshape(3, d, m)
+    to_mu, to_logvar = first * (1 / math.sqrt(d)), second * (0.1 / math.sqrt(d))
+    weights = third.reshape(m, d) * (1 / math.sqrt(m)) if call.weights is None else call.weights
+    encoder = Encoder([], Dense(to_mu), ScaleHead(Dense(to_logvar), "logvar"))
+    return VAE(encoder, [Dense(weights, call.bias)], Gaussian(call.scale))
 
 
 def draw_rows(mean: Array, logvar: Array | None, random: "np.random.Generator") -> Array:

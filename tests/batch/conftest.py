@@ -16,7 +16,7 @@ def _in_temporary_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Jobs of a few dozen rows then have several parts."""
-    monkeypatch.setattr("vaeber.estimate.scoring._BLOCK_ROWS", 8)
+    monkeypatch.setattr("vaeber.estimate.bound._BLOCK_ROWS", 8)
 
 
 @pytest.fixture

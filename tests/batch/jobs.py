@@ -8,6 +8,7 @@ from builders import random_model
 
 from vaeber.batch import ReadOptions
 from vaeber.batch.inputs import Inputs
+from vaeber.cli.display import with_flags
 
 NAMES = ("height", "weight", "age")
 
@@ -17,10 +18,12 @@ def small_model(names=NAMES, likelihood="fixed", **options):
 
 
 def read(path, model=None, **options):
-    """All rows of some files."""
-    return np.concatenate(
-        [block.x for block in Inputs(path, ReadOptions(**options), model).blocks()]
-    )
+    """All rows of some files. An error has the command's flags."""
+    try:
+        blocks = list(Inputs(path, ReadOptions(**options), model).blocks())
+    except ValueError as error:
+        raise ValueError(with_flags(str(error))) from None
+    return np.concatenate([block.x for block in blocks])
 
 
 def write_csv(path, x, header=NAMES):

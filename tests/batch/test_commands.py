@@ -12,6 +12,7 @@ import pytest
 from jobs import NAMES, small_model, write_csv
 
 import vaeber
+from vaeber import backends
 from vaeber.batch import ReadOptions
 from vaeber.batch.inputs import Inputs
 from vaeber.batch.matrix import complete_rows
@@ -183,7 +184,7 @@ def test_compare(cli, model, x):
     result = cli("compare m.safetensors b x.csv --json").json
     assert result["interval"] == pytest.approx(expected.interval)
     assert "no clear difference" in cli("compare b b x.npy --log-likelihood-samples 9").out
-    assert "columns need names" in cli("compare m.safetensors b x.npy", 1).err
+    assert "x.npy needs named columns" in cli("compare m.safetensors b x.npy", 1).err
     small_model(None).save("unnamed")
     assert "no feature names" in cli("compare m.safetensors unnamed x.csv", 1).err
     assert cli("compare b unnamed x.csv --json").json["n"] == len(x)
@@ -240,12 +241,13 @@ def test_info(cli):
 
 
 def test_the_self_check_notices_a_wrong_backend(cli, monkeypatch):
-    engine = type(small_model()._engine("auto"))
+    engine = type(backends.engine(small_model(), "auto"))
     score = engine.score
 
     def wrong(*arguments):
         scores = score(*arguments)
-        return scores._replace(value=scores.value + 0.01)
+        scores.columns["elbo"] += 0.01
+        return scores
 
     monkeypatch.setattr(engine, "score", wrong)
     run = cli("info", 1)

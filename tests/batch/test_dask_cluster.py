@@ -12,9 +12,9 @@ from jobs import NAMES, small_model
 
 import vaeber.dask
 from vaeber.batch import ReadOptions, score_files
+from vaeber.batch.cluster import on_this_version
 from vaeber.batch.parts import Parts
-from vaeber.batch.versions import on_this_version
-from vaeber.estimate.scoring import Scoring
+from vaeber.estimate import bound
 
 dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
@@ -67,13 +67,13 @@ def test_data_frame_keeps_its_index_and_matches_names(client, model, x):
 
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: dd.from_dask_array(x, list(NAMES))])
 def test_each_row_is_scored_lazily_once_and_on_one_thread(model, x, monkeypatch, wrap):
-    calls, score = [], Scoring.score
+    calls, score = [], bound._score
 
-    def counting(self, block, *rest):
-        calls.append((len(block), self.threads))
-        return score(self, block, *rest)
+    def counting(model, rules, backend, threads, block):
+        calls.append((len(block), threads))
+        return score(model, rules, backend, threads, block)
 
-    monkeypatch.setattr(Scoring, "score", counting)
+    monkeypatch.setattr(bound, "_score", counting)
     lazy = vaeber.dask.score(model, wrap(da.from_array(x, (10, 3))))
     assert not calls
     lazy.compute(scheduler="sync")
@@ -124,7 +124,7 @@ def test_a_worker_of_another_version_is_refused(client, both_routes, monkeypatch
 
 def test_the_check_of_a_late_worker_needs_nothing_from_its_vaeber(monkeypatch):
     sent = distributed.protocol.pickle.dumps(on_this_version(len))
-    monkeypatch.setitem(sys.modules, "vaeber.batch.versions", None)
+    monkeypatch.setitem(sys.modules, "vaeber.batch.cluster", None)
     assert distributed.protocol.pickle.loads(sent)("abc") == 3
 
 
@@ -145,7 +145,7 @@ def test_unknown_chunk_sizes_and_errors(model, x):
     with pytest.raises(TypeError, match="Dask array or DataFrame"):
         vaeber.dask.score(model, x)
     x[23, 1] = np.nan
-    with pytest.raises(ValueError, match="in chunk 2, x holds nan at row 3, column 1"):
+    with pytest.raises(ValueError, match="chunk 2 of x holds nan at row 3, column 1"):
         vaeber.dask.score(model, da.from_array(x, (10, 3))).summary.compute(scheduler="sync")
 
 

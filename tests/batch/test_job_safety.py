@@ -12,8 +12,8 @@ from jobs import NAMES, columns_of, write_csv, write_table
 import vaeber
 from vaeber.batch import outputs, score_files
 from vaeber.batch.inputs import Inputs
+from vaeber.batch.job import Job
 from vaeber.batch.parts import Parts
-from vaeber.batch.scorer import Scorer
 
 pytest.importorskip("pyarrow")
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -65,7 +65,7 @@ def test_rows_outlive_a_file_that_shrinks(model, cli, before):
     """A map of the file would end the process here."""
     x = np.random.default_rng(0).normal(size=(5000, 3))
     np.save("x.npy", x)
-    before(Scorer, "score", lambda: os.truncate("x.npy", 0))
+    before(Job, "_run_here", lambda: os.truncate("x.npy", 0))
     with pytest.raises(ValueError, match="changed while"):
         score_files(model, "x.npy")
     np.save("x.npy", x)
@@ -103,7 +103,7 @@ def test_parts_outlive_a_failed_write(model, before, kind):
         raise kind
 
     before(outputs, "_id_schema", fail)
-    with pytest.raises(kind, match="--resume completes"):
+    with pytest.raises(kind, match="`resume=True` completes"):
         score_files(model, "x.npy", "out.npy")
     assert score_files(model, "x.npy", "out.npy", resume=True).n_resumed == 50
 

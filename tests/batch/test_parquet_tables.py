@@ -8,7 +8,7 @@ import pytest
 from jobs import NAMES, columns_of, read, write_table
 
 from vaeber.batch import ReadOptions, score_files
-from vaeber.batch.scorer import Scorer
+from vaeber.batch.job import Job
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -116,7 +116,7 @@ def test_npy_holds_any_name(model, x, name):
     ids=["list", "bytes", "zone"],
 )
 def test_an_id_that_no_output_holds_is_refused_before_any_work(model, x, monkeypatch, column):
-    monkeypatch.setattr(Scorer, "score", lambda *block: pytest.fail("a row was scored"))
+    monkeypatch.setattr(Job, "_run_here", lambda *block: pytest.fail("a row was scored"))
     files = [write_table("a.parquet", x, id=range(50)), write_table("b.parquet", x[:1], id=column)]
     with pytest.raises(ValueError, match=r"b\.parquet: column 'id' .* no id"):
         score_files(model, files, "out.npy", read=BY_ID)

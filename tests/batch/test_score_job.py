@@ -146,7 +146,7 @@ def test_existing_files_are_safe(model):
     Path("out.csv").write_text("precious")
     os.link("x.npy", "hard.npy")
     os.symlink("x.npy", "soft.npy")
-    with pytest.raises(FileExistsError, match="--overwrite"):
+    with pytest.raises(FileExistsError, match="overwrite=True"):
         score_files(model, "x.npy", "out.csv", resume=True)
     for alias in ("x.npy", "hard.npy", "soft.npy"):
         with pytest.raises(ValueError, match="also an input"):
@@ -172,7 +172,7 @@ def fill_disk(monkeypatch):
     def run(*arguments, **options):
         with monkeypatch.context() as patch:
             patch.setattr(Parts, "save", failing)
-            with pytest.raises(OSError, match="--resume completes"):
+            with pytest.raises(OSError, match="`resume=True` completes"):
                 score_files(*arguments, **options)
 
     return run
@@ -186,7 +186,7 @@ def test_resume_ends_on_the_same_bytes(model, x, fill_disk, output):
     unbroken = score_files(model, "x.csv", "whole-" + output, **options)
     fill_disk(model, "x.csv", output, **options)
     assert not Path(output).exists()
-    with pytest.raises(FileExistsError, match="--resume"):
+    with pytest.raises(FileExistsError, match="resume=True"):
         score_files(model, "x.csv", output, **options)
     resumed = score_files(model, "x.csv", output, resume=True, n_threads=1, **options)
     assert resumed == {**unbroken, "n_resumed": 24}
@@ -230,19 +230,19 @@ def test_resume_refuses_another_job_and_keeps_the_parts(model, x, fill_disk):
 
 STOPPED_JOB = """
 import os, resource, signal, sys
-import vaeber.estimate.scoring
-from vaeber.batch.scorer import Scorer
+import vaeber.estimate.bound
+from vaeber.batch.job import Job
 from vaeber.cli import main
 
-vaeber.estimate.scoring._BLOCK_ROWS = 8
-score = Scorer.score
+vaeber.estimate.bound._BLOCK_ROWS = 8
+score = Job._run_here
 
-def stopping(self, x, first_row, threads):
-    if first_row == 80:
+def stopping(self, block):
+    if block.first_row == 80:
         {stop}
-    return score(self, x, first_row, threads)
+    return score(self, block)
 
-Scorer.score = stopping
+Job._run_here = stopping
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.exit(main("score m.safetensors x.npy -o out.csv".split()))
 """

@@ -8,7 +8,7 @@ import pytest
 from builders import LIKELIHOODS, random_model, random_rows
 
 from vaeber import Dense, Prior, ScaleHead, Scaler, backends
-from vaeber.backends.protocol import Draws, Objective, Optimizer, Schedule
+from vaeber.backends.protocol import Objective, Optimizer, Proposal, Rule, Schedule
 from vaeber.model import ACTIVATIONS, SCALE_KINDS
 
 PYTHON = backends.select("python")
@@ -81,12 +81,16 @@ def test_evaluation(native, index):
     for estimator, (count, replicates) in zip(
         estimators(model), itertools.islice(settings, index, None), strict=False
     ):
-        draws = Draws(estimator, count, index, "sobol" if index % 3 else "random", replicates)
-        got, expected = (engine.score(x, mu, logvar, draws, False, 2) for engine in (ours, twin))
-        assert_close(got[:-1], expected[:-1], model.dtype)
+        draws = Rule(estimator, count, index, "sobol" if index % 3 else "random", replicates)
+        got, expected = (each.score(x, Proposal(mu, logvar), draws, 2) for each in (ours, twin))
         # Buckets hold differences of values, so their error scales with the values.
-        offset = np.abs(expected.value).max()
-        assert_close([got.buckets + offset], [expected.buckets + offset], model.dtype)
+        offset = np.abs(expected.columns[draws.metric]).max()
+        for scores in (got, expected):
+            scores.sums[f"{draws.metric} buckets"] += offset
+        ours_named, twin_named = got.columns | got.sums, expected.columns | expected.sums
+        assert ours_named.keys() == twin_named.keys()
+        assert_close(map(ours_named.get, twin_named), twin_named.values(), model.dtype)
+        np.testing.assert_array_equal(got.flags, expected.flags)
 
 
 @pytest.mark.parametrize("index", CASES)
@@ -97,10 +101,12 @@ def test_gradients(native, index):
     z = random.normal(size=(len(x), 3, model.latent_dim)).astype(model.dtype)
     assert_close(ours.latent_gradient(x, z, 2), twin.latent_gradient(x, z, 0), model.dtype)
     weights = random.normal(size=len(x))
-    jobs = [(Objective(kind), z[:, 0].copy()) for kind in ("decoder", "encoder")]
-    jobs += [(Objective("bound", Draws(name, 3, 5), 0.7), None) for name in estimators(model)]
-    for objective, given in jobs:
-        got, expected = (each.gradient(x, objective, given, weights, 2) for each in (ours, twin))
+    jobs = [Objective(kind, z=z[:, 0].copy()) for kind in ("decoder", "encoder")]
+    jobs += [Objective("bound", Rule(name, 3, 5), 0.7) for name in estimators(model)]
+    for objective in jobs:
+        got, expected = (
+            each.gradient(x, objective._replace(weights=weights), 2) for each in (ours, twin)
+        )
         assert_close(got, expected, model.dtype)
 
 
@@ -108,7 +114,7 @@ def test_gradients(native, index):
 def test_training(native, index):
     model, x = case(index)
     optimizer = Optimizer("adam" if index % 2 else "adagrad", 1e-3, decay=0.01, idle_steps=1)
-    objective = Objective("bound", Draws("A", 1, 9), binarize=model.is_bernoulli)
+    objective = Objective("bound", Rule("A", 1, 9), binarize=model.is_bernoulli)
     results = []
     for learner in (native.learner(model), PYTHON.learner(model)):
         total = learner.train(x, objective, optimizer, Schedule(5, 0, 6, kl_warmup_steps=4), 2)
@@ -129,7 +135,7 @@ def test_bits_do_not_depend_on_threads_or_batch(native, dtype):
     trained = []
     for threads in (1, 3):
         learner = native.learner(model)
-        objective, optimizer = Objective("bound", Draws("B", 2)), Optimizer("adam", 1e-3)
+        objective, optimizer = Objective("bound", Rule("B", 2)), Optimizer("adam", 1e-3)
         learner.train(x, objective, optimizer, Schedule(150, 0, 4), threads)
         trained.append(learner.read("parameters"))
     np.testing.assert_array_equal(*trained)

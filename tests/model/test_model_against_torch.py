@@ -3,7 +3,7 @@ import pytest
 from builders import LIKELIHOODS, random_model, random_rows
 
 from vaeber import Prior, Scaler
-from vaeber.backends.protocol import Draws
+from vaeber.backends.protocol import Rule
 from vaeber.backends.python import noise
 from vaeber.model import ACTIVATIONS, SCALE_KINDS
 
@@ -29,7 +29,7 @@ def test_the_same_draws_give_the_same_values(backend, activation, likelihood):
         scaler=Scaler(np.arange(7), 4) if turn % 2 else None,
     )
     x = random_rows(model, 4)
-    eps = noise.normals(noise.row_keys(x, 3), Draws("A", 10, 3, "sobol", 2), np.arange(10), 2)
+    eps = noise.normals(noise.row_keys(x, 3), Rule("A", 10, 3, "sobol", 2), np.arange(10), 2)
     log_w = reference.log_weights(model, x, eps.swapaxes(0, 1))
     options = {"n_samples": 10, "seed": 3, "replicates": 2, "backend": backend}
     bound, weighted = model.elbo(x, estimator="A", **options), model.log_likelihood(x, **options)

@@ -32,7 +32,7 @@ def test_nan_policy(backend, method, likelihood, bad):
 def test_a_missing_posterior_is_named(backend, method):
     x = random_rows(MODEL, 3)
     mu, logvar = MODEL.encode(x)
-    with pytest.raises(ValueError, match="2 rows, but x has 3"):
+    with pytest.raises(ValueError, match="x has 3 rows and mu has 2"):
         getattr(MODEL, method)(x, 4, mu=mu[:2], logvar=logvar[:2], backend=backend)
     logvar[1, 2] = np.nan
     with pytest.raises(ValueError, match="logvar holds nan at row 1, column 2"):
@@ -76,7 +76,7 @@ def test_check_raises_when_the_backends_disagree(method, monkeypatch):
 
     def off_in_the_last_row(*args):
         scores = honest(*args)
-        scores.value[-1] += 0.1
+        scores.columns[method][-1] += 0.1
         return scores
 
     assert run(x, 8, check=True) == run(x, 8)

@@ -110,7 +110,7 @@ def test_chunks_missing_rows_and_overflow(backend):
     r = vaeber.exact(model, iter([x[:3], x[3:]]), nan_policy="omit", backend=backend)
     assert (r.gap, r.n, r.n_missing) == (pytest.approx(clean.gap), 5, 1)
     assert np.isnan(vaeber.exact(model, x, nan_policy="propagate").log_likelihood)
-    with pytest.raises(ValueError, match="2 rows, but x has 4"):
+    with pytest.raises(ValueError, match="x has 4 rows and mu has 2"):
         vaeber.exact(model, x[:4], mu=np.zeros((2, 3)), logvar=np.zeros((2, 3)))
     x[4, 1] = 1e200
     with pytest.warns(RuntimeWarning, match="row 4"):

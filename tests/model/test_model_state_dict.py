@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from vaeber import VAE, Prior, Scaler
+from vaeber import VAE, Prior, Scaler, backends
 
 RANDOM = np.random.default_rng(0)
 X, Z = RANDOM.random((5, 6)), RANDOM.normal(size=(5, 2))
@@ -105,7 +105,7 @@ def test_batch_norm_on_either_side_of_the_activation(after, keys):
         norm(np.tanh(u)) if after else np.tanh(norm(u)) for u in (dense("fc1", X), dense("fc3", Z))
     )
     np.testing.assert_allclose(model.encode(X), [dense("fc21", top), dense("fc22", top)])
-    mean, logvar = model._engine("python").decode(Z, 0)
+    mean, logvar = backends.engine(model, "python").decode(Z, 0)
     np.testing.assert_allclose(
         [mean, logvar], [sigmoid(dense("fc4", bottom)), 2 * dense("fc5", bottom)]
     )

@@ -55,7 +55,8 @@ static void linear_job(const vb_variant *core, vb_matrix x) {
     model.weights = receive();
     model.bias = receive();
     model.directions = receive();
-    vb_linear_rows rows = {NULL, NULL, doubles(x.rows), doubles(x.rows), doubles(x.rows)};
+    vb_linear_rows rows = {
+        NULL, NULL, doubles(x.rows), doubles(x.rows), doubles(x.rows), calloc((size_t)x.rows, 1)};
     rows.mu = receive();
     rows.logvar = receive();
     vb_linear *plan;
@@ -96,12 +97,12 @@ static void neural_job(const vb_variant *core, vb_matrix x) {
     require(core->create_network(&model, &net) == VB_OK);
     core->write(net, VB_PARAMETERS, parameters);
 
-    vb_draws draws = {VB_IMPORTANCE, 20, 7, true, 4};
-    double *totals = doubles(3 * m + VB_MAX_CURVE + VB_BUCKETS * draws.replicates), total;
+    vb_rule rule = {VB_IMPORTANCE, 20, 7, true, 4};
+    double *totals = doubles(3 * m + VB_MAX_CURVE + VB_BUCKETS * rule.replicates), total;
     vb_scores scores = {doubles(x.rows), doubles(x.rows),        doubles(x.rows),
                         doubles(x.rows), malloc((size_t)x.rows), totals};
     require(core->encode(&CALL, net, &x, mu, logvar) == VB_OK);
-    require(core->score(&CALL, net, &x, mu, logvar, false, &draws, &scores) == VB_OK);
+    require(core->score(&CALL, net, &x, &(vb_proposal){mu, logvar}, &rule, &scores) == VB_OK);
     send(scores.value, x.rows * 8);
 
     vb_objective objective = {VB_BOUND, {VB_ESTIMATOR_B, 1, 7, true, 1}, 1, false, NULL, NULL};

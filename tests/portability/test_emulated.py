@@ -17,7 +17,7 @@ from builders import random_model, random_rows
 
 from vaeber import backends
 from vaeber.backends import sobol
-from vaeber.backends.protocol import Draws, Objective, Optimizer, Schedule
+from vaeber.backends.protocol import Objective, Optimizer, Rule, Schedule
 from vaeber.linear.arguments import linear_model, posterior_tables
 from vaeber.model import ACTIVATIONS
 
@@ -89,7 +89,7 @@ def test_neural_kernels(activation, dtype):
         backends.select("python").learner(model),
         Optimizer("adam", 1e-3, epsilon=1),
     )
-    twin.train(x, Objective("bound", Draws("B", 1, 7)), optimizer, Schedule(10, 0, 3), 0)
+    twin.train(x, Objective("bound", Rule("B", 1, 7)), optimizer, Schedule(10, 0, 3), 0)
     np.testing.assert_allclose(
         np.frombuffer(trained, dtype), twin.read("parameters"), rtol=0, atol=tolerance / 10
     )

@@ -258,7 +258,7 @@ def test_far_out_rows_are_not_divergence():
         ({"validation": 1}, "fraction below 1"),
         ({"validation": np.ones((3, 2))}, "validation must have 6 columns"),
         ({"epochs": 3, "patience": 2}, "patience needs validation"),
-        ({"resume": True}, "needs checkpoint"),
+        ({"resume": True}, "needs `checkpoint`"),
         ({"feature_names": ["a"]}, "feature_names"),
         ({"x": [[1, 2], [3, np.nan]]}, "nan at row 1, column 1"),
         ({"x": np.empty((0, 3))}, "x is empty"),

@@ -7,7 +7,7 @@ import pytest
 from builders import LIKELIHOODS, random_model, random_rows
 
 from vaeber import Prior, Scaler, backends
-from vaeber.backends.protocol import Draws, Objective
+from vaeber.backends.protocol import Objective, Rule
 from vaeber.backends.python import noise
 from vaeber.model import ACTIVATIONS, SCALE_KINDS
 
@@ -86,7 +86,7 @@ def test_objectives_at_a_given_z(kind, likelihood, backend):
         return -weights @ terms.sum(axis=1) / 2
 
     learner = backends.select(backend).learner(model)
-    values, gradient = learner.gradient(x, Objective(kind), z, weights, 1)
+    values, gradient = learner.gradient(x, Objective(kind, z=z, weights=weights), 1)
     assert weights @ values == pytest.approx(value(model), rel=1e-11)
     assert_matches_differences(model, model.unflatten(gradient), value)
 
@@ -99,7 +99,7 @@ def test_against_autograd(estimator, likelihood, dtype, tolerance, backend):
     dist = torch.distributions
     model, beta, count = random_model(37, (29,), 5, likelihood, dtype=dtype), 0.6, 4
     x = random_rows(model, 70)
-    eps = noise.normals(noise.row_keys(x, 9), Draws(estimator, noise="random"), np.arange(count), 5)
+    eps = noise.normals(noise.row_keys(x, 9), Rule(estimator, noise="random"), np.arange(count), 5)
     leaves = {
         name: torch.tensor(array, dtype=torch.float64, requires_grad=True)
         for name, array in model.parameters.items()

@@ -7,10 +7,14 @@ import pytest
 from builders import random_model, random_rows
 
 from vaeber import Scaler, backends, fit
-from vaeber.backends.protocol import Draws, Objective, Optimizer, Schedule, Slot
-from vaeber.backends.python import noise
+from vaeber.backends import keys
+from vaeber.backends.protocol import Objective, Optimizer, Rule, Schedule, Slot
 
-BOUND = Objective("bound", Draws("B", seed=5))
+BOUND = Objective("bound", Rule("B", seed=5))
+
+
+def update(learner, x, objective, optimizer, step):
+    return learner.train(x, objective, optimizer, Schedule(len(x), step, 1, shuffle=False), 1)
 
 
 def state(learner):
@@ -28,10 +32,10 @@ def test_optimizers_against_torch(kind, dtype, tolerance, backend):
     optimizer = rule([theta], lr=0.01, weight_decay=0.1, eps=1e-8)
     for step in range(8):
         now = model.with_parameters(model.unflatten(theta.numpy()))
-        expected = now.gradient(x, 1, noise.step_seed(5, step), backend="python")
+        expected = now.gradient(x, 1, keys.step_seed(5, step), backend="python")
         theta.grad = -torch.tensor(now.with_parameters(expected.gradient).flatten())
         optimizer.step()
-        total = learner.update(x, BOUND, None, Optimizer(kind, 0.01, 0.1), step, 1)
+        total = update(learner, x, BOUND, Optimizer(kind, 0.01, 0.1), step)
         assert total / 11 == pytest.approx(expected.value, rel=tolerance)
     np.testing.assert_allclose(learner.read("parameters"), theta.numpy(), rtol=0, atol=tolerance)
 
@@ -65,7 +69,7 @@ def test_idle_steps_only_gather_the_moment(backend):
 def test_an_update_leaves_the_other_network_alone(kind, backend):
     model = random_model()
     learner, z = backends.select(backend).learner(model), np.ones((4, 3))
-    learner.update(random_rows(model, 4), Objective(kind), z, Optimizer("adam", 0.1, 0.5), 0, 1)
+    update(learner, random_rows(model, 4), Objective(kind, z=z), Optimizer("adam", 0.1, 0.5), 0)
     in_encoder = np.arange(model.n_parameters) < model.n_encoder_parameters
     moved = learner.read("parameters") != model.flatten()
     assert np.array_equal(moved, in_encoder == (kind == "encoder"))
@@ -76,13 +80,13 @@ def test_a_step_that_overflows_changes_nothing(backend):
     x, learner = random_rows(model, 6), backends.select(backend).learner(model)
     before = state(learner)
     x[3] = 1e30
-    assert not np.isfinite(learner.update(x, BOUND, None, Optimizer("adam", 0.1), 0, 1))
+    assert not np.isfinite(update(learner, x, BOUND, Optimizer("adam", 0.1), 0))
     assert np.array_equal(state(learner), before)
 
 
 @pytest.mark.parametrize("n", [1, 2, 63, 64, 65, 1000, 4097])
 def test_each_epoch_is_a_new_permutation(n):
-    first, second = (noise.shuffled(np.arange(n), n, 3, epoch) for epoch in range(2))
+    first, second = (keys.shuffled(np.arange(n), n, 3, epoch) for epoch in range(2))
     assert np.array_equal(np.sort(first), np.arange(n))
     assert n < 3 or (first == second).mean() < 0.1
 
@@ -101,7 +105,7 @@ def test_native_training_follows_the_python_learner(seed):
     model = random_model(d, hidden, m, likelihood, seed=seed, scaler=Scaler(0, 255))
     n = pick(1, 37, 131)
     x = random.integers(0, 256, (n, 2 * d), np.uint8)[::-1, ::2]
-    draws = Draws(pick("A", "B", "importance"), pick(1, 1, 3), seed, pick("sobol", "random"))
+    draws = Rule(pick("A", "B", "importance"), pick(1, 1, 3), seed, pick("sobol", "random"))
     objective = Objective("bound", draws, pick(1.0, 0.4), binarize)
     optimizer = Optimizer(pick("adagrad", "adam"), 0.01, 0.02, idle_steps=pick(0, 4))
     schedule = Schedule(pick(1, 15, 64, 100), 2, 7, kl_warmup_steps=pick(0, 6))

@@ -7,7 +7,7 @@ from training_data import METHODS, bits, digits, factor_rows, ppca
 
 import vaeber
 from vaeber import Prior, Scaler, backends
-from vaeber.backends.python.noise import step_seed
+from vaeber.backends.keys import step_seed
 from vaeber.training import draw_model
 from vaeber.training.full_vb import FullVb
 from vaeber.training.recipe import Recipe

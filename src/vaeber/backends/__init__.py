@@ -1,13 +1,19 @@
-"""Chooses between the native backend and the Python backend that specifies it."""
+"""Chooses between the native backend and its twin in Python, and readies models to run on them."""
 
+from copy import copy
 from functools import cache
 from typing import Any
 
-from vaeber.backends.protocol import Backend
-from vaeber.data import checks
-from vaeber.data.nonfinite import warn
-from vaeber.data.types import BackendName
+import numpy as np
 
+from vaeber.backends.protocol import Backend, Engine
+from vaeber.data import checks
+from vaeber.data.bad_rows import warn
+from vaeber.data.types import BackendName
+from vaeber.model import Network
+
+_PROBES = 16
+_MOST_ROUNDING = 1e-3  # nats a row
 # Without the first flag pip does nothing, and without the second it reuses the wheel that it built.
 _ADVICE = (
     "Install GCC or clang, then repeat vaeber's pip install with "
@@ -18,6 +24,41 @@ _ADVICE = (
 def select(name: BackendName) -> Backend:
     """The named backend; "auto" is the native one where it was built."""
     return _load(checks.choice(name, "backend", ("auto", "native", "python")))
+
+
+def engine(model: Network, name: BackendName) -> Engine:
+    """The model ready to evaluate, as it stands. It is kept for as long as the model is."""
+    backend = select(name)
+    if backend.name not in model.cache:
+        # Given a copy, the engine is in no cycle, and its memory goes when the model does.
+        model.cache[backend.name] = backend.engine(copy(model))
+    ready: Engine = model.cache[backend.name]
+    return ready
+
+
+def precise(model: Network, name: BackendName) -> Network:
+    """The model that computes for this one: itself, or where float32 is too coarse its float64."""
+    if "widened" not in model.cache:
+        coarse = model.dtype == np.float32 and rounding_error(model, name) > _MOST_ROUNDING
+        model.cache["widened"] = model.astype(np.float64) if coarse else None
+    return model.cache["widened"] or model
+
+
+@np.errstate(all="ignore")
+def rounding_error(model: Network, name: BackendName) -> float:
+    """How many nats rounding to the dtype can cost the worst of a few typical rows.
+
+    A cell that lies k standard deviations from zero is rounded by about k eps / 2 of them, and its
+    log-density moves by as many nats. The errors of different cells are independent.
+    """
+    prior = model.prior
+    squares = np.max(np.square(prior.mean / prior.sigma)) * model.latent_dim
+    if not model.is_bernoulli:
+        z = prior.sample(_PROBES, model.latent_dim, np.random.default_rng(0))
+        mean, logvar = engine(model, name).decode(z.astype(model.dtype), 1)
+        cells = np.square(mean, dtype=np.float64) / np.exp(np.asarray(logvar, np.float64))
+        squares += np.nansum(cells, axis=1).max()
+    return float(np.sqrt(squares) * np.finfo(model.dtype).eps / 2)
 
 
 def info() -> dict[str, Any]:

@@ -4,8 +4,9 @@ Arguments arrive checked. `x` is a matrix of any native real dtype and any strid
 `threads` is a thread count, or 0 for the backend's choice.
 """
 
-from enum import IntFlag
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from vaeber.data.types import Array, Floats, Noise, Stream
 from vaeber.model import Network
@@ -33,26 +34,31 @@ class LinearModel(NamedTuple):
     bias: Floats | None
 
 
-class LinearRows(NamedTuple):
-    """Per-row outputs. Without the default encoder, `mu` and `logvar` arrive filled."""
+class Scores(NamedTuple):
+    """The result of some work on a block of rows."""
 
-    mu: Floats
-    logvar: Floats
-    elbo: Floats
-    kl: Floats
-    recon: Floats
-
-
-class LinearScorer(Protocol):
-    def score(self, x: Array, out: LinearRows) -> None:
-        """Fills `out`: NaN for a row with a non-finite input, infinities for one that overflows."""
-
-    def totals(self) -> tuple[float, float, float, int, int]:
-        """Sums of kl, recon and analytic recon so far; the missing and overflowed row counts."""
+    columns: dict[str, Array]
+    """Each has an entry for each row."""
+    flags: Array
+    """Each row's bits of `Flag`."""
+    sums: dict[str, Any]
+    """Over the rows that are neither missing nor outside the support."""
 
 
-class Draws(NamedTuple):
-    """Draw l of a row is Sobol' point l // replicates under shift l % replicates, or random."""
+class LinearEngine(Protocol):
+    def score(self, x: Array, mu: Array | None = None, logvar: Array | None = None) -> Scores:
+        """The columns "mu", "logvar", "elbo", "kl" and "recon", which are NaN in a missing row."""
+
+    def totals(self) -> tuple[float, float, float]:
+        """The sums of kl, recon and analytic recon so far, in one order however x is cut."""
+
+
+class Rule(NamedTuple):
+    """The points at which a row is evaluated, and the estimator that joins their values.
+
+    They are standard normal and of equal weight. Point l is Sobol' point l // replicates under
+    shift l % replicates, or random.
+    """
 
     estimator: Estimator
     n_samples: int = 1
@@ -60,48 +66,39 @@ class Draws(NamedTuple):
     noise: Noise = "sobol"
     replicates: int = 1
 
+    @property
+    def metric(self) -> str:
+        return "log_likelihood" if self.estimator == "importance" else "elbo"
 
-class Flag(IntFlag):
-    """What the backend found in a row."""
-
-    MISSING = 1
-    """A non-finite input. The row's values are NaN and it is in no total."""
-    OUT_OF_RANGE = 2
-    """A Bernoulli input outside [0, 1]. The row is treated like a missing one."""
-    NOT_BINARY = 4
-    OVERFLOW = 8
+    @property
+    def curve_draws(self) -> list[int]:
+        """The numbers of points after which the importance estimate is noted."""
+        powers = [1 << power for power in range((self.n_samples - 1).bit_length())]
+        return [*powers, self.n_samples] if self.estimator == "importance" else []
 
 
-class Scores(NamedTuple):
-    """Values per row, then sums over the rows that are neither missing nor out of range."""
+class Proposal(NamedTuple):
+    """Where each row's points go: z = mu + exp(logvar / 2) point."""
 
-    value: Floats
-    """The ELBO, or the importance-weighted estimate."""
-    recon: Floats
-    kl: Floats
-    ess: Floats
-    """Effective sample size; empty unless the estimator is "importance"."""
-    flags: Array
-    latent: Floats
-    """3 x m: sums of mu, of mu squared, and of the closed-form KL (0 under a mixture prior)."""
-    curve: Floats
-    """Sums of the importance estimate after 1, 2, 4, ... and all draws; else empty."""
-    buckets: Floats
-    """BUCKETS x replicates: sums of each replicate's estimate less the row's value."""
+    mu: Array
+    logvar: Array
 
 
 class Objective(NamedTuple):
     """What a gradient ascends, for each row.
 
-    "bound": `draws.estimator`, with log q - log p weighted by `kl_weight`.
-    "decoder": log p(x | z) at a given z. "encoder": log q(z | x) at a given z.
+    "bound": the rule's estimate, with log q - log p weighted by `kl_weight`.
+    "decoder": log p(x | z), and "encoder": log q(z | x), each at the row's given z.
     """
 
     kind: Literal["bound", "decoder", "encoder"]
-    draws: Draws = Draws("A")
+    rule: Rule = Rule("A")
     kl_weight: float = 1.0
     binarize: bool = False
     """Replace each scaled value p by a Bernoulli(p) draw keyed by the seed."""
+    z: Array | None = None
+    weights: Floats | None = None
+    """Of the rows in the gradient; by default 1."""
 
 
 class Optimizer(NamedTuple):
@@ -116,6 +113,19 @@ class Optimizer(NamedTuple):
     beta2: float = 0.999
     epsilon: float = 1e-8
 
+    def ascend(self, step: int, gradient: Array, theta: Array, first: Array, second: Array) -> None:
+        """One step, in place on theta and its moments, from the minibatch's mean gradient."""
+        ascent = gradient - self.decay * theta
+        rate = self.rate if step >= self.idle_steps else 0.0
+        if self.kind == "adagrad":
+            second += ascent**2
+            theta += rate * ascent / (np.sqrt(second) + self.epsilon)
+        else:
+            first += (1 - self.beta1) * (ascent - first)
+            second += (1 - self.beta2) * (ascent**2 - second)
+            spread = np.sqrt(second / (1 - self.beta2 ** (step + 1))) + self.epsilon
+            theta += rate / (1 - self.beta1 ** (step + 1)) * first / spread
+
 
 class Schedule(NamedTuple):
     """Steps first_step .. first_step + steps - 1, at ceil(n / batch_size) steps an epoch."""
@@ -127,21 +137,25 @@ class Schedule(NamedTuple):
     """Step t scales the KL weight by min(1, (t + 1) / kl_warmup_steps)."""
     gaps: Array | tuple[()] = ()
     """Sorted: for each row of x that is held out, the number of training rows before it."""
+    shuffle: bool = True
 
 
 class Engine(Protocol):
     """A network ready to run. mu, logvar and z are C-contiguous, in the network's dtype."""
 
-    def encode(self, x: Array, threads: int) -> tuple[Array, Array]:
-        """mu and logvar. A row with a non-finite input is NaN."""
+    def encode(self, x: Array, threads: int) -> Proposal:
+        """q(z | x). A row with a non-finite input is NaN."""
 
     def decode(self, z: Array, threads: int) -> tuple[Array, Array | None]:
         """Logits and None, or the Gaussian's mean and logvar, in scaled units."""
 
-    def score(
-        self, x: Array, mu: Array, logvar: Array, draws: Draws, given: bool, threads: int
-    ) -> Scores:
-        """With `given`, a non-finite mu or logvar is a missing input instead of an overflow."""
+    def score(self, x: Array, proposal: Proposal, rule: Rule, threads: int) -> Scores:
+        """The columns are the rule's metric, "recon", "kl", and under importance sampling "ess".
+
+        The sums are "latent" (3 x m: of mu, its square, and the closed-form KL, which is 0 under a
+        mixture prior), "curve" (of the estimate at each of the rule's `curve_draws`) and
+        "METRIC buckets" (BUCKETS x replicates: of each replicate's estimate less the row's).
+        """
 
 
 class Learner(Engine, Protocol):
@@ -159,32 +173,17 @@ class Learner(Engine, Protocol):
     def latent_gradient(self, x: Array, z: Array, threads: int) -> tuple[Floats, Array]:
         """log p(x | z), n x chains, and its gradient in z, for z of shape n x chains x m."""
 
-    def gradient(
-        self, x: Array, objective: Objective, z: Array | None, weights: Floats | None, threads: int
-    ) -> tuple[Floats, Array]:
-        """The objective of each row, and the flat gradient of their sum under `weights`."""
-
-    def update(
-        self,
-        x: Array,
-        objective: Objective,
-        z: Array | None,
-        optimizer: Optimizer,
-        step: int,
-        threads: int,
-    ) -> float:
-        """One step on the layers that the objective reaches, with noise keyed by `step`.
-
-        Returns the sum over rows of the true ELBO, or of log p or log q at the given z.
-        If that is not finite, nothing is changed.
-        """
+    def gradient(self, x: Array, objective: Objective, threads: int) -> tuple[Floats, Array]:
+        """The objective of each row, and the flat gradient of their weighted sum."""
 
     def train(
         self, x: Array, objective: Objective, optimizer: Optimizer, schedule: Schedule, threads: int
     ) -> float:
-        """`update` on shuffled minibatches of x; the sum of its results, up to a non-finite one.
+        """Steps on the parameters that the objective reaches, with noise keyed by each step.
 
-        After a KeyboardInterrupt the learner is part-way through a step: write its state again.
+        Returns the sum over rows of the true ELBO, or of log p or log q at the given z. It stops
+        before a step that makes this sum non-finite. After a KeyboardInterrupt the learner is
+        part-way through a step: write its state again.
         """
 
 
@@ -200,13 +199,8 @@ class Backend(Protocol):
     def normal_stream(self, start: int, count: int, threads: int) -> Floats:
         """N(start), ..., N(start + count - 1)."""
 
-    def linear(self, model: LinearModel, threads: int) -> LinearScorer: ...
+    def linear(self, model: LinearModel, threads: int) -> LinearEngine: ...
 
     def engine(self, network: Network) -> Engine: ...
 
     def learner(self, network: Network) -> Learner: ...
-
-
-def curve_draws(n_samples: int) -> list[int]:
-    """The numbers of draws at which `Scores.curve` is taken."""
-    return [1 << power for power in range((n_samples - 1).bit_length())] + [n_samples]

@@ -1,10 +1,11 @@
 """Scoring jobs over files.
 
-Rows flow one way: `formats` read files, `inputs` matches their columns and cuts them into blocks,
-`runners` or `cluster` score the blocks, `parts` keeps them, and `outputs` joins them.
+Rows flow one way: `inputs` matches the files' columns and cuts them into blocks, the row driver
+scores those here or on a `cluster`, `parts` keeps the results, and `outputs` joins them.
 """
 
-from vaeber.batch.job import ScoreSummary, score_files
+from vaeber.batch.job import score_files
+from vaeber.batch.scores import ScoreSummary
 from vaeber.data.formats.options import ReadOptions
 
 __all__ = ["ReadOptions", "ScoreSummary", "score_files"]

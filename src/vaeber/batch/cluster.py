@@ -1,90 +1,134 @@
-"""Scores blocks on a Dask cluster.
+"""The one path to Dask: a task on some rows as a delayed call, for collections and for files.
 
-A task holds its rows, or their place in a file, so Dask can redo any that a lost worker had.
+A call holds its rows, or their place in a file, so Dask can redo any that a lost worker had.
 """
 
 from collections import deque
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 from uuid import uuid4
 
+import numpy as np
+
+import vaeber
 from vaeber.batch.inputs import Block, Stamp, stamp
-from vaeber.batch.runners import Results, Work, score_block
-from vaeber.batch.scorer import Scored, Scorer
-from vaeber.batch.versions import on_this_version, require_on_cluster
 from vaeber.data.extras import require
 from vaeber.data.formats.arrays import NpySource
+from vaeber.data.types import Array
+from vaeber.estimate.driver import Part, Task, model_tables, run_tables
+from vaeber.estimate.summary import Summary
 
-_TASKS_A_THREAD = 2
-
-
-def run_on_cluster(scorer: Scorer, work: Work, n_threads: int | None, scheduler: Any) -> Results:
-    """A worker runs a task on each of its threads, so by default a task takes one thread."""
-    distributed = require("distributed", "dask")
-    if isinstance(scheduler, distributed.Client):
-        connection = nullcontext(scheduler)
-    else:
-        connection = distributed.Client(scheduler, set_as_default=False)
-    with connection as client:
-        require_on_cluster(client)
-        tasks, window = _Tasks(client, scorer, n_threads or 1), 0
-        for count, (block, done) in enumerate(work):
-            if count % 16 == 0:  # clusters grow and shrink
-                window = _TASKS_A_THREAD * (1 + sum(client.nthreads().values()))
-            tasks.add(block, done)
-            yield from tasks.results(keep=window)
-        yield from tasks.results(keep=0)
+_CALLS_A_THREAD = 2
+# The standard library looks this up, so that a process can answer without having vaeber.
+_VERSION = "vaeber:__version__"
 
 
-class _Tasks:
-    """The blocks in flight, oldest first."""
+class _InFile(NamedTuple):
+    """Rows that a worker may be able to read for itself."""
 
-    def __init__(self, client: Any, scorer: Scorer, n_threads: int) -> None:
-        self._client, self._n_threads = client, n_threads
-        self._scorer = client.submit(_same, scorer, key=f"vaeber-model-{uuid4().hex}")
-        self._queue: deque[tuple[Block, Scored | None, Any]] = deque()
-        self._workers_see_files = True
+    path: Path
+    expected: Stamp
+    start: int
+    stop: int
 
-    def add(self, block: Block, done: Scored | None) -> None:
-        self._queue.append((block, done, None if done else self._submit(block)))
-
-    def results(self, keep: int) -> Results:
-        while len(self._queue) > keep:
-            block, done, future = self._queue.popleft()
-            scored = done or future.result()
-            if scored is None:
-                self._workers_see_files = False
-                scored = self._submit(block).result()
-            yield block, scored, done is None
-
-    def _submit(self, block: Block) -> Any:
-        task: Any = score_block
-        arguments: tuple[Any, ...] = (block._replace(ids=None),)
-        if block.verbatim and self._workers_see_files:
-            rows = range(block.first_row, block.first_row + len(block.x))
-            task, arguments = _score_in_place, (block.path.absolute(), block.verbatim, rows)
-        key = f"vaeber-score-{uuid4().hex}"
-        return self._client.submit(
-            on_this_version(task), self._scorer, *arguments, self._n_threads, key=key
-        )
-
-
-def _same(scorer: Scorer) -> Scorer:
-    return scorer
-
-
-def _score_in_place(
-    scorer: Scorer, path: Path, expected: Stamp, rows: range, n_threads: int
-) -> Scored | None:
-    """None if this worker does not see the very file that the client does."""
-    try:
-        if stamp(path) != expected:
-            return None
-        source = NpySource(path)
-        x = source.matrix(source.rows(rows.start, rows.stop))
-        if stamp(path) != expected:
-            return None
-    except (OSError, EOFError, ValueError):
+    def read(self) -> Array | None:
+        """None unless this worker sees the very file that the client does."""
+        with suppress(OSError, EOFError, ValueError):
+            if stamp(self.path) == self.expected:
+                source = NpySource(self.path)
+                x = source.matrix(source.rows(self.start, self.stop))
+                return x if stamp(self.path) == self.expected else None
         return None
-    return score_block(scorer, Block(path, rows.start, x, None, expected), n_threads)
+
+
+def run_rows(task: Task, rows: Any, name: str, first_row: int = 0) -> Part | None:
+    """The task on one chunk, in this process. None for rows in a file that it cannot see."""
+    assert task.model is not None
+    if isinstance(rows, _InFile) and (rows := rows.read()) is None:
+        return None
+    if not rows.shape[0]:
+        return Part({key: np.empty(0) for key in task.kept or ()}, Summary(0, False, {}, {}))
+    tables = model_tables(task.model, rows, name)
+    return run_tables(task, ((first_row + start, table) for start, table in tables))
+
+
+def delay(task: Task, client: Any = None) -> Callable[..., Any]:
+    """`run_rows` as a delayed call. All calls share one copy of the task, which a client keeps."""
+    delayed = require("dask", "dask").delayed
+    shared = delayed(task, name=f"vaeber-model-{uuid4().hex}", traverse=False)
+    shared = client.persist(shared) if client else shared
+    call = delayed(on_this_version(run_rows), nout=2)
+    return lambda *arguments: call(shared, *arguments)
+
+
+def run_on_cluster(
+    task: Task, blocks: Iterator[tuple[Block, Part | None]], scheduler: Any
+) -> Generator[tuple[Block, Part, bool], None, None]:
+    """The blocks in order, each with its part, and whether that is new and not the given one."""
+    distributed = require("distributed", "dask")
+    is_client = isinstance(scheduler, distributed.Client)
+    with (
+        nullcontext(scheduler)
+        if is_client
+        else distributed.Client(scheduler, set_as_default=False) as client
+    ):
+        require_on_cluster(client)
+        call, workers_see_files = delay(task, client), True
+        in_flight: deque[tuple[Block, Part | None, Any]] = deque()
+
+        def submit(block: Block) -> Any:
+            rows: Any = block.x
+            if block.verbatim and workers_see_files:
+                stop = block.first_row + len(rows)
+                rows = _InFile(block.path.absolute(), block.verbatim, block.first_row, stop)
+            return client.compute(call(rows, str(block.path), block.first_row))
+
+        def finish(keep: int) -> Iterator[tuple[Block, Part, bool]]:
+            nonlocal workers_see_files
+            while len(in_flight) > keep:
+                block, done, future = in_flight.popleft()
+                if (part := done or future.result()) is None:
+                    workers_see_files = False
+                    part = submit(block).result()
+                yield block, part, done is None
+
+        for count, (block, done) in enumerate(blocks):
+            if count % 16 == 0:  # clusters grow and shrink
+                window = _CALLS_A_THREAD * (1 + sum(client.nthreads().values()))
+            in_flight.append((block, done, None if done else submit(block)))
+            yield from finish(window)
+        yield from finish(0)
+
+
+def require_on_cluster(client: Any) -> None:
+    """Refuses a scheduler or worker without this version of vaeber: its numbers could differ."""
+    try:
+        found = {"scheduler": client.run_on_scheduler(resolve_name, _VERSION)}
+    except (ImportError, AttributeError) as error:
+        found = {"scheduler": error}
+    workers = client.run(resolve_name, _VERSION, on_error="return")
+    found |= {f"worker {address}": answer for address, answer in workers.items()}
+    for who, answer in found.items():
+        if answer != vaeber.__version__ and not isinstance(answer, OSError):  # a worker may die
+            has = f"vaeber {answer}" if isinstance(answer, str) else f"no vaeber ({answer})"
+            raise ImportError(
+                f"the Dask {who} has {has}: install vaeber {vaeber.__version__} there"
+            )
+
+
+def on_this_version(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a worker that joins later check its own version.
+
+    Dask sends a nested function as code, so `score` needs nothing from the worker's vaeber.
+    """
+    wanted = vaeber.__version__
+
+    def score(*arguments: Any) -> Any:
+        if (found := resolve_name(_VERSION)) != wanted:
+            raise ImportError(f"a Dask worker has vaeber {found}: install vaeber {wanted} there")
+        return function(*arguments)
+
+    return score

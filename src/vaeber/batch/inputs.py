@@ -88,13 +88,13 @@ class Inputs:
     def __str__(self) -> str:
         return ", ".join(map(str, self.paths))
 
-    def blocks(self, most: int = 2**62) -> Iterator[Block]:
+    def blocks(self, most: int | None = None) -> Iterator[Block]:
         """All rows, in order, at most `most` at a time."""
         empty = True
         for selection, expected in zip(self._selections, self.stamps, strict=True):
             path = selection.source.path
             try:
-                for block in self._read(selection, expected, most):
+                for block in self._read(selection, expected, most or _BLOCK_CELLS):
                     _require_stamp(path, expected)
                     yield block
                     empty = False
@@ -133,7 +133,7 @@ class Inputs:
         ids = [find(name) for name in self.options.ids]
         source.check_ids(ids)
         if self.names and source.named:
-            for flag, names in {"--id": self.options.ids, "--ignore": self.options.ignore}.items():
+            for flag, names in {"`ids`": self.options.ids, "`ignore`": self.options.ignore}.items():
                 for name in names:
                     if name in self.names or find.alike(name, self.names):
                         raise ValueError(f"{flag} names {name!r}, which is a feature of the model")
@@ -143,7 +143,7 @@ class Inputs:
         if not features:
             raise ValueError("it has no column of features")
         if self._width not in (None, len(features)):
-            advice = "; name the others with --id or --ignore" * (
+            advice = "; name the others with `ids` or `ignore`" * (
                 len(features) > (self._width or 0)
             )
             raise ValueError(
@@ -206,7 +206,7 @@ def naming(path: Path) -> Iterator[None]:
     except UnicodeError:
         raise ValueError(
             f"{path}: it is neither .npy, IDX nor Parquet, nor text in the expected encoding; "
-            "for text, pass an --encoding such as cp1252 or utf-16"
+            "for text, pass an `encoding` such as cp1252 or utf-16"
         ) from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
@@ -235,7 +235,7 @@ def _require_finite(x: Array, first_row: int, labels: Sequence[str]) -> None:
         row, column = divmod(int(finite.argmin()), len(labels))
         raise ValueError(
             f"{cell(first_row + row, labels[column])} is missing or infinite; "
-            "--nan-policy omit goes on past such rows"
+            "`nan_policy='omit'` goes on past such rows"
         )
 
 

@@ -12,40 +12,24 @@ import numpy as np
 
 import vaeber
 from vaeber import backends
+from vaeber.backends.protocol import Rule
 from vaeber.batch.cluster import run_on_cluster
 from vaeber.batch.inputs import Block, Inputs
 from vaeber.batch.outputs import check_output, writer_for
+from vaeber.batch.overlap import read_ahead, write_behind
 from vaeber.batch.parts import Parts
 from vaeber.batch.preparation import as_fitted, steps_of
-from vaeber.batch.runners import read_ahead, run_here, write_behind
-from vaeber.batch.scorer import Scored, Scorer, merge
+from vaeber.batch.scores import ScoreSummary, job_rules, job_summary, job_task
 from vaeber.batch.worst import MAX_TOP, Worst
 from vaeber.data import checks
 from vaeber.data.files import PathLike, atomic_path
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.progress import progress_bar
-from vaeber.data.result import Result
+from vaeber.data.tables import array_table
 from vaeber.data.types import BackendName
+from vaeber.estimate.driver import Part, run_tables
 from vaeber.estimate.summary import Summary
 from vaeber.vae import VAE, load
-
-
-class ScoreSummary(Result):
-    """The fields of an `ElboResult` but the per-row ones; see docs/batch.md for the others."""
-
-    elbo: float
-    recon: float
-    kl: float
-    mc_error: float
-    standard_error: float
-    n: int
-    n_missing: int
-
-    def __repr__(self) -> str:
-        return (
-            f"ScoreSummary(elbo={self.elbo:.7g}, mc_error={self.mc_error:.3g}, "
-            f"standard_error={self.standard_error:.3g}, n={self.n}, n_missing={self.n_missing})"
-        )
 
 
 def score_files(
@@ -93,71 +77,76 @@ def score_files(
             check_output(output, [model], overwrite)
         read = as_fitted(read, model)
         model = load(model)
-    scorer = Scorer.plan(model, n_samples, log_likelihood_samples, seed, "omit", backend)
+    rules = job_rules(model, n_samples, log_likelihood_samples, seed)
     source = Inputs(inputs, read, model, nan_policy == "raise")
-    job = Job(scorer, source, top, scheduler, n_threads, progress)
+    job = Job(model, rules, source, top, scheduler, backend, n_threads, progress)
     if output is None and resume:
-        raise ValueError("--resume needs the output of the job that it completes")
+        raise ValueError("`resume=True` needs the output of the job that it completes")
     return job.run() if output is None else job.write(Path(output), resume, overwrite)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
-    scorer: Scorer
+    model: VAE
+    rules: list[Rule]
     inputs: Inputs
     top: int
     scheduler: Any
+    backend: BackendName
     n_threads: int | None
     progress: bool
 
     def __post_init__(self) -> None:
-        checks.count(self.top, "top", 0, MAX_TOP)
-        checks.threads(self.n_threads)
+        self.top = checks.count(self.top, "top", 0, MAX_TOP)
+        # A worker runs a call on each of its threads, so by default a call takes one thread.
+        threads = 1 if self.n_threads is None and self.scheduler else self.n_threads
+        self.task = job_task(self.model, self.rules, "omit", self.backend, threads)
 
     def run(
         self,
-        keep: Callable[[Block, Scored, bool], object] = lambda *result: None,
-        finished: Callable[[int, Block], Scored | None] = lambda *block: None,
+        keep: Callable[[Block, Part, bool], object] = lambda *result: None,
+        finished: Callable[[int, Block], Part | None] = lambda *block: None,
     ) -> ScoreSummary:
         """Scores the blocks that are not `finished`, and hands all of them to `keep` in order."""
-        scorer, inputs, worst = self.scorer, self.inputs, Worst(int(self.top))
-        blocks = enumerate(inputs.blocks(scorer.block_rows))
-        work = read_ahead((block, finished(index, block)) for index, block in blocks)
+        inputs, worst = self.inputs, Worst(self.top)
+        numbered = enumerate(inputs.blocks(self.task.block_rows))
+        blocks = read_ahead((block, finished(index, block)) for index, block in numbered)
         if self.scheduler is None:
-            results = run_here(scorer, work, self.n_threads)
+            parts = ((block, done or self._run_here(block), not done) for block, done in blocks)
         else:
-            results = run_on_cluster(scorer, work, self.n_threads, self.scheduler)
-        summaries: tuple[Summary, ...] = ()
-        resumed = 0
-        with closing(work), closing(results), progress_bar(self.progress, inputs.n, "rows") as step:
-            for block, scored, is_new in results:
-                keep(block, scored, is_new)
-                summaries = merge(summaries, scored.summaries)
-                worst.add(block, scored)
+            parts = run_on_cluster(self.task, blocks, self.scheduler)
+        summary, resumed = Summary(0, True, {}, {}), 0
+        with closing(blocks), closing(parts), progress_bar(self.progress, inputs.n) as advance:
+            for block, part, is_new in parts:
+                keep(block, part, is_new)
+                summary += part.summary
+                worst.add(block, part.columns)
                 resumed += 0 if is_new else len(block.x)
-                step(len(block.x))
+                advance(len(block.x))
         inputs.require_unchanged()
-        return ScoreSummary(
-            **scorer.fields(summaries),
+        return job_summary(
+            self.model,
+            self.rules,
+            summary,
             n_resumed=resumed,
             preparation=steps_of(inputs.options),
             empty_rows_skipped=inputs.empty_rows_skipped,
-            top=worst.explain(scorer.model, inputs.labels, scorer.backend),
+            top=worst.explain(self.model, inputs.labels, self.backend),
         )
 
     def write(self, output: Path, resume: bool, overwrite: bool) -> ScoreSummary:
         """`run`, with each block saved as a part, and the parts joined at the end."""
-        write = writer_for(output)
+        write, columns = writer_for(output), self.task.kept or ()
         check_output(output, self.inputs.paths, overwrite)
-        for name in {*self.inputs.options.ids} & {*self.scorer.columns, "reason"}:
+        for name in {*self.inputs.options.ids} & {*columns, "reason"}:
             raise ValueError(f"the id column {name!r} has the name of a column of the output")
-        parts = Parts(output.resolve(), self._description(), self.scorer.columns)
+        parts = Parts(output.resolve(), self._description(), columns)
         count, summary = 0, None
 
-        def keep(block: Block, scored: Scored, is_new: bool) -> None:
+        def keep(block: Block, part: Part, is_new: bool) -> None:
             nonlocal count
             if is_new:
-                start(parts.save, count, block, scored, self.inputs.labels)
+                start(parts.save, count, block, part, self.inputs.labels)
             count += 1
 
         with parts.claimed(resume, overwrite):
@@ -173,21 +162,24 @@ class Job:
                 if parts.is_empty() or (bad_input and not resume):
                     parts.remove()
                 elif not bad_input:
-                    note = f"finished parts are in {parts.folder}: --resume completes the job"
+                    note = f"finished parts are in {parts.folder}: `resume=True` completes the job"
                     error.add_note(note)
                 raise
             parts.remove()
         return summary
 
+    def _run_here(self, block: Block) -> Part:
+        return run_tables(self.task, [(block.first_row, array_table(block.x, str(block.path)))])
+
     def _description(self) -> dict[str, Any]:
-        backend = backends.select(self.scorer.backend)
+        backend = backends.select(self.backend)
         model = hashlib.sha256()
-        _feed(model.update, self.scorer.model)
+        _feed(model.update, self.model)
         return {
             "vaeber version": vaeber.__version__,
             "backend or its instruction set": [backend.name, backend.describe()["instruction_set"]],
             "model": model.hexdigest(),
-            "options": [self.scorer.draws, asdict(self.inputs.options)],
+            "options": [self.rules, asdict(self.inputs.options)],
             "input": self.inputs.stamps,
         }
 

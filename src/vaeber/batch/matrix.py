@@ -27,6 +27,6 @@ def complete_rows(inputs: Inputs, folder: Path) -> Iterator[tuple[Array, int]]:
             file.write(rows.ravel().data)
             kept, missing = kept + len(rows), missing + len(block.x) - len(rows)
         if not kept:
-            raise ValueError(f"{inputs}: every row has a missing value; --ignore empty columns")
+            raise ValueError(f"{inputs}: every row has a missing value; `ignore` empty columns")
         file.flush()
         yield np.memmap(file, dtype, "r", shape=(kept, len(inputs.labels))), missing

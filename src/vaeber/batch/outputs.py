@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vaeber.batch.parts import Rows
-from vaeber.batch.scorer import records
+from vaeber.batch.parts import Output
+from vaeber.batch.scores import records
 from vaeber.data.extras import require
 from vaeber.data.files import PathLike, arrow_file
 from vaeber.data.types import Array
 
-Reader: TypeAlias = Callable[[bool], Iterator[Rows]]
+Reader: TypeAlias = Callable[[bool], Iterator[Output]]
 """Gives all rows, with or without their scores. A first pass without them settles the types."""
 Writer: TypeAlias = Callable[[Path, Reader], None]
 
@@ -39,7 +39,7 @@ def check_output(path: PathLike, inputs: Sequence[PathLike], overwrite: bool) ->
     if any(os.path.exists(source) and target.samefile(source) for source in inputs):
         raise ValueError(f"cannot write {path}: it is also an input")
     if not overwrite:
-        raise FileExistsError(f"{path} exists: pass --overwrite to replace it")
+        raise FileExistsError(f"{path} exists: pass `overwrite=True` to replace it")
 
 
 def writer_for(path: Path) -> Writer:
@@ -141,7 +141,7 @@ def _id_schema(read: Reader, holds_nulls: bool = True) -> list[Any]:
     return list(fields.values())
 
 
-def _id_arrays(rows: Rows, schema: list[Any]) -> dict[str, Array]:
+def _id_arrays(rows: Output, schema: list[Any]) -> dict[str, Array]:
     """Ids as NumPy holds them without objects: numbers and dates as they are, the rest as text."""
     arrays = {}
     for field in schema:

@@ -11,24 +11,25 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import astuple
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vaeber.batch.inputs import Block
-from vaeber.batch.scorer import Scored
 from vaeber.data.extras import require
 from vaeber.data.files import atomic_path, draft_mode, locked
 from vaeber.data.types import Array, Floats
-from vaeber.estimate.summary import Moments, Summary
+from vaeber.estimate.driver import Part
+from vaeber.estimate.summary import Summary
 
 _MANIFEST, _LOCK = "vaeber-job.json", "vaeber-job.lock"
 _NAME_BYTES = 255
+_SUM = "sum of "
 
 
-class Rows(NamedTuple):
+class Output(NamedTuple):
     """Rows of the output."""
 
     scores: dict[str, Floats]
@@ -76,23 +77,24 @@ class Parts:
         if manifest.exists() and not overwrite:
             raise FileExistsError(
                 f"{self.folder} holds an unfinished job: "
-                "pass --resume to complete it, or --overwrite to start again"
+                "pass `resume=True` to complete it, or `overwrite=True` to start again"
             )
         self.remove()
         with atomic_path(manifest) as temporary:
             temporary.write_text(self._manifest)
 
-    def save(self, index: int, block: Block, scored: Scored, labels: Sequence[str]) -> None:
-        arrays: dict[str, Any] = {"checksum": _checksum(block), **scored.columns}
-        arrays["reasons"], arrays["reason_codes"] = _reasons(block.x, scored, labels)
-        for number, summary in enumerate(scored.summaries):
-            arrays[f"summary{number}"] = _pack(summary)
+    def save(self, index: int, block: Block, part: Part, labels: Sequence[str]) -> None:
+        arrays: dict[str, Any] = {"checksum": _checksum(block), **part.columns}
+        arrays["reasons"], arrays["reason_codes"] = _reasons(block.x, part.columns["elbo"], labels)
+        summary = asdict(part.summary)
+        arrays |= {_SUM + key: value for key, value in summary.pop("sums").items()}
+        arrays["summary"] = json.dumps(summary)
         if block.ids is not None:
             arrays["id_schema"], arrays["ids"] = _id_bytes(block.ids)
         self._path(index).touch(draft_mode(self._output))
         np.savez(self._path(index), **arrays)
 
-    def finished(self, index: int, block: Block) -> Scored | None:
+    def finished(self, index: int, block: Block) -> Part | None:
         """The block's scores, if an earlier run saved them whole."""
         try:
             arrays = self._load(index)
@@ -101,17 +103,21 @@ class Parts:
             return None
         if checksum != _checksum(block):
             raise _changed(f"content of {block.path}")
-        summaries = (_unpack(array) for name, array in arrays.items() if name.startswith("summary"))
-        return Scored(columns, tuple(summaries))
+        sums = {
+            k.removeprefix(_SUM): a.item() if a.ndim == 0 else a
+            for k, a in arrays.items()
+            if k.startswith(_SUM)
+        }
+        return Part(columns, Summary(sums=sums, **json.loads(arrays["summary"].item())))
 
-    def rows(self, count: int, scores: bool = True) -> Iterator[Rows]:
+    def rows(self, count: int, scores: bool = True) -> Iterator[Output]:
         """The first `count` parts, if need be without their scores."""
         columns = self._columns if scores else ()
         for index in range(count):
             with np.load(self._path(index), allow_pickle=False) as part:
                 ids = _id_batch(part["id_schema"], part["ids"]) if "ids" in part else None
                 values = {name: part[name] for name in columns}
-                yield Rows(values, ids, part["reasons"], part["reason_codes"])
+                yield Output(values, ids, part["reasons"], part["reason_codes"])
 
     def is_empty(self) -> bool:
         return not any(self.folder.glob("vaeber-*.npz"))
@@ -144,7 +150,7 @@ def _remove_if_empty(folder: Path) -> None:
 def _changed(what: str) -> ValueError:
     return ValueError(
         f"cannot resume: the {what} changed since the job began; "
-        "pass --overwrite without --resume to start again"
+        "pass `overwrite=True` without `resume=True` to start again"
     )
 
 
@@ -155,8 +161,7 @@ def _checksum(block: Block) -> int:
     return checksum
 
 
-def _reasons(x: Array, scored: Scored, labels: Sequence[str]) -> tuple[Array, Array]:
-    elbo = scored.columns["elbo"]
+def _reasons(x: Array, elbo: Floats, labels: Sequence[str]) -> tuple[Array, Array]:
     rows = np.flatnonzero(~np.isfinite(elbo))
     column = np.isfinite(x[rows]).argmin(axis=1)
     cause = np.where(np.isnan(elbo[rows]), 2 * column + np.isinf(x[rows, column]), -1)
@@ -168,18 +173,6 @@ def _reasons(x: Array, scored: Scored, labels: Sequence[str]) -> tuple[Array, Ar
     codes = np.zeros(len(elbo), np.min_scalar_type(len(causes)))
     codes[rows] = places + 1
     return np.array(["", *reasons]), codes
-
-
-def _pack(summary: Summary) -> Array:
-    """A summary as one record, which NumPy stores without pickling."""
-    moments, *others = astuple(summary)
-    values = [np.asarray(value) for value in (*moments, *others)]
-    return np.array(tuple(values), [("", value.dtype, value.shape) for value in values])
-
-
-def _unpack(record: Array) -> Summary:
-    count, total, squares, *others = record.item()
-    return Summary(Moments(count, total, squares), *others)
 
 
 def _id_bytes(ids: Any) -> tuple[Array, Array]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from vaeber import backends
 from vaeber.batch.inputs import Block
-from vaeber.batch.scorer import Scored
 from vaeber.data.types import Array, BackendName, Floats
 from vaeber.vae import VAE
 
@@ -22,17 +22,17 @@ class Worst:
         self._count = count
         self._rows: list[tuple[dict[str, Any], Array]] = []
 
-    def add(self, block: Block, scored: Scored) -> None:
+    def add(self, block: Block, columns: dict[str, Floats]) -> None:
         if not self._count:
             return
-        elbo = scored.columns["elbo"]
+        elbo = columns["elbo"]
         limit = self._rows[-1][0]["elbo"] if len(self._rows) == self._count else np.inf
         names = () if block.ids is None else block.ids.schema.names
         lower = np.flatnonzero(elbo < limit)
         for row in lower[np.argsort(elbo[lower], kind="stable")[: self._count]].tolist():
             ids = {name: _as_python(block.ids[name][row]) for name in names}
             entry = {"file": str(block.path), "row": block.first_row + row, "ids": ids}
-            entry |= {name: float(values[row]) for name, values in scored.columns.items()}
+            entry |= {name: float(values[row]) for name, values in columns.items()}
             self._rows.append((entry, block.x[row].astype(np.float64)))
         self._rows = heapq.nsmallest(self._count, self._rows, key=lambda kept: kept[0]["elbo"])
 
@@ -62,14 +62,14 @@ def _as_python(cell: Any) -> Any:
 
 
 @np.errstate(all="ignore")
-def feature_costs(model: VAE, x: Floats, backend: BackendName) -> tuple[Floats, Floats]:
+def feature_costs(model: Any, x: Floats, backend: BackendName) -> tuple[Floats, Floats]:
     """A row's mean reconstruction over its posterior, and the mean nats that each feature loses.
 
     The loss is measured from a decoder that predicts the feature exactly, so it is never negative
     and does not depend on the feature's unit.
     """
-    model = model._precise(backend)
-    engine = model._engine(backend)
+    model = backends.precise(model, backend)
+    engine = backends.engine(model, backend)
     mu, posterior_logvar = engine.encode(x[None], 1)
     eps = np.random.default_rng(0).standard_normal((_DRAWS // 2, model.latent_dim))
     z = mu + np.exp(posterior_logvar / 2) * np.vstack([eps, -eps])

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import vaeber
 from vaeber.cli import compare, demo, elbo, fit, info, report, score
-from vaeber.cli.display import as_json, printable
+from vaeber.cli.display import as_json, printable, with_flags
 
 _COMMANDS = (score, fit, report, compare, elbo, demo, info)
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
@@ -91,4 +91,4 @@ def _explain(error: Exception) -> str:
 
 
 def _tell(message: str) -> None:
-    print(printable("vaeber: " + " ".join(message.splitlines())), file=sys.stderr)
+    print(printable("vaeber: " + with_flags(" ".join(message.splitlines()))), file=sys.stderr)

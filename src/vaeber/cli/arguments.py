@@ -11,7 +11,7 @@ from vaeber.batch.inputs import Inputs
 from vaeber.batch.preparation import as_fitted
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.progress import progress_bar
-from vaeber.data.types import Array
+from vaeber.data.tables import Table, array_table
 from vaeber.model import Network
 
 _DATA = ".npy, IDX, Parquet, CSV or TSV, or a folder of Parquet parts"
@@ -99,11 +99,13 @@ def open_inputs(arguments: Namespace, model: Network | None = None, *files: str)
     return Inputs(arguments.data, options, model, arguments.nan_policy == "raise")
 
 
-def chunks(inputs: Inputs, arguments: Namespace) -> Iterator[Array]:
+def chunks(inputs: Inputs, arguments: Namespace) -> Iterator[Table]:
     """The rows as the Python API takes them, under a progress bar."""
-    with progress_bar(shows_progress(arguments), inputs.n, "rows") as advance:
+    named = {source.path for source in inputs.sources if source.named}
+    with progress_bar(shows_progress(arguments), inputs.n) as advance:
         for block in inputs.blocks():
-            yield block.x
+            names = tuple(inputs.labels) if block.path in named else None
+            yield array_table(block.x, str(inputs), names)
             advance(len(block.x))
 
 

@@ -12,10 +12,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from vaeber.batch.preparation import steps_of
-from vaeber.batch.runners import in_file_terms
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import aligned, cautions, counted, number
-from vaeber.estimate.compare import compare, in_order_of
+from vaeber.estimate.compare import compare
 from vaeber.vae import load
 
 
@@ -28,36 +27,19 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> dict[str, Any]:
     a, b = load(arguments.a), load(arguments.b)
-    names = a.feature_names or b.feature_names
     inputs = shared.open_inputs(arguments, a if b.feature_names else b, arguments.a, arguments.b)
-    if names and inputs.names and tuple(inputs.names) != names:
-        raise ValueError(
-            f"{inputs}: one model has no feature names and takes the columns as they stand, "
-            "so they must be the other model's features, in its order"
-        )
-    if set(a.feature_names or ()) == set(b.feature_names or ()):
-        unnamed = [source.path for source in inputs.sources if not source.named]
-        if unnamed and a.feature_names != b.feature_names:
-            raise ValueError(
-                f"{unnamed[0]}: the models have their features in different orders, "
-                "so its columns need names"
-            )
-        b = in_order_of(a, b)  # the rows reach `compare` in a's order, without their names
     weighted = shared.log_likelihood_samples(arguments)
-    try:
-        result = compare(
-            a,
-            b,
-            shared.chunks(inputs, arguments),
-            arguments.n_samples if weighted is None else weighted,
-            arguments.seed,
-            metric="elbo" if weighted is None else "log_likelihood",
-            nan_policy=arguments.nan_policy,
-            backend=arguments.backend,
-            n_threads=arguments.threads,
-        )
-    except ValueError as error:
-        raise in_file_terms(error, str(inputs)) from None
+    result = compare(
+        a,
+        b,
+        shared.chunks(inputs, arguments),
+        arguments.n_samples if weighted is None else weighted,
+        arguments.seed,
+        metric="elbo" if weighted is None else "log_likelihood",
+        nan_policy=arguments.nan_policy,
+        backend=arguments.backend,
+        n_threads=arguments.threads,
+    )
     return {
         **{key: value for key, value in result.items() if key != "difference_per_point"},
         "models": [arguments.a, arguments.b],

@@ -2,17 +2,42 @@
 
 import json
 import math
+import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
+from vaeber.batch import ReadOptions
 from vaeber.batch.preparation import as_flags
+
+_FLAGS = [
+    *(field.name for field in fields(ReadOptions)),
+    "checkpoint",
+    "nan_policy",
+    "overwrite",
+    "resume",
+]
+_ARGUMENT = re.compile(rf"`({'|'.join(_FLAGS)})(?:=([^`]+))?`")
 
 
 def as_json(result: Mapping[str, Any]) -> str:
     """Strict JSON: a value that is not finite is null."""
     return json.dumps(_plain(result), default=str, allow_nan=False)
+
+
+def with_flags(message: str) -> str:
+    """Errors give an argument in backquotes, as Python takes it. This gives the flag for it."""
+
+    def flag(argument: re.Match[str]) -> str:
+        name, value = "id" if argument[1] == "ids" else argument[1].replace("_", "-"), argument[2]
+        if value in (None, "True", "False"):
+            return f"--{'no-' * (value == 'False')}{name}"
+        return f"--{name} {shlex.quote(value.strip(chr(39)))}"
+
+    return _ARGUMENT.sub(flag, message)
 
 
 def printable(line: str) -> str:

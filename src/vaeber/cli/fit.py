@@ -19,10 +19,10 @@ import vaeber
 from vaeber.batch.matrix import complete_rows
 from vaeber.batch.outputs import check_output
 from vaeber.batch.preparation import save_prepared
-from vaeber.batch.runners import in_file_terms
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import cautions, counted, number
 from vaeber.model import ACTIVATIONS
+from vaeber.training.rows import as_rows
 
 # Options of `vaeber.fit`. One that is not given keeps its default there.
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -64,18 +64,14 @@ def run(arguments: Namespace) -> dict[str, Any]:
     inputs = shared.open_inputs(arguments)
     given = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
     with complete_rows(inputs, Path(arguments.output).resolve().parent) as (x, missing):
-        try:
-            run = vaeber.fit(
-                x,
-                feature_names=inputs.names,
-                n_threads=arguments.threads,
-                backend=arguments.backend,
-                progress=shared.shows_progress(arguments),
-                **given,
-            )
-        except (ValueError, FileExistsError) as error:
-            rows = f"{inputs} (less its incomplete rows)" if missing else str(inputs)
-            raise in_file_terms(error, rows) from None
+        run = vaeber.fit(
+            as_rows(x, f"{inputs} (less its incomplete rows)" if missing else str(inputs)),
+            feature_names=inputs.names,
+            n_threads=arguments.threads,
+            backend=arguments.backend,
+            progress=shared.shows_progress(arguments),
+            **given,
+        )
     check_output(arguments.output, arguments.data, arguments.overwrite)  # it may exist by now
     save_prepared(arguments.output, run.model, inputs.options)
     return {

@@ -17,7 +17,7 @@ import numpy as np
 
 from vaeber.batch.job import Job
 from vaeber.batch.outputs import check_output
-from vaeber.batch.scorer import Scorer
+from vaeber.batch.scores import job_rules
 from vaeber.cli import arguments as shared
 from vaeber.cli import score
 from vaeber.cli.page import render
@@ -41,15 +41,16 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> dict[str, Any]:
     check_output(arguments.output, [arguments.model, *arguments.data], arguments.overwrite)
     model, weighted = load(arguments.model), shared.log_likelihood_samples(arguments)
-    scorer = Scorer.plan(
-        model, arguments.n_samples, weighted, arguments.seed, "omit", arguments.backend
+    rules = job_rules(model, arguments.n_samples, weighted, arguments.seed)
+    inputs, progress = (
+        shared.open_inputs(arguments, model, arguments.model),
+        shared.shows_progress(arguments),
     )
-    inputs = shared.open_inputs(arguments, model, arguments.model)
     job = Job(
-        scorer, inputs, arguments.top, None, arguments.threads, shared.shows_progress(arguments)
+        model, rules, inputs, arguments.top, None, arguments.backend, arguments.threads, progress
     )
     with tempfile.TemporaryFile(dir=Path(arguments.output).resolve().parent) as file:
-        summary = job.run(lambda block, scored, is_new: file.write(scored.columns["elbo"].data))
+        summary = job.run(lambda block, part, is_new: file.write(part.columns["elbo"].data))
         file.flush()
         histogram = _histogram(np.memmap(file, np.float64, "r"))
     result = {**summary, "histogram": histogram, "output": arguments.output}

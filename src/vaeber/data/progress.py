@@ -7,12 +7,10 @@ from vaeber.data.extras import require
 
 
 @contextmanager
-def progress_bar(shown: bool, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
-    """Gives a function that advances the bar by some units."""
+def progress_bar(shown: bool, total: int | None) -> Iterator[Callable[[int], object]]:
+    """Gives a function that advances the bar by some rows."""
     if not shown:
-        yield lambda units: None
+        yield lambda rows: None
         return
-    with require("tqdm.auto", "progress").tqdm(
-        total=total, unit=f" {unit}", unit_scale=True
-    ) as bar:
+    with require("tqdm.auto", "progress").tqdm(total=total, unit=" rows", unit_scale=True) as bar:
         yield bar.update

@@ -1,13 +1,16 @@
 """The base of every result: a read-only mapping whose keys are also attributes."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
 
 class Result(Mapping[str, Any]):
     """Subclasses annotate their fields. The first field is the headline value, `float(result)`."""
+
+    _shown: ClassVar[str]
+    """What the repr holds, as a format of the fields."""
 
     def __init__(self, **fields: Any) -> None:
         object.__setattr__(self, "__dict__", fields)
@@ -26,6 +29,9 @@ class Result(Mapping[str, Any]):
 
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is read-only")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._shown.format_map(self)})"
 
     def __float__(self) -> float:
         return float(next(iter(self.values())))

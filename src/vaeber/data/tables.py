@@ -1,7 +1,7 @@
 """Rows of numbers from any container, read a block at a time so that no input is copied whole."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -19,41 +19,42 @@ _READABLE = frozenset(np.dtype(code) for code in "dfbBhHiIlLqQ?")
 class Table:
     """An n x d matrix. `read(start, stop)` gives rows in a form that the backends take.
 
-    `array` is the whole matrix where it needs no conversion, and `names` its column names if any.
+    Errors call it `name`. `array` is the whole matrix where it needs no conversion, and `names` are
+    its column names if it has any.
     """
 
-    __slots__ = ("array", "d", "n", "names", "read")
+    __slots__ = ("array", "d", "n", "name", "names", "read", "shape")
 
     def __init__(
         self,
+        name: str,
         shape: tuple[int, ...],
         read: Callable[[int, int], Array],
         array: Array | None = None,
         names: tuple[str, ...] | None = None,
     ) -> None:
-        self.n, self.d = shape
-        self.read, self.array, self.names = read, array, names
+        self.n, self.d = self.shape = shape
+        self.name, self.read, self.array, self.names = name, read, array, names
 
-    def blocks(self, most: int | None = None) -> Iterator[tuple[int, Array]]:
+    def blocks(self, most: int | None = None) -> Iterable[tuple[int, Array]]:
         """Consecutive blocks of at most `most` rows, each with the number of its first row."""
         size = most or self.n
         if self.array is None:
             size = min(size, _block_rows(self.d))
-        for start in range(0, self.n, size):
-            yield start, self.read(start, min(start + size, self.n))
-
-    def between(self, start: int, stop: int) -> "Table":
-        """A range of the rows."""
-        array = None if self.array is None else self.array[start:stop]
-        return Table((stop - start, self.d), lambda a, b: self.read(start + a, start + b), array)
+        elif size >= self.n:
+            return [(0, self.array)]
+        return ((a, self.read(a, min(a + size, self.n))) for a in range(0, self.n, size))
 
     def whole(self) -> Array:
         """All rows at once, for callers that need random access."""
         return self.read(0, self.n)
 
-    def take(self, rows: Sequence[int]) -> Array:
-        """A copy of a few rows."""
-        return np.concatenate([self.read(row, row + 1) for row in rows])
+
+def array_table(array: Array, name: str, names: tuple[str, ...] | None = None) -> Table:
+    """A matrix of real numbers, which is read in place if the backends can read its dtype."""
+    if type(array) is np.ndarray and array.dtype in _READABLE:
+        return Table(name, array.shape, lambda start, stop: array[start:stop], array, names)
+    return Table(name, array.shape, lambda start, stop: widen(array[start:stop]), None, names)
 
 
 def as_table(
@@ -85,9 +86,7 @@ def as_table(
     elif array.ndim != 2:
         advice = "; flatten each row with .reshape(n, -1)" if array.ndim else ""
         raise ValueError(f"{name} must have one or two dimensions, got shape {array.shape}{advice}")
-    if type(array) is np.ndarray and array.dtype in _READABLE:
-        return Table(array.shape, lambda start, stop: array[start:stop], array)
-    return Table(array.shape, lambda start, stop: widen(array[start:stop]))
+    return array_table(array, name)
 
 
 def tables(
@@ -155,11 +154,13 @@ def _is_row(series: Any, width: int | None, columns: Sequence[str] | None) -> bo
 def _from_container(
     value: Any, name: str, columns: Sequence[str] | None, first_row: int
 ) -> Table | None:
+    if isinstance(value, Table):
+        return value
     if is_instance(value, "scipy.sparse", "spmatrix", "sparray") and value.ndim == 2:
         rows = value.tocsr()
-        return Table(rows.shape, lambda a, b: widen(real_array(rows[a:b].toarray(), name)))
+        return Table(name, rows.shape, lambda a, b: widen(real_array(rows[a:b].toarray(), name)))
     if is_instance(value, "torch", "Tensor") and value.ndim == 2 and value.element_size() == 2:
-        return Table(tuple(value.shape), lambda a, b: widen(real_array(value[a:b], name)))
+        return Table(name, tuple(value.shape), lambda a, b: widen(real_array(value[a:b], name)))
     if is_instance(value, "pandas", "DataFrame"):
         labels, to_numpy = list(value.columns), _pandas_rows
     elif is_instance(value, "polars", "DataFrame"):
@@ -176,7 +177,7 @@ def _from_container(
     def read(start: int, stop: int) -> Array:
         return widen(real_array(to_numpy(value, start, stop, name), name, first_row + start))
 
-    return Table(value.shape, read, names=names)
+    return Table(name, value.shape, read, names=names)
 
 
 def _not_numeric(name: str, column: object, dtype: object) -> TypeError:

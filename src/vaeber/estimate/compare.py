@@ -3,20 +3,21 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from vaeber.backends.protocol import Estimator, Flag
+from vaeber.backends.protocol import Estimator, Rule, Scores
 from vaeber.data import checks
-from vaeber.data.nonfinite import warn_overflow
 from vaeber.data.progress import progress_bar
 from vaeber.data.result import Result
 from vaeber.data.tables import Table
 from vaeber.data.types import Array, BackendName, Floats, NanPolicy, Noise
-from vaeber.estimate.rule import plan_draws
-from vaeber.estimate.scoring import block_rows, model_tables
-from vaeber.estimate.summary import Moments, monte_carlo_error, student_t
+from vaeber.estimate.bound import block_rows, bound_task
+from vaeber.estimate.driver import Check, Task, Work, model_tables, run_tables
+from vaeber.estimate.rule import choose_rule
+from vaeber.estimate.summary import student_t
 from vaeber.model import Gaussian, Scaler
 from vaeber.model.frozen import require_type
 from vaeber.vae import VAE
@@ -43,13 +44,10 @@ class Comparison(Result):
     n: int
     n_missing: int
     n_samples: int
-
-    def __repr__(self) -> str:
-        low, high = self.interval
-        return (
-            f"Comparison(difference={self.difference:.7g}, interval=({low:.7g}, {high:.7g}), "
-            f"a={self.a:.7g}, b={self.b:.7g}, metric={self.metric!r}, n={self.n})"
-        )
+    _shown = (
+        "difference={difference:.7g}, interval=({interval[0]:.7g}, {interval[1]:.7g}), "
+        "a={a:.7g}, b={b:.7g}, metric={metric!r}, n={n}"
+    )
 
 
 def compare(
@@ -75,56 +73,49 @@ def compare(
     """
     default = _DEFAULT_DRAWS[checks.choice(metric, "metric", _DEFAULT_DRAWS)]
     _require_comparable(a, b)
-    tables, b = _shared_tables(a, b, x), in_order_of(a, b)
+    tables, b = _shared_tables(a, b, x), _in_order_of(a, b)
     estimator: Estimator = "A" if max(a.prior.components, b.prior.components) > 1 else "B"
     estimator = estimator if metric == "elbo" else "importance"
     count = default if n_samples is None else n_samples
     wider = max(a, b, key=lambda model: model.latent_dim)
-    draws = plan_draws(wider, estimator, count, seed, noise, replicates)
-    scorings = [model._scoring(draws, nan_policy, backend, n_threads, check) for model in (a, b)]
-    size = min(block_rows(model, draws.n_samples) for model in (a, b))
-
-    parts, overflowed, binary = [], [], True
-    totals, moments, buckets = np.zeros(2), Moments(0, 0.0, 0.0), np.zeros(())
-    with progress_bar(progress, getattr(x, "shape", [None])[0], "rows") as advance:
-        for first_row, table in tables:
-            for start, block in table.blocks(size):
-                left, right = (scoring.score(block, first_row + start) for scoring in scorings)
-                flags = left.flags | right.flags
-                kept = flags & int(Flag.MISSING) == 0
-                overflowed.append(flags & int(Flag.OVERFLOW) != 0)
-                binary = binary and not (flags[kept] & int(Flag.NOT_BINARY)).any()
-                with np.errstate(all="ignore"):
-                    parts.append(left.value - right.value)
-                    totals += [left.value[kept].sum(), right.value[kept].sum()]
-                    moments += Moments.of(parts[-1][kept])
-                    buckets = buckets + (left.buckets - right.buckets)
-                advance(len(block))
-    lost = np.concatenate(overflowed)
-    if lost.any():
-        warn_overflow(int(lost.argmax()), int(lost.sum()))
-
-    n, scored = len(lost), moments.count
-    rows = scored if scored and (nan_policy == "omit" or scored == n) else math.nan
-    difference, mc_error = moments.total / rows, monte_carlo_error(buckets, rows, estimator)
-    standard_error = moments.standard_error if rows == scored else math.nan
+    rule = choose_rule(wider, estimator, count, seed, noise, replicates)
+    left, right = (bound_task(m, [rule], nan_policy, backend, n_threads, check) for m in (a, b))
+    twin = None
+    if left.check and right.check:
+        tolerance = max(left.check.tolerance, right.check.tolerance)
+        twin = Check(partial(_paired, rule, left.check.work, right.check.work), "ab", tolerance)
+    work, kept = partial(_paired, rule, left.work, right.work), ["difference"]
+    size = min(block_rows(model, rule.n_samples) for model in (a, b))
+    task = Task(work, a, size, nan_policy, ["a", "b", *kept], kept, twin, kept)
+    with progress_bar(progress, getattr(x, "shape", [None])[0]) as advance:
+        columns, summary = run_tables(task, tables, (), advance)
+    summary.warn_of_overflow()
+    difference, mc_error = summary.mean("difference"), summary.monte_carlo_error(rule)
+    standard_error = summary.standard_error("difference")
     # The spread of rows misses the noise that equal rows share, so both errors count.
-    half = math.hypot(student_t(scored - 1) * standard_error, mc_error)
+    half = math.hypot(student_t(summary.scored - 1) * standard_error, mc_error)
     return Comparison(
         difference=difference,
         interval=(difference - half, difference + half),
         mc_error=mc_error,
         standard_error=standard_error,
-        a=float(totals[0]) / rows,
-        b=float(totals[1]) / rows,
-        difference_per_point=np.concatenate(parts),
-        binary=binary if a.is_bernoulli else None,
+        a=summary.mean("a"),
+        b=summary.mean("b"),
+        difference_per_point=columns["difference"],
+        binary=not summary.fractional if a.is_bernoulli else None,
         metric=metric,
         estimator=estimator,
-        n=n,
-        n_missing=n - scored,
-        n_samples=draws.n_samples,
+        **summary.counts,
+        n_samples=rule.n_samples,
     )
+
+
+@np.errstate(all="ignore")
+def _paired(rule: Rule, left: Work, right: Work, x: Array) -> Scores:
+    first, second, buckets = left(x), right(x), f"{rule.metric} buckets"
+    a, b = first.columns[rule.metric], second.columns[rule.metric]
+    sums = {buckets: first.sums[buckets] - second.sums[buckets]}
+    return Scores({"difference": a - b, "a": a, "b": b}, first.flags | second.flags, sums)
 
 
 def _require_comparable(a: VAE, b: VAE) -> None:
@@ -147,18 +138,17 @@ def _shared_tables(a: VAE, b: VAE, x: Any) -> Iterator[tuple[int, Table]]:
     for first_row, table in model_tables(b if unnamed == "b" else a, x):
         if unnamed and names and table.names not in (None, names):
             raise ValueError(
-                f"{unnamed} has no feature names and takes x's columns as they stand, but the "
-                f"other model names them otherwise: give {unnamed} its feature_names, or put x's "
-                "columns in the order of the other's"
+                f"{unnamed} has no feature names and takes the columns of {table.name} as they "
+                "stand, so they must be the other model's features, in its order"
             )
         if not unnamed and table.names is None and a.feature_names != b.feature_names:
             raise ValueError(
-                "a and b have their features in different orders, so x needs named columns"
+                f"a and b order their features differently, so {table.name} needs named columns"
             )
         yield first_row, table
 
 
-def in_order_of(a: VAE, b: VAE) -> VAE:
+def _in_order_of(a: VAE, b: VAE) -> VAE:
     """b with its features in a's order. A row's noise depends on the order of its values."""
     if not (a.feature_names and b.feature_names) or a.feature_names == b.feature_names:
         return b

@@ -1,26 +1,23 @@
 """Closed forms for a linear-Gaussian model, where log p(x) = ELBO + gap can be shown exactly."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.protocol import Draws, Flag
+from vaeber.backends.protocol import Scores
 from vaeber.backends.python.functions import exp_excess
-from vaeber.backends.python.linear import default_matrix
 from vaeber.data import checks
-from vaeber.data.nonfinite import warn_overflow
+from vaeber.data.bad_rows import Flag
 from vaeber.data.result import Result
 from vaeber.data.types import Array, BackendName, Floats, NanPolicy
-from vaeber.estimate.scoring import model_tables
-from vaeber.linear.arguments import decoder_is_undefined, linear_model
-from vaeber.model import Dense, Encoder, Gaussian, ScaleHead
+from vaeber.estimate.bound import blanked, given_posterior
+from vaeber.estimate.driver import Task, checked_policy, run
 from vaeber.model.frozen import require_type
 from vaeber.vae import VAE
 
 _BLOCK_CELLS = 2**18
-_NEEDS_Q = ("elbo", "gap", "recon", "kl")
+_METRICS = ("log_likelihood", "elbo", "gap", "recon", "kl")
 
 
 class ExactResult(Result):
@@ -64,51 +61,37 @@ def exact(
     the prior one diagonal normal. The encoder may be anything. Arguments are as in `VAE.elbo`.
     """
     require_type(model, "model", VAE)
-    model = model.astype(np.float64)
-    solved = _LinearGaussian(model)
-    scoring = model._scoring(Draws("B"), nan_policy, backend, n_threads)
+    model, threads = model.astype(np.float64), checks.threads(n_threads)
+    solved, engine = _LinearGaussian(model), backends.engine(model, backend)
     has_q = model.encoder is not None or mu is not None or logvar is not None
-    posterior = scoring._posterior(mu, logvar) if has_q else []
+    keys = _METRICS if has_q else _METRICS[:1]
 
-    parts = []
+    def work(block: Array, *given: Array) -> Scores:
+        q = given or (engine.encode(block, threads) if has_q else ())
+        columns = solved.rows(block, *q)
+        flags = model.screen(blanked(block, given) if given else block)
+        missing = flags == Flag.MISSING
+        for key in keys:
+            lost = ~np.isfinite(columns[key]) & ~missing
+            columns[key][lost], flags[lost] = (
+                np.inf if key in ("gap", "kl") else -np.inf,
+                Flag.OVERFLOW,
+            )
+        for column in columns.values():
+            column[missing] = np.nan
+        return Scores(columns, flags, {})
+
     size = max(1, _BLOCK_CELLS // max(model.n_features, model.latent_dim))
-    for first_row, table in model_tables(model, x):
-        n = first_row + table.n
-        if posterior and posterior[0].n < n:
-            break
-        for start, block in table.blocks(size):
-            row = first_row + start
-            given = tuple(source.read(row, row + len(block)) for source in posterior)
-            missing = ~np.isfinite(np.hstack([block, *given])).all(axis=1)
-            scoring._refuse_bad_rows(missing * int(Flag.MISSING), block, row, given)
-            q = given or (scoring.engine.encode(block, scoring.threads) if has_q else ())
-            parts.append(solved.rows(block, *q) | {"missing": missing})
-    if posterior and posterior[0].n != n:
-        raise ValueError(f"mu and logvar have {posterior[0].n} rows, but x has {n}")
-    columns = {key: np.concatenate([part.pop(key) for part in parts]) for key in list(parts[0])}
-    return ExactResult(**_fields(columns, nan_policy), posterior_covariance=solved.covariance)
-
-
-def linear_vae(
-    n_features: int,
-    decoder: Any = None,
-    latent_dim: int = 2,
-    decoder_scale: float = 1,
-    skip: int = 0,
-) -> VAE:
-    """The float64 model behind a `Vaeber` call with these arguments, on rows of `n_features`.
-
-    Its encoder is `Vaeber`'s default one. In place of `Vaeber`'s `encoder`, pass `mu` and `logvar`
-    to `exact` or `elbo`.
-    """
-    d = checks.count(n_features, "n_features")
-    call = linear_model(d, [], decoder, latent_dim, 1, decoder_scale, skip, "interleaved")
-    decoder_is_undefined(call, "raise")
-    m, skip = call.m, call.skip
-    to_mu, to_logvar = default_matrix(skip, d, m), default_matrix(skip + d * m, d, m, 0.1)
-    weights = default_matrix(skip + 2 * d * m, m, d) if call.weights is None else call.weights
-    encoder = Encoder([], Dense(to_mu), ScaleHead(Dense(to_logvar), "logvar"))
-    return VAE(encoder, [Dense(weights, call.bias)], Gaussian(call.scale))
+    task = Task(work, model, size, checked_policy(nan_policy), keys)
+    columns, summary = run(task, x, given_posterior(model, mu, logvar) if has_q else ())
+    summary.warn_of_overflow()
+    return ExactResult(
+        **{key: summary.mean(key) if key in keys else None for key in _METRICS},
+        **{f"{key}_per_point": columns.get(key) for key in _METRICS},
+        posterior_mean=columns["posterior_mean"],
+        posterior_covariance=solved.covariance,
+        **summary.counts,
+    )
 
 
 class _LinearGaussian:
@@ -192,25 +175,3 @@ def _require_linear_gaussian(model: VAE) -> None:
                 f"exact needs a linear-Gaussian model, but this one has {what}; "
                 "estimate log p(x) with its log_likelihood method"
             )
-
-
-@np.errstate(all="ignore")
-def _fields(columns: dict[str, Array], nan_policy: NanPolicy) -> dict[str, Any]:
-    missing, posterior_mean = columns.pop("missing"), columns.pop("posterior_mean")
-    posterior_mean[missing] = np.nan
-    overflowed = np.zeros_like(missing)
-    for key, column in columns.items():
-        lost = ~np.isfinite(column) & ~missing
-        column[lost], column[missing] = math.inf if key in ("gap", "kl") else -math.inf, math.nan
-        overflowed |= lost
-    if overflowed.any():
-        warn_overflow(int(overflowed.argmax()), int(overflowed.sum()))
-    counted = ~missing if nan_policy == "omit" and not missing.all() else slice(None)
-    keys = ("log_likelihood", *_NEEDS_Q)
-    return {
-        **{key: float(columns[key][counted].mean()) if key in columns else None for key in keys},
-        **{f"{key}_per_point": columns.get(key) for key in keys},
-        "posterior_mean": posterior_mean,
-        "n": len(missing),
-        "n_missing": int(missing.sum()),
-    }

@@ -1,14 +1,16 @@
 """The reparameterised gradient of the bound, for users with their own optimiser."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from vaeber.backends.protocol import Learner, Objective
-from vaeber.data.arrays import require_finite
+from vaeber.backends.protocol import Learner, Objective, Scores
+from vaeber.data.bad_rows import Flag
 from vaeber.data.result import Result
-from vaeber.data.types import Array
-from vaeber.estimate.scoring import model_tables, require_probabilities
+from vaeber.data.types import Array, Floats
+from vaeber.estimate.driver import Task, run
+from vaeber.estimate.summary import Summary
 from vaeber.model import Network
 
 MAX_GRADIENT_DRAWS = 2**13  # all draws of a row are kept for its backward pass
@@ -23,28 +25,41 @@ class GradientResult(Result):
     """Named and shaped like `VAE.parameters`."""
     estimator: str
     n: int
+    _shown = "value={value:.7g}, estimator={estimator!r}, n={n}"
 
-    def __repr__(self) -> str:
-        return f"GradientResult(value={self.value:.7g}, estimator={self.estimator!r}, n={self.n})"
+
+def sum_over_rows(
+    model: Network, x: Any, block_rows: int, work: Callable[[Array], tuple[Floats, dict[str, Any]]]
+) -> Summary:
+    """Adds up what `work` gives beside each row's bound. Any bad row is an error."""
+
+    def screened(block: Array) -> Scores:
+        values, sums = work(block)
+        return Scores(
+            {"value": values}, model.screen(block) | ~np.isfinite(values) * Flag.FAILED, sums
+        )
+
+    def failure(row: int) -> Exception:
+        return OverflowError(f"the bound overflowed at row {row}, so it has no gradient")
+
+    return run(
+        Task(screened, model, block_rows, None, ["value"], kept=(), failure=failure), x
+    ).summary
+
+
+def gradient_result(model: Network, summary: Summary, estimator: str) -> GradientResult:
+    named = model.unflatten(summary.mean("gradient").astype(model.dtype))
+    value = summary.mean("value")
+    return GradientResult(value=value, gradient=named, estimator=estimator, n=summary.n)
 
 
 def mean_gradient(
-    network: Network, learner: Learner, x: Any, objective: Objective, threads: int
+    model: Network, learner: Learner, x: Any, objective: Objective, threads: int
 ) -> GradientResult:
-    widths = sum(layer.outputs for layer in network.layers.values())
-    size = max(1, _TAPE_CELLS // (widths * objective.draws.n_samples))
-    value, gradient, n = 0.0, np.zeros(network.n_parameters), 0
-    for _, table in model_tables(network, x):
-        for _, block in table.blocks(size):
-            require_finite(block, "x", n)
-            if network.is_bernoulli:
-                require_probabilities(network, block, n)
-            values, part = learner.gradient(block, objective, None, None, threads)
-            if not np.isfinite(values).all():
-                row = n + np.isfinite(values).argmin()
-                raise OverflowError(f"the bound overflowed at row {row}, so it has no gradient")
-            value += float(values.sum())
-            gradient += part
-            n += len(block)
-    named = network.unflatten((gradient / n).astype(network.dtype))
-    return GradientResult(value=value / n, gradient=named, estimator=objective.draws.estimator, n=n)
+    def work(block: Array) -> tuple[Floats, dict[str, Any]]:
+        values, gradient = learner.gradient(block, objective, threads)
+        return values, {"gradient": gradient.astype(np.float64, copy=False)}
+
+    widths = sum(layer.outputs for layer in model.layers.values())
+    size = max(1, _TAPE_CELLS // (widths * objective.rule.n_samples))
+    return gradient_result(model, sum_over_rows(model, x, size, work), objective.rule.estimator)

@@ -1,22 +1,22 @@
-"""Checks the options that say how z is drawn, and chooses their defaults."""
+"""Turns the options that say how z is drawn into a rule."""
 
 from typing import Any
 
 from vaeber.backends import sobol
-from vaeber.backends.protocol import MAX_REPLICATES, Draws, Estimator
+from vaeber.backends.protocol import MAX_REPLICATES, Estimator, Rule
 from vaeber.data import checks
 from vaeber.data.types import Noise
 from vaeber.model import Network
 
 
-def plan_draws(
+def choose_rule(
     network: Network,
     estimator: Estimator | None,
     n_samples: Any,
     seed: Any = 0,
     noise: Noise = "sobol",
     replicates: Any = None,
-) -> Draws:
+) -> Rule:
     """The default estimator is B where the prior has a closed-form KL, and else A."""
     mixture = network.prior.components > 1
     if estimator is None:
@@ -33,7 +33,7 @@ def plan_draws(
     if replicates is None:
         replicates = min(count, _default_replicates(estimator, count, noise))
     replicates = checks.count(replicates, "replicates", 1, min(count, MAX_REPLICATES))
-    return Draws(estimator, count, checks.seed(seed), noise, replicates)
+    return Rule(estimator, count, checks.seed(seed), noise, replicates)
 
 
 def _default_replicates(estimator: Estimator, n_samples: int, noise: Noise) -> int:

@@ -5,21 +5,23 @@ left out. The decoder's gradient needs no trick, and is the same under both esti
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
 from vaeber.backends.protocol import Objective
 from vaeber.data import checks
-from vaeber.data.arrays import require_finite
 from vaeber.data.result import Result
 from vaeber.data.types import Array, BackendName, Floats
 from vaeber.estimate.chains import hmc
-from vaeber.estimate.chains.job import Job
-from vaeber.estimate.gradient import MAX_GRADIENT_DRAWS, GradientResult
-from vaeber.estimate.rule import plan_draws
-from vaeber.estimate.scoring import model_tables, require_probabilities
+from vaeber.estimate.chains.explorer import Explorer
+from vaeber.estimate.gradient import (
+    MAX_GRADIENT_DRAWS,
+    GradientResult,
+    gradient_result,
+    sum_over_rows,
+)
+from vaeber.estimate.rule import choose_rule
 from vaeber.estimate.summary import student_t
 from vaeber.vae import VAE
 
@@ -39,49 +41,34 @@ class VarianceResult(Result):
     reparameterised_per_parameter: dict[str, Floats]
     estimator: str
     n: int
-
-    def __repr__(self) -> str:
-        return (
-            f"VarianceResult(ratio={self.ratio:.4g}, mc_error={self.mc_error:.3g}, "
-            f"score_function={self.score_function:.4g}, "
-            f"reparameterised={self.reparameterised:.4g}, n={self.n})"
-        )
+    _shown = (
+        "ratio={ratio:.4g}, mc_error={mc_error:.3g}, score_function={score_function:.4g}, "
+        "reparameterised={reparameterised:.4g}, n={n}"
+    )
 
 
 class _ScoreFunction:
-    def __init__(self, job: Job, n_samples: Any, baseline: bool) -> None:
-        job.require_encoder("the score-function gradient")
-        self.job, self.baseline = job, baseline
+    def __init__(self, explorer: Explorer, n_samples: Any, baseline: bool) -> None:
+        explorer.require_encoder("the score-function gradient")
+        self.explorer, self.baseline = explorer, baseline
         self.count = checks.count(n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
         if baseline and self.count < 2:
             raise ValueError("baseline is the mean of a row's other draws: pass n_samples >= 2")
-
-    def blocks(self, x: Any) -> Iterator[tuple[int, Array]]:
-        """Checked blocks, each with the number of its first row."""
-        model = self.job.model
-        for first_row, table in model_tables(model, x):
-            for start, block in table.blocks(self.job.block_rows(self.count)):
-                require_finite(block, "x", first_row + start)
-                if model.is_bernoulli:
-                    require_probabilities(model, block, first_row + start)
-                yield first_row + start, block
+        self.block_rows = explorer.block_rows(self.count)
 
     @np.errstate(all="ignore")
-    def __call__(self, x: Array, first_row: int) -> tuple[float, Floats]:
-        """The sums over rows of the bound and of its flat gradient."""
-        job, model, count = self.job, self.job.model, self.count
-        drawn = job.encoder_draws(x, count)[0]
+    def __call__(self, x: Array) -> tuple[Floats, dict[str, Floats]]:
+        """Each row's bound, and the sum over rows of its flat gradient."""
+        explorer, model, count = self.explorer, self.explorer.model, self.count
+        learner, drawn = explorer.learner, explorer.encoder_draws(x, count)[0]
         rows, z = x.repeat(count, axis=0), drawn.z.reshape(-1, model.latent_dim)
-        recon, decoder = job.learner.gradient(rows, Objective("decoder"), z, None, job.threads)
+        recon, decoder = learner.gradient(rows, Objective("decoder", z=z), explorer.threads)
         prior = hmc.prior_density(model.prior, model.latent_dim, model.dtype)(drawn.z)
         f = recon.reshape(-1, count) + prior.log_p - drawn.log_p
-        for row in first_row + np.flatnonzero(~np.isfinite(f).all(axis=1))[:1]:
-            raise OverflowError(f"the bound overflowed at row {row}, so it has no gradient")
         signal = (f - f.mean(axis=1, keepdims=True)) * count / (count - 1) if self.baseline else f
-        _, encoder = job.learner.gradient(
-            rows, Objective("encoder"), z, signal.ravel(), job.threads
-        )
-        return float(f.sum()) / count, np.add(encoder, decoder, dtype=np.float64) / count
+        weighted = Objective("encoder", z=z, weights=signal.ravel())
+        _, encoder = learner.gradient(rows, weighted, explorer.threads)
+        return f.mean(axis=1), {"gradient": np.add(encoder, decoder, dtype=np.float64) / count}
 
 
 def score_function_gradient(
@@ -99,13 +86,9 @@ def score_function_gradient(
     With `baseline`, each draw's f has the mean of the row's other draws taken off, which lowers
     the variance and adds no bias.
     """
-    estimate = _ScoreFunction(Job(model, seed, backend, n_threads), n_samples, baseline)
-    value, gradient, n = 0.0, np.zeros(model.n_parameters), 0
-    for first_row, block in estimate.blocks(x):
-        total, part = estimate(block, first_row)
-        value, gradient, n = value + total, gradient + part, n + len(block)
-    named = model.unflatten((gradient / n).astype(model.dtype))
-    return GradientResult(value=value / n, gradient=named, estimator="score-function", n=n)
+    estimate = _ScoreFunction(Explorer(model, seed, backend, n_threads), n_samples, baseline)
+    summary = sum_over_rows(estimate.explorer.model, x, estimate.block_rows, estimate)
+    return gradient_result(model, summary, "score-function")
 
 
 def gradient_variance(
@@ -126,27 +109,36 @@ def gradient_variance(
     two independent gradients, averaged over `n_pairs`. `baseline` goes to the score-function
     estimator and `estimator` to the reparameterised one.
     """
-    job = Job(model, seed, backend, n_threads)
-    score = _ScoreFunction(job, n_samples, baseline)
+    explorer = Explorer(model, seed, backend, n_threads)
+    score = _ScoreFunction(explorer, n_samples, baseline)
     pairs = checks.count(n_pairs, "n_pairs", 2, _MAX_PAIRS)
     if estimator is not None:
         checks.choice(estimator, "estimator", ("A", "B"))
-    draws = plan_draws(model, estimator, score.count, noise="random")
+    rule, split = (
+        choose_rule(model, estimator, score.count, noise="random"),
+        model.n_encoder_parameters,
+    )
 
-    def both(block: Array, first_row: int) -> Floats:
-        objective = Objective("bound", draws._replace(seed=int(job.random.integers(2**63))))
-        _, reparameterised = job.learner.gradient(block, objective, None, None, job.threads)
-        return np.stack([score(block, first_row)[1], reparameterised])
+    def both(block: Array) -> tuple[Floats, Floats]:
+        objective = Objective("bound", rule._replace(seed=int(explorer.random.integers(2**63))))
+        _, reparameterised = explorer.learner.gradient(block, objective, explorer.threads)
+        values, sums = score(block)
+        return values, np.stack([sums["gradient"], reparameterised])
 
-    # Blocks have independent noise, so their variances add.
-    split, n = model.n_encoder_parameters, 0
-    by_parameter, by_pair = np.zeros((2, model.n_parameters)), np.zeros((2, pairs))
-    for first_row, block in score.blocks(x):
+    @np.errstate(all="ignore")
+    def variances(block: Array) -> tuple[Floats, dict[str, Floats]]:
+        """Blocks have independent noise, so their variances add."""
+        bounds, by_parameter = np.zeros(len(block)), np.zeros((2, model.n_parameters))
+        by_pair = np.zeros((2, pairs))
         for pair in range(pairs):
-            squares = np.square(both(block, first_row) - both(block, first_row))[:, :split] / 2
+            (first, left), (second, right) = both(block), both(block)
+            squares = np.square(left - right)[:, :split] / 2
             by_parameter[:, :split] += squares / pairs
-            by_pair[:, pair] += squares.sum(axis=1)
-        n += len(block)
+            by_pair[:, pair], bounds = squares.sum(axis=1), bounds + first + second
+        return bounds, {"by parameter": by_parameter, "by pair": by_pair}
+
+    summary = sum_over_rows(explorer.model, x, score.block_rows, variances)
+    n, by_parameter, by_pair = summary.n, summary.sums["by parameter"], summary.sums["by pair"]
     totals = by_pair.mean(axis=1)
     with np.errstate(all="ignore"):  # a decoder that ignores z leaves estimator B no variance
         ratio = float(totals[0] / totals[1])
@@ -162,6 +154,6 @@ def gradient_variance(
         reparameterised=float(totals[1]) / n**2,
         score_function_per_parameter=named[0],
         reparameterised_per_parameter=named[1],
-        estimator=draws.estimator,
+        estimator=rule.estimator,
         n=n,
     )

@@ -1,91 +1,127 @@
-"""Statistics of scored rows that merge exactly as rows do, and the error bars drawn from them."""
+"""Sums over rows that merge as rows do, and the means and error bars drawn from them."""
 
 import math
 from bisect import bisect
-from dataclasses import dataclass, fields
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from vaeber.backends.protocol import Estimator, Flag, Scores
-from vaeber.data.types import Floats
+from vaeber.backends.protocol import Rule
+from vaeber.data.bad_rows import Flag, warn
+from vaeber.data.types import Array
 
 # Student's t at 99.5% by degrees of freedom. Intervals claim 95% but use this two-sided 99% point,
 # because the errors of a few quasi-random replicates are skewed rather than normal.
 _T_DEGREES = (1, 2, 3, 4, 5, 7, 10, 20)
 _T_QUANTILES = (63.66, 9.925, 5.841, 4.604, 4.032, 3.499, 3.169, 2.845)
-_UNSCORED = int(Flag.MISSING | Flag.OUT_OF_RANGE)
 
 
-@dataclass(frozen=True)
-class Moments:
-    """The count, the sum and the centred sum of squares of some values."""
-
-    count: int
-    total: float
-    squares: float
-
-    @classmethod
-    @np.errstate(all="ignore")
-    def of(cls, values: Floats) -> Self:
-        total = float(values.sum())
-        centred = values - total / max(1, len(values))
-        return cls(len(values), total, float(np.square(centred, out=centred).sum()))
-
-    def __add__(self, other: "Moments") -> "Moments":
-        if not (self.count and other.count):
-            return self if self.count else other
-        count, gap = self.count + other.count, self.mean - other.mean
-        between = gap * gap * self.count * other.count / count  # Chan, Golub and LeVeque
-        return Moments(count, self.total + other.total, self.squares + other.squares + between)
-
-    @property
-    def mean(self) -> float:
-        return self.total / self.count if self.count else math.nan
-
-    @property
-    def standard_error(self) -> float:
-        if self.count < 2:
-            return math.nan
-        return math.sqrt(self.squares / (self.count - 1) / self.count)
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Summary:
-    """Sums over scored rows. The sum of two summaries is the summary of both sets of rows."""
+    """The sum of two summaries is the summary of both sets of rows."""
 
-    value: Moments
-    recon: float
-    kl: float
-    ess: float
-    latent: Floats
-    curve: Floats
-    buckets: Floats
-    unscored: int
-    not_binary: int
-    overflowed: int
+    n: int
+    omit: bool
+    """Whether means leave missing rows out. If not, one such row makes them NaN."""
+    sums: dict[str, Any]
+    """Over the rows that are not missing."""
+    squares: dict[str, float]
+    """Of those rows' distances from their mean."""
+    missing: int = 0
+    fractional: int = 0
+    overflowed: int = 0
+    first_overflow: int = 2**63
 
-    @classmethod
+    def count_flags(self, flags: Array, first_row: int) -> Array | None:
+        """Gives a mask of the rows that are not missing, or None if that is all of them."""
+        scored, overflowed = flags & Flag.UNSCORED == 0, np.flatnonzero(flags & Flag.OVERFLOW)
+        self.missing = self.n - int(np.count_nonzero(scored))
+        self.fractional = int(np.count_nonzero(flags & Flag.FRACTIONAL))
+        if len(overflowed):
+            self.overflowed, self.first_overflow = len(overflowed), first_row + int(overflowed[0])
+        return scored if self.missing else None
+
     @np.errstate(all="ignore")
-    def of(cls, scores: Scores) -> Self:
-        columns = [scores.value, scores.recon, scores.kl, scores.ess]
-        unscored = not_binary = overflowed = 0
-        if np.count_nonzero(scores.flags):
-            unscored, not_binary, overflowed = (
-                int(np.count_nonzero(scores.flags & int(flag)))
-                for flag in (_UNSCORED, Flag.NOT_BINARY, Flag.OVERFLOW)
-            )
-        if unscored:
-            kept = scores.flags & _UNSCORED == 0
-            columns = [column[kept] if len(column) else column for column in columns]
-        value, *others = columns
-        recon, kl, ess = map(float, map(np.add.reduce, others))
-        totals = (scores.latent, scores.curve, scores.buckets)
-        return cls(Moments.of(value), recon, kl, ess, *totals, unscored, not_binary, overflowed)
+    def add_columns(
+        self,
+        columns: Mapping[str, Array],
+        scored: Array | None,
+        averaged: Sequence[str],
+        with_error: Sequence[str],
+    ) -> None:
+        for key in averaged:
+            values = columns[key] if scored is None else columns[key][scored]
+            self.sums[key] = total = float(np.add.reduce(values))
+            if key in with_error:
+                centred = values - total / max(1, len(values))
+                self.squares[key] = float(np.add.reduce(np.square(centred, out=centred)))
 
     @np.errstate(all="ignore")
     def __add__(self, other: "Summary") -> "Summary":
-        return Summary(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+        a, b, squares = self.scored, other.scored, _added(self.squares, other.squares)
+        for key in squares if a and b else ():
+            gap = self.sums[key] / a - other.sums[key] / b
+            squares[key] += gap * gap * a * b / (a + b)  # Chan, Golub and LeVeque
+        return Summary(
+            self.n + other.n,
+            self.omit or other.omit,
+            _added(self.sums, other.sums),
+            squares,
+            self.missing + other.missing,
+            self.fractional + other.fractional,
+            self.overflowed + other.overflowed,
+            min(self.first_overflow, other.first_overflow),
+        )
+
+    @property
+    def scored(self) -> int:
+        return self.n - self.missing
+
+    @property
+    def divisor(self) -> float:
+        """What turns a sum into a mean: NaN where there is no mean."""
+        return (self.n - self.missing or math.nan) if self.omit or not self.missing else math.nan
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"n": self.n, "n_missing": self.missing}
+
+    def mean(self, key: str) -> Any:
+        return self.sums[key] / self.divisor
+
+    def standard_error(self, key: str) -> float:
+        return math.sqrt(self.squares[key] / (self.scored - 1 or math.nan) / self.divisor)
+
+    @np.errstate(all="ignore")
+    def monte_carlo_error(self, rule: Rule) -> float:
+        """Half the width of an interval that covers the expected mean at least 95% of the time.
+
+        Replicates are independent, and so are buckets, because equal rows share a bucket.
+        NaN with a single replicate.
+        """
+        buckets, replicates = self.sums[f"{rule.metric} buckets"], rule.replicates
+        if replicates < 2:
+            return math.nan
+        centred = buckets - buckets.sum(axis=1, keepdims=True) / replicates
+        squares = np.vecdot(centred, centred)
+        total = float(squares.sum())
+        if not 0 < total < math.inf:
+            return total / self.divisor
+        shares, variance = squares / total, total / (replicates - 1)
+        degrees = (replicates - 1) / float(shares @ shares)  # Satterthwaite
+        # Under heavy-tailed weights, pooling the replicates hardly lowers a log-mean's variance.
+        pooled = variance if rule.estimator == "importance" else variance / replicates
+        return student_t(degrees) * math.sqrt(pooled) / self.divisor
+
+    def warn_of_overflow(self) -> None:
+        if self.overflowed:
+            others = f" and {self.overflowed - 1:,} more" if self.overflowed > 1 else ""
+            warn(
+                f"the bound overflowed to -inf at row {self.first_overflow}{others}; "
+                "check the scale of x and of logvar"
+            )
 
 
 def student_t(degrees: float) -> float:
@@ -93,23 +129,5 @@ def student_t(degrees: float) -> float:
     return _T_QUANTILES[bisect(_T_DEGREES, max(1, degrees)) - 1]
 
 
-@np.errstate(all="ignore")
-def monte_carlo_error(buckets: Floats, rows: float, estimator: Estimator) -> float:
-    """Half the width of an interval that covers the expected mean at least 95% of the time.
-
-    Replicates are independent, and so are buckets, because equal rows share a bucket.
-    NaN with a single replicate.
-    """
-    replicates = buckets.shape[1]
-    if replicates < 2:
-        return math.nan
-    centred = buckets - buckets.sum(axis=1, keepdims=True) / replicates
-    squares = np.vecdot(centred, centred)
-    total = float(squares.sum())
-    if not 0 < total < math.inf:
-        return total / rows
-    shares, variance = squares / total, total / (replicates - 1)
-    degrees = (replicates - 1) / float(shares @ shares)  # Satterthwaite
-    # Under heavy-tailed weights, pooling the replicates hardly lowers a log-mean's variance.
-    pooled = variance if estimator == "importance" else variance / replicates
-    return student_t(degrees) * math.sqrt(pooled) / rows
+def _added(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: a.get(key, 0) + b.get(key, 0) for key in {**a, **b}}

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from vaeber.data.bad_rows import Flag
 from vaeber.data.types import Array
 from vaeber.model.distributions import Bernoulli, Gaussian, Prior, Scaler
 from vaeber.model.frozen import Frozen, frozen_array, require_type
@@ -124,6 +125,34 @@ class Network(Frozen):
                 "vaeber.annealed_log_likelihood, which needs none"
             )
         return self.encoder
+
+    def screen(self, x: Array) -> Array:
+        flags = np.zeros(len(x), np.uint8)
+        if self.is_bernoulli:
+            p = self._scaled(x)
+            flags[((p != 0) & (p != 1)).any(axis=1)] = Flag.FRACTIONAL
+            flags[((p < 0) | (p > 1)).any(axis=1)] = Flag.OUTSIDE
+        flags[~np.isfinite(x).all(axis=1)] = Flag.MISSING
+        return flags
+
+    @np.errstate(over="ignore")
+    def _scaled(self, x: Array) -> Array:
+        return (self.scaler.apply(x) if self.scaler else x).astype(self.dtype)
+
+    def require_support(self, x: Array, name: str, first_row: int) -> None:
+        """Raises for the first cell that a Bernoulli likelihood cannot have."""
+        p = self._scaled(x)
+        for row, column in np.argwhere((p < 0) | (p > 1)) if self.is_bernoulli else ():
+            after = " after the model's scaler" if self.scaler else ""
+            raise ValueError(
+                f"{name} holds {x[row, column]} at row {first_row + row}, column {column}, but a "
+                f"Bernoulli likelihood needs values in [0, 1]{after}; scale pixels first, as in "
+                "x / 255, or read them with `scale=255`"
+            )
+
+    @cached_property
+    def cache(self) -> dict[str, Any]:
+        return {}
 
     def flatten(self) -> Array:
         """All parameters in one new vector."""

@@ -19,6 +19,5 @@ class Aevb(Method):
         for step, numbers in self._minibatches(steps):
             ramp = min(1, (step + 1) / max(1, warmup))
             warmed = objective._replace(kl_weight=objective.kl_weight * ramp)
-            x = self.rows.take(numbers)
-            total += learner.update(x, warmed, None, optimizer, step, self.threads)
+            total += self._update(self.rows.take(numbers), warmed, step)
         return total

@@ -136,7 +136,7 @@ def fit(
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be callable, not {type(callback).__name__}")
     if resume and checkpoint is None:
-        raise ValueError("resume=True needs checkpoint, the file to go on from")
+        raise ValueError("`resume=True` needs `checkpoint`, the file to go on from")
     require_type(scaler, "scaler", Scaler, str, type(None))
     if isinstance(feature_names, str):
         raise TypeError("feature_names must be a sequence of strings")
@@ -148,14 +148,14 @@ def fit(
     options: dict[str, Any] = {"preset": preset}
     if model is None:
         rows = as_rows(x, "x", None, architecture.feature_names)
-        columns = Columns(rows, "x")
+        columns = Columns(rows)
         architecture = architecture.completed(columns, paper, bool(binarize))
         start = architecture.build(columns, paper, seed)
         options |= architecture._asdict()
     else:
         start = going_on_from(model, architecture)
         rows = as_rows(x, "x", start.n_features, start.feature_names)
-        columns = Columns(rows, "x")
+        columns = Columns(rows)
         options["model"] = start
     columns.require_support(start)
     open_ended = epochs is None
@@ -163,7 +163,7 @@ def fit(
         # Both defaults depend on `epochs`, which may have changed.
         open_ended = earlier["validation"] != "None"
         report_every = int(earlier["report_every"]) if report_every is None else report_every
-    elif start.dtype == np.float32 and start._rounding_error(backend) > _MOST_ROUNDING:
+    elif start.dtype == np.float32 and backends.rounding_error(start, backend) > _MOST_ROUNDING:
         # A run that has begun is let through: its checkpoint cannot change its dtype.
         raise ValueError(
             "x lies too far from zero, for its spread, to be modelled in float32: "
@@ -200,6 +200,6 @@ def _hold_out(
         count = min(rows.n - 1, max(int(fraction > 0), round(fraction * rows.n)))
     else:
         held_out = as_rows(validation, "validation", rows.d, model.feature_names)
-        Columns(held_out, "validation").require_support(model)
+        Columns(held_out).require_support(model)
         return rows, held_out
     return rows.split(count, stream(seed, Purpose.SPLIT)) if count else (rows, None)

@@ -43,7 +43,7 @@ class Checkpoint:
             raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
         if self.path.exists() and not resume:
             raise FileExistsError(
-                f"checkpoint {path} exists: pass resume=True to go on from it, or delete it"
+                f"checkpoint {path} exists: pass `resume=True` to go on from it, or delete it"
             )
         self.inputs = {
             name: _describe(value) for name, value in inputs.items() if name not in _FREE

@@ -7,7 +7,6 @@ import numpy as np
 
 from vaeber.data.arrays import require_finite
 from vaeber.data.types import Floats
-from vaeber.estimate.scoring import require_probabilities
 from vaeber.model import Network, Scaler
 from vaeber.training.rows import Rows
 
@@ -17,13 +16,13 @@ _ROUNDING_ULPS = 4
 class Columns:
     """Refuses a cell that is not finite. Each further statistic costs a pass, so it waits."""
 
-    def __init__(self, rows: Rows, name: str) -> None:
-        self.rows, self.name = rows, name
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
         self.least, self.most = math.inf, -math.inf
         for start, block in rows.blocks():
             least, most = float(block.min()), float(block.max())
             if not math.isfinite(most - least):
-                require_finite(block, name, start, "; drop or fill such rows before training")
+                require_finite(block, rows.name, start, "; drop or fill such rows before training")
             self.least, self.most = min(self.least, least), max(self.most, most)
 
     @cached_property
@@ -68,7 +67,4 @@ class Columns:
         """Raises for the first cell that the likelihood cannot have."""
         if network.is_bernoulli and not self.within_unit_range(network):
             for start, block in self.rows.blocks():
-                try:
-                    require_probabilities(network, block, start)
-                except ValueError as error:
-                    raise ValueError(self.name + str(error).removeprefix("x")) from None
+                network.require_support(block, self.rows.name, start)

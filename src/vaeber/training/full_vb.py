@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vaeber.backends.python.learner import ascend
-from vaeber.backends.python.noise import step_seed
+from vaeber.backends.keys import step_seed
 from vaeber.data import checks
 from vaeber.data.types import Array
 from vaeber.model.frozen import require_type
@@ -35,11 +34,11 @@ class FullVb(Method):
         self.moments = np.zeros((2, len(self.vector)), self.start.dtype)
 
     def advance(self, steps: range) -> float:
-        rule, total = self.optimizer._replace(decay=0.0), 0.0
+        optimizer, total = self.optimizer._replace(decay=0.0), 0.0
         for step, numbers in self._minibatches(steps):
             bound, gradient = self.differentiate(self.rows.take(numbers), step)
             gradient[: self.split] -= self.optimizer.decay * self.vector[: self.split]
-            ascend(rule, step, gradient, self.vector, *self.moments)
+            optimizer.ascend(step, gradient, self.vector, *self.moments)
             total += bound * len(numbers)
         self.learner.write("parameters", self.vector[: self.end])  # validation sees the means
         return total
@@ -51,9 +50,9 @@ class FullVb(Method):
         sigma, n = np.exp(log_sigma), self.rows.n
         offset = sigma * self._random(step).standard_normal(len(mu), mu.dtype)
         self.learner.write("parameters", np.concatenate([encoder, mu + offset]))
-        draws = self.objective.draws._replace(seed=step_seed(self.recipe.seed, step))
-        objective = self.objective._replace(draws=draws)
-        bounds, gradient = self.learner.gradient(x, objective, None, None, self.threads)
+        rule = self.objective.rule._replace(seed=step_seed(self.recipe.seed, step))
+        objective = self.objective._replace(rule=rule)
+        bounds, gradient = self.learner.gradient(x, objective, self.threads)
         d_encoder, d_theta = np.split(gradient / len(x), [self.split])
         variance = sigma**2
         kl = (mu**2 + variance - 1 - 2 * log_sigma).sum(dtype=np.float64) / 2

@@ -56,7 +56,7 @@ class Loop:
         last, interval = self.recipe.epochs * per_epoch, self.recipe.report_every * per_epoch
         if self.at.step > last:
             raise ValueError(f"the checkpoint is already past epochs={self.recipe.epochs}")
-        with progress_bar(progress, self._rows_seen(last), "rows") as advance:
+        with progress_bar(progress, self._rows_seen(last)) as advance:
             advance(self._rows_seen(self.at.step))
             while (stop := self._stop(last)) is None:
                 report = min(last, (self.at.step // interval + 1) * interval)

@@ -37,7 +37,7 @@ class MonteCarloEm(Method):
         self.step_size = np.array(_FIRST_STEP_SIZE)
 
     def advance(self, steps: range) -> float:
-        learner, objective, total = self.learner, Objective("decoder"), 0.0
+        learner, total = self.learner, 0.0
         for step, numbers in self._minibatches(steps):
             random = self._random(step)
             x = self._observed(self.rows.take(numbers), random)
@@ -48,7 +48,7 @@ class MonteCarloEm(Method):
             rate = float(accepted.mean())
             self.step_size = hmc.adapt(self.step_size, rate, TARGET_ACCEPTANCE, _ADAPTATION_GAIN)
             for update in range(UPDATES * step, UPDATES * (step + 1)):
-                recon = learner.update(x, objective, z, self.optimizer, update, self.threads)
+                recon = self._update(x, Objective("decoder", z=z), update)
                 if not np.isfinite(recon):
                     return recon
             total += rate * len(x)

@@ -8,8 +8,9 @@ from typing import ClassVar, get_args
 
 import numpy as np
 
-from vaeber.backends.protocol import Backend, Estimator, Optimizer, Slot
+from vaeber.backends.protocol import Backend, Objective, Optimizer, Rule, Schedule, Slot
 from vaeber.data.types import Array, Floats
+from vaeber.estimate.rule import choose_rule
 from vaeber.training.randomness import Purpose, stream
 from vaeber.training.recipe import Recipe
 from vaeber.training.rows import Rows
@@ -68,25 +69,27 @@ class Method(ABC):
 
     def probe(self, numbers: Array) -> Floats:
         """A cheap score of some training rows that falls steeply when training blows up."""
-        x, draws = self.rows.take(numbers), self.objective.draws
-        mu, logvar = self.learner.encode(x, self.threads)
-        scores = self.learner.score(x, mu, logvar, draws, False, self.threads)
+        value, recon, kl = self._score(self.rows.take(numbers), self.objective.rule)
         # A KL that the objective does not hold down may grow without any harm.
         weight = 0 if self.recipe.kl_warmup else min(1, self.recipe.kl_weight)
-        return np.maximum(scores.value, scores.recon - weight * scores.kl)
+        return np.maximum(value, recon - weight * kl)
 
     def validate(self, model: VAE, rows: Rows) -> tuple[Floats, Floats]:
         """Each held-out row's bound, and its value of the objective, with the same noise always."""
-        draws = self.objective.draws
-        if draws.estimator != "importance":
-            estimator: Estimator = "A" if model.prior.components > 1 else "B"
-            draws = draws._replace(estimator=estimator, n_samples=_VALIDATION_DRAWS)
-        parts = []
-        for x in self._held_out(rows):
-            mu, logvar = self.learner.encode(x, self.threads)
-            parts.append(self.learner.score(x, mu, logvar, draws, False, self.threads)[:3])
-        value, recon, kl = map(np.concatenate, zip(*parts, strict=True))
+        rule = self.objective.rule
+        if rule.estimator != "importance":
+            rule = choose_rule(model, None, _VALIDATION_DRAWS, rule.seed, replicates=1)
+        value, recon, kl = np.hstack([self._score(x, rule) for x in self._held_out(rows)])
         return recon - kl, value + (1 - self.recipe.kl_weight) * kl
+
+    def _score(self, x: Array, rule: Rule) -> list[Floats]:
+        scores = self.learner.score(x, self.learner.encode(x, self.threads), rule, self.threads)
+        return [scores.columns[key] for key in (rule.metric, "recon", "kl")]
+
+    def _update(self, x: Array, objective: Objective, step: int) -> float:
+        """One step on these very rows."""
+        schedule = Schedule(len(x), step, 1, shuffle=False)
+        return self.learner.train(x, objective, self.optimizer, schedule, self.threads)
 
     def _held_out(self, rows: Rows) -> Iterator[Array]:
         random = stream(self.recipe.seed, Purpose.VALIDATION)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from vaeber.backends.protocol import Objective, Optimizer
 from vaeber.data import checks
 from vaeber.estimate.gradient import MAX_GRADIENT_DRAWS
-from vaeber.estimate.rule import plan_draws
+from vaeber.estimate.rule import choose_rule
 from vaeber.model import Network
 
 _WIDE_COLUMNS = 256
@@ -63,7 +63,7 @@ class Recipe(NamedTuple):
             learning_rate=checks.positive(*given("learning_rate", rates[optimizer])),
             weight_decay=checks.non_negative(*given("weight_decay", 1 / n)),
             binarize=bool(given("binarize", paper and network.is_bernoulli)[0]),
-            estimator=plan_draws(network, self.estimator, n_samples).estimator,
+            estimator=choose_rule(network, self.estimator, n_samples).estimator,
             n_samples=n_samples,
             kl_weight=checks.non_negative(self.kl_weight, "kl_weight"),
             kl_warmup=checks.non_negative(self.kl_warmup, "kl_warmup"),
@@ -73,8 +73,8 @@ class Recipe(NamedTuple):
         )
 
     def objective(self, network: Network) -> Objective:
-        draws = plan_draws(network, self.estimator, self.n_samples, self.seed, replicates=1)
-        return Objective("bound", draws, self.kl_weight, self.binarize)
+        rule = choose_rule(network, self.estimator, self.n_samples, self.seed, replicates=1)
+        return Objective("bound", rule, self.kl_weight, self.binarize)
 
     def update_rule(self, paper: bool) -> Optimizer:
         """Adagrad's first steps are all of full size; the paper's recipe sits them out."""

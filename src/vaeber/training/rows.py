@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.backends.python.noise import shuffled
+from vaeber.backends.keys import shuffled
 from vaeber.data.arrays import is_instance
 from vaeber.data.tables import as_table, tables
 from vaeber.data.types import Array
@@ -18,6 +18,7 @@ _BLOCK_CELLS = 2**17
 class Rows:
     """An n x d matrix. `array` holds it where a backend can read it in place, but for `gaps`."""
 
+    name: str
     n: int
     d: int
     take: Callable[[Array], Array]
@@ -65,14 +66,16 @@ def as_rows(
     value: object, name: str, width: int | None = None, columns: Sequence[str] | None = None
 ) -> Rows:
     """Arrays and sparse matrices stay where they are. Frames and chunks become one array."""
+    if isinstance(value, Rows):
+        return value
     parts = []
     for _, table in tables(value, name, width, columns):
         if table.array is None and (source := _indexable(value)) is not None:
-            return Rows(table.n, table.d, _converter(source, name), None, None)
+            return Rows(name, table.n, table.d, _converter(source, name), None, None)
         # A reader may refill one buffer for every chunk.
         parts.append(table.whole().copy() if hasattr(value, "__next__") else table.whole())
     array = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    return Rows(len(array), table.d, array.__getitem__, array, table.names)
+    return Rows(name, len(array), table.d, array.__getitem__, array, table.names)
 
 
 def _indexable(value: Any) -> Any:

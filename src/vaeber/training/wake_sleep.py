@@ -26,7 +26,7 @@ class WakeSleep(Method):
         mu, logvar = self.learner.encode(x, self.threads)
         eps = random.standard_normal(mu.shape, mu.dtype)
         z = mu + np.exp(logvar / 2) * eps
-        recon = self.learner.update(x, Objective("decoder"), z, self.optimizer, step, self.threads)
+        recon = self._update(x, Objective("decoder", z=z), step)
         return recon - float(log_ratio(self.start.prior, z[:, None], eps[:, None], logvar)[0].sum())
 
     def _sleep(self, n: int, step: int, random: "np.random.Generator") -> float:
@@ -38,6 +38,5 @@ class WakeSleep(Method):
         dreams = (
             (1 + np.tanh(output / 2)) / 2 if logvar is None else draw_rows(output, logvar, random)
         )
-        objective = Objective("encoder", self.objective.draws, binarize=model.is_bernoulli)
-        x = model._unscale(dreams)
-        return self.learner.update(x, objective, z, self.optimizer, step, self.threads)
+        objective = Objective("encoder", self.objective.rule, binarize=model.is_bernoulli, z=z)
+        return self._update(model._unscale(dreams), objective, step)

@@ -4,10 +4,9 @@ import os
 from typing import Any, Literal
 
 from vaeber.backends import sobol
-from vaeber.backends.native._core import Core, Linear, has_openmp, instruction_sets
-from vaeber.backends.native._core import Network as NativeNetwork
+from vaeber.backends.native._core import Core, has_openmp, instruction_sets
 from vaeber.backends.native.quota import cpu_quota
-from vaeber.backends.protocol import LinearModel
+from vaeber.backends.protocol import Learner, LinearEngine, LinearModel
 from vaeber.data import checks
 from vaeber.data.types import Floats
 from vaeber.model import Network
@@ -38,17 +37,17 @@ class NativeBackend:
     def normal_stream(self, start: int, count: int, threads: int) -> Floats:
         return self.core.normal_stream(start, count, threads)
 
-    def linear(self, model: LinearModel, threads: int) -> Linear:
+    def linear(self, model: LinearModel, threads: int) -> LinearEngine:
         directions = sobol.directions(model.m) if model.stream == "sobol" else None
-        return Linear(self.core, model, directions, threads)
+        return self.core.linear(model, directions, threads)
 
-    def engine(self, network: Network) -> NativeNetwork:
+    def engine(self, network: Network) -> Learner:
         return self._network(network, trainable=False)
 
-    def learner(self, network: Network) -> NativeNetwork:
+    def learner(self, network: Network) -> Learner:
         return self._network(network, trainable=True)
 
-    def _network(self, network: Network, trainable: bool) -> NativeNetwork:
+    def _network(self, network: Network, trainable: bool) -> Learner:
         m = network.latent_dim
         directions = sobol.directions(m) if m <= sobol.MAX_DIMENSIONS else None
-        return NativeNetwork(self.core, network, directions, trainable)
+        return self.core.engine(network, directions, trainable)

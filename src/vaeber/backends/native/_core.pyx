@@ -20,11 +20,13 @@ from threading import get_ident, main_thread
 
 import numpy as np
 
-from vaeber.backends.protocol import Scores, curve_draws
+from vaeber.backends.protocol import Proposal, Scores
 from vaeber.model import ACTIVATIONS, SCALE_KINDS
 
 cdef extern from "Python.h":
     int check_signals "PyErr_CheckSignals"()
+
+cdef object empty = np.empty
 
 FUNCTIONS = ("ndtri", "exp", "expm1", "exp_excess", "log", "log1p")
 SLOTS = ("parameters", "first_moment", "second_moment")
@@ -152,10 +154,16 @@ cdef class Core:
         finish(status)
         return out
 
+    def linear(self, model, directions, int threads):
+        return Linear(self, model, directions, threads)
+
+    def engine(self, model, directions, bint trainable):
+        return Network(self, model, directions, trainable)
+
 
 @cython.final
 cdef class Linear:
-    """A `LinearScorer`."""
+    """A `LinearEngine`."""
 
     cdef const vb_variant *variant
     cdef vb_linear *plan
@@ -178,23 +186,30 @@ cdef class Linear:
     def __dealloc__(self):
         vb_release(self.plan)
 
-    def score(self, x, out):
+    def score(self, x, mu=None, logvar=None):
         cdef Views views = Views()
         cdef vb_linear_rows rows
         matrix = views.matrix(x, self.d)
-        mu, logvar, elbo, kl, recon = out
-        rows.mu = <double *>views.cells(mu, matrix.rows * self.m, 8, True)
-        rows.logvar = <double *>views.cells(logvar, matrix.rows * self.m, 8, True)
-        rows.elbo = <double *>views.cells(elbo, matrix.rows, 8, True)
-        rows.kl = <double *>views.cells(kl, matrix.rows, 8, True)
-        rows.recon = <double *>views.cells(recon, matrix.rows, 8, True)
+        cdef int64_t n = matrix.rows
+        if mu is None:
+            mu, logvar = empty((n, self.m)), empty((n, self.m))
+        else:
+            mu, logvar = np.array(mu, np.float64, order="C"), np.array(logvar, np.float64, order="C")
+        elbo, kl, recon, flags = empty(n), empty(n), empty(n), np.zeros(n, np.uint8)
+        rows.mu = <double *>views.cells(mu, n * self.m, 8, True)
+        rows.logvar = <double *>views.cells(logvar, n * self.m, 8, True)
+        rows.elbo = <double *>views.cells(elbo, n, 8, True)
+        rows.kl = <double *>views.cells(kl, n, 8, True)
+        rows.recon = <double *>views.cells(recon, n, 8, True)
+        rows.flags = <uint8_t *>views.cells(flags, n, 1, True)
         with nogil:
             status = self.variant.score_linear(&self.call, self.plan, &matrix, &rows, &self.running)
         finish(status)
+        columns = {"mu": mu, "logvar": logvar, "elbo": elbo, "kl": kl, "recon": recon}
+        return Scores(columns, flags, {})
 
     def totals(self):
-        t = self.running
-        return t.kl, t.recon, t.analytic, t.missing, t.overflowed
+        return self.running.kl, self.running.recon, self.running.analytic
 
 
 cdef vb_stack stack_of(layers, scale_head, vb_layer *table) except *:
@@ -210,9 +225,9 @@ cdef vb_stack stack_of(layers, scale_head, vb_layer *table) except *:
     return stack
 
 
-cdef vb_draws draws_of(draws) except *:
-    estimator, n_samples, seed, noise, replicates = draws
-    return vb_draws(ESTIMATORS.index(estimator), n_samples, seed, noise == "sobol", replicates)
+cdef vb_rule rule_of(rule) except *:
+    estimator, n_samples, seed, noise, replicates = rule
+    return vb_rule(ESTIMATORS.index(estimator), n_samples, seed, noise == "sobol", replicates)
 
 
 @cython.final
@@ -287,7 +302,7 @@ cdef class Network:
         with nogil:
             status = self.variant.encode(&call, self.net, &matrix, c_mu, c_logvar)
         finish(status)
-        return mu, logvar
+        return Proposal(mu, logvar)
 
     def decode(self, z, int threads):
         cdef Views views = Views()
@@ -303,32 +318,33 @@ cdef class Network:
         finish(status)
         return mean, logvar
 
-    def score(self, x, mu, logvar, draws, bint given, int threads):
+    def score(self, x, proposal, rule, int threads):
         cdef Views views = Views()
         cdef vb_scores out
-        matrix, c_draws = views.matrix(x, self.d), draws_of(draws)
+        cdef vb_proposal c_proposal
+        matrix, c_rule = views.matrix(x, self.d), rule_of(rule)
         cdef int64_t n = matrix.rows, curve_at = 3 * self.m, buckets_at = curve_at + VB_MAX_CURVE
-        cdef int64_t n_totals = buckets_at + VB_BUCKETS * c_draws.replicates
-        cdef bint weighted = draws.estimator == "importance"
-        value, recon, kl, ess = np.empty(n), np.empty(n), np.empty(n), np.empty(n * weighted)
-        flags, totals = np.empty(n, np.uint8), np.zeros(n_totals)
+        cdef int64_t n_sums = buckets_at + VB_BUCKETS * c_rule.replicates
+        value, recon, kl, flags, sums = empty(n), empty(n), empty(n), empty(n, "u1"), np.zeros(n_sums)
+        metric, ess = rule.metric, empty(n) if rule.estimator == "importance" else None
         out.value = <double *>views.cells(value, n, 8, True)
         out.recon = <double *>views.cells(recon, n, 8, True)
         out.kl = <double *>views.cells(kl, n, 8, True)
-        out.ess = <double *>views.cells(ess, n * weighted, 8, True)
+        out.ess = <double *>views.cells(ess, n, 8, True)
         out.flags = <uint8_t *>views.cells(flags, n, 1, True)
-        out.totals = <double *>views.cells(totals, n_totals, 8, True)
-        c_mu, c_logvar = self.latents(views, mu, n, False), self.latents(views, logvar, n, False)
+        out.sums = <double *>views.cells(sums, n_sums, 8, True)
+        c_proposal.mu = self.latents(views, proposal[0], n, False)
+        c_proposal.logvar = self.latents(views, proposal[1], n, False)
         call = self.core.call(threads)
         with nogil:
-            status = self.variant.score(
-                &call, self.net, &matrix, c_mu, c_logvar, given, &c_draws, &out
-            )
+            status = self.variant.score(&call, self.net, &matrix, &c_proposal, &c_rule, &out)
         finish(status)
-        points = len(curve_draws(c_draws.n_samples)) if weighted else 0
-        latent, curve = totals[:curve_at].reshape(3, -1), totals[curve_at : curve_at + points]
-        buckets = totals[buckets_at:].reshape(VB_BUCKETS, -1)
-        return Scores(value, recon, kl, ess, flags, latent, curve, buckets)
+        columns = {metric: value, "recon": recon, "kl": kl}
+        named = {"latent": sums[:curve_at].reshape(3, -1)}
+        named[f"{metric} buckets"] = sums[buckets_at:].reshape(VB_BUCKETS, -1)
+        if ess is not None:
+            columns["ess"], named["curve"] = ess, sums[curve_at:][: len(rule.curve_draws)]
+        return Scores(columns, flags, named)
 
     def read(self, slot):
         cdef Views views = Views()
@@ -360,22 +376,22 @@ cdef class Network:
         finish(status)
         return log_p, gradient
 
-    cdef vb_objective objective_of(self, Views views, objective, z, weights, int64_t n) except *:
-        kind, draws, kl_weight, binarize = objective
+    cdef vb_objective objective_of(self, Views views, objective, int64_t n) except *:
+        kind, rule, kl_weight, binarize, z, weights = objective
         self.require_learner()
         if kind != "decoder":
             self.network.require_encoder()
         if (z is None) != (kind == "bound"):
             raise ValueError("z goes with the decoder's and the encoder's objective, and only them")
         return vb_objective(
-            OBJECTIVES.index(kind), draws_of(draws), kl_weight, binarize,
+            OBJECTIVES.index(kind), rule_of(rule), kl_weight, binarize,
             self.latents(views, z, n, False), <double *>views.cells(weights, n, 8, False),
         )
 
-    def gradient(self, x, objective, z, weights, int threads):
+    def gradient(self, x, objective, int threads):
         cdef Views views = Views()
         matrix = views.matrix(x, self.d)
-        c_objective = self.objective_of(views, objective, z, weights, matrix.rows)
+        c_objective = self.objective_of(views, objective, matrix.rows)
         values, gradient = np.empty(matrix.rows), np.zeros(self.n_parameters, self.dtype)
         c_values = <double *>views.cells(values, matrix.rows, 8, True)
         c_gradient = self.flat(views, gradient, True)
@@ -387,32 +403,24 @@ cdef class Network:
         finish(status)
         return values, gradient
 
-    def update(self, x, objective, z, optimizer, int64_t step, int threads):
-        schedule = vb_schedule(len(x), step, 1, 0, False, NULL, 0)
-        return self.run(x, objective, z, optimizer, schedule, threads)
-
     def train(self, x, objective, optimizer, schedule, int threads):
         cdef Views views = Views()
-        size, first_step, steps, warmup, gaps = schedule
+        size, first_step, steps, warmup, gaps, shuffle = schedule
         gaps = np.asarray(gaps, np.int64)
         if size < 1 or len(gaps) >= len(x):
             raise ValueError("training needs at least one row a step")
         c_gaps = <int64_t *>views.cells(gaps, len(gaps), 8, False)
-        c_schedule = vb_schedule(size, first_step, steps, warmup, True, c_gaps, len(gaps))
-        return self.run(x, objective, None, optimizer, c_schedule, threads)
-
-    cdef run(self, x, objective, z, optimizer, vb_schedule schedule, int threads):
-        cdef Views views = Views()
+        c_schedule = vb_schedule(size, first_step, steps, warmup, shuffle, c_gaps, len(gaps))
         cdef vb_optimizer c
         cdef double total = 0
         matrix = views.matrix(x, self.d)
-        c_objective = self.objective_of(views, objective, z, None, matrix.rows)
+        c_objective = self.objective_of(views, objective, matrix.rows)
         kind, c.rate, c.decay, c.idle_steps, c.beta1, c.beta2, c.epsilon = optimizer
         c.adam = kind == "adam"
         call = self.core.call(threads)
         with nogil:
             status = self.variant.train(
-                &call, self.net, &matrix, &c_objective, &c, &schedule, &total
+                &call, self.net, &matrix, &c_objective, &c, &c_schedule, &total
             )
         finish(status)
         return total

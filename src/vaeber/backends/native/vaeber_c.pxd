@@ -42,10 +42,10 @@ cdef extern from "vaeber.h" nogil:
         double *elbo
         double *kl
         double *recon
+        uint8_t *flags
 
     ctypedef struct vb_linear_totals:
         double kl, recon, analytic
-        int64_t missing, overflowed
 
     ctypedef struct vb_layer:
         int64_t inputs, outputs
@@ -71,12 +71,16 @@ cdef extern from "vaeber.h" nogil:
         const uint64_t *directions
         c_bool trainable
 
-    ctypedef struct vb_draws:
+    ctypedef struct vb_rule:
         vb_estimator estimator
         int64_t n_samples
         uint64_t seed
         c_bool sobol
         int replicates
+
+    ctypedef struct vb_proposal:
+        const void *mu
+        const void *logvar
 
     ctypedef struct vb_scores:
         double *value
@@ -84,11 +88,11 @@ cdef extern from "vaeber.h" nogil:
         double *kl
         double *ess
         uint8_t *flags
-        double *totals
+        double *sums
 
     ctypedef struct vb_objective:
         vb_objective_kind kind
-        vb_draws draws
+        vb_rule rule
         double kl_weight
         c_bool binarize
         const void *z
@@ -120,8 +124,8 @@ cdef extern from "vaeber.h" nogil:
         vb_status (*encode)(const vb_call *, const vb_network *, const vb_matrix *, void *, void *) nogil
         vb_status (*decode)(const vb_call *, const vb_network *, const void *, int64_t, void *,
                             void *) nogil
-        vb_status (*score)(const vb_call *, const vb_network *, const vb_matrix *, const void *,
-                           const void *, c_bool, const vb_draws *, const vb_scores *) nogil
+        vb_status (*score)(const vb_call *, const vb_network *, const vb_matrix *,
+                           const vb_proposal *, const vb_rule *, const vb_scores *) nogil
         vb_status (*latent_gradient)(const vb_call *, const vb_network *, const vb_matrix *,
                                      const void *, int64_t, double *, void *) nogil
         vb_status (*gradient)(const vb_call *, const vb_network *, const vb_matrix *,

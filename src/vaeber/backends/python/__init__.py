@@ -8,7 +8,7 @@ from vaeber.backends.protocol import LinearModel
 from vaeber.backends.python import normal
 from vaeber.backends.python.engine import PythonEngine
 from vaeber.backends.python.learner import PythonLearner
-from vaeber.backends.python.linear import LiteralScorer
+from vaeber.backends.python.linear import LiteralEngine
 from vaeber.data.types import Floats
 from vaeber.model import Network
 
@@ -27,8 +27,8 @@ class PythonBackend:
     def normal_stream(self, start: int, count: int, threads: int) -> Floats:
         return normal.stream(start + np.arange(count))
 
-    def linear(self, model: LinearModel, threads: int) -> LiteralScorer:
-        return LiteralScorer(model)
+    def linear(self, model: LinearModel, threads: int) -> LiteralEngine:
+        return LiteralEngine(model)
 
     def engine(self, network: Network) -> PythonEngine:
         return PythonEngine(network)

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from vaeber.backends.protocol import BUCKETS, Draws, Flag, Scores, curve_draws
+from vaeber.backends.protocol import BUCKETS, Proposal, Rule, Scores
 from vaeber.backends.python import noise, passes
 from vaeber.backends.python.functions import log_sum_exp
+from vaeber.data.bad_rows import Flag
 from vaeber.data.types import Array, Floats
 from vaeber.model import Network
 
 _BLOCK_CELLS = 2**18
-_PER_ROW_FIELDS = 5
 
 
 class PythonEngine:
@@ -20,14 +20,14 @@ class PythonEngine:
         self.block = max(1, _BLOCK_CELLS // widest)
 
     @np.errstate(all="ignore")
-    def encode(self, x: Array, threads: int) -> tuple[Array, Array]:
+    def encode(self, x: Array, threads: int) -> Proposal:
         mu, logvar = np.empty((2, len(x), self.network.latent_dim), self.network.dtype)
         for start in range(0, len(x), self.block):
             rows = slice(start, start + self.block)
             encoded = passes.encode(self.network, passes.scaled(self.network, x[rows]))
             finite = np.isfinite(x[rows]).all(axis=1, keepdims=True)
             mu[rows], logvar[rows] = np.where(finite, [encoded.mean, encoded.logvar], np.nan)
-        return mu, logvar
+        return Proposal(mu, logvar)
 
     @np.errstate(all="ignore")
     def decode(self, z: Array, threads: int) -> tuple[Array, Array | None]:
@@ -35,26 +35,18 @@ class PythonEngine:
         return decoded.mean, None if self.network.is_bernoulli else decoded.logvar
 
     @np.errstate(all="ignore")
-    def score(
-        self, x: Array, mu: Array, logvar: Array, draws: Draws, given: bool, threads: int
-    ) -> Scores:
-        size = max(1, self.block // draws.n_samples)
+    def score(self, x: Array, proposal: Proposal, rule: Rule, threads: int) -> Scores:
+        size = max(1, self.block // rule.n_samples)
         blocks = [
-            self._score_rows(x[rows], mu[rows], logvar[rows], draws, given)
+            self._score_rows(x[rows], proposal.mu[rows], proposal.logvar[rows], rule)
             for rows in (slice(start, start + size) for start in range(0, len(x), size))
         ]
-        fields = list(zip(*blocks, strict=True))
-        per_row, totals = fields[:_PER_ROW_FIELDS], fields[_PER_ROW_FIELDS:]
-        return Scores._make([*map(np.concatenate, per_row), *map(sum, totals)])
-
-    def _flags(self, x: Array, mu: Array, logvar: Array, given: bool) -> Array:
-        flags = np.zeros(len(x), np.uint8)
-        if self.network.is_bernoulli:
-            p = passes.scaled(self.network, x)
-            flags[((p != 0) & (p != 1)).any(axis=1)] = Flag.NOT_BINARY
-            flags[((p < 0) | (p > 1)).any(axis=1)] = Flag.OUT_OF_RANGE
-        flags[~np.isfinite(np.hstack([x, mu, logvar]) if given else x).all(axis=1)] = Flag.MISSING
-        return flags
+        columns, flags, sums = zip(*blocks, strict=True)
+        return Scores(
+            {key: np.concatenate([part[key] for part in columns]) for key in columns[0]},
+            np.concatenate(flags),
+            {key: sum(part[key] for part in sums) for key in sums[0]},
+        )
 
     def _draw(self, x: Array, mu: Array, logvar: Array, eps: Array) -> tuple[Floats, Floats]:
         """log p(x | z) and log q(z | x) - log p(z), rows x draws."""
@@ -64,12 +56,12 @@ class PythonEngine:
         recon = passes.log_likelihood(self.network, inputs, decoded)[0]
         return recon.reshape(z.shape[:2]), passes.log_ratio(self.network.prior, z, eps, logvar)[0]
 
-    def _score_rows(self, x: Array, mu: Array, logvar: Array, draws: Draws, given: bool) -> Scores:
+    def _score_rows(self, x: Array, mu: Array, logvar: Array, rule: Rule) -> Scores:
         prior, (n, m) = self.network.prior, mu.shape
-        total, replicates = draws.n_samples, draws.replicates
-        weighted = draws.estimator == "importance"
-        stops = curve_draws(total) if weighted else []
-        keys = noise.row_keys(x, draws.seed)
+        total, replicates = rule.n_samples, rule.replicates
+        weighted = rule.estimator == "importance"
+        stops = rule.curve_draws
+        keys = noise.row_keys(x, rule.seed)
         latent_kl = np.zeros((n, m))
         if prior.components == 1:
             latent_kl += passes.closed_kl(prior, mu, logvar)[0]
@@ -80,9 +72,9 @@ class PythonEngine:
         sums, curve = np.full((n, replicates), empty), np.full((n, len(stops)), -np.inf)
         for first in range(0, total, self.block):
             index = np.arange(first, min(first + self.block, total))
-            eps = noise.normals(keys, draws, index, m).astype(mu.dtype)
+            eps = noise.normals(keys, rule, index, m).astype(mu.dtype)
             log_p, ratio = self._draw(x, mu, logvar, eps)
-            if draws.estimator == "B":
+            if rule.estimator == "B":
                 ratio[:] = latent_kl.sum(axis=1, keepdims=True)
             log_w = log_p - ratio
             recon += log_p.sum(axis=1) / total
@@ -98,11 +90,11 @@ class PythonEngine:
         value = curve[:, -1].copy() if weighted else recon - kl
         ess = np.exp(2 * (value + np.log(total)) - log_squares)
 
-        flags = self._flags(x, mu, logvar, given)
-        kept = flags & (Flag.MISSING | Flag.OUT_OF_RANGE) == 0
+        flags = self.network.screen(x)
+        kept = flags & Flag.UNSCORED == 0
         kl[~np.isfinite(kl) | ~np.isfinite(np.exp(logvar)).all(axis=1)] = np.inf
         overflowed = kept & ~np.isfinite(recon - kl)
-        flags[overflowed] |= np.uint8(Flag.OVERFLOW)
+        flags[overflowed] |= Flag.OVERFLOW
         value[overflowed] = recon[overflowed] = curve[overflowed] = -np.inf
         ess[overflowed] = 0
         for field in (value, recon, kl, ess):
@@ -112,5 +104,8 @@ class PythonEngine:
         np.add.at(buckets, keys[kept] % BUCKETS, (estimates - value[:, None])[kept])
         wide = mu.astype(np.float64)
         latent = np.stack([wide, wide**2, latent_kl])[:, kept].sum(axis=1)
-        ess = ess if weighted else np.empty(0)
-        return Scores(value, recon, kl, ess, flags, latent, curve[kept].sum(axis=0), buckets)
+        columns = {rule.metric: value, "recon": recon, "kl": kl} | (
+            {"ess": ess} if weighted else {}
+        )
+        totals = {"latent": latent, f"{rule.metric} buckets": buckets}
+        return Scores(columns, flags, totals | ({"curve": curve[kept].sum(0)} if weighted else {}))

@@ -5,28 +5,13 @@ from typing import get_args
 
 import numpy as np
 
+from vaeber.backends import keys
 from vaeber.backends.protocol import Objective, Optimizer, Schedule, Slot
 from vaeber.backends.python import noise, passes
 from vaeber.backends.python.engine import PythonEngine
 from vaeber.backends.python.functions import LOG_2PI, log_sum_exp
 from vaeber.data.types import Array, Floats
 from vaeber.model import Network
-
-
-def ascend(
-    optimizer: Optimizer, step: int, gradient: Array, theta: Array, first: Array, second: Array
-) -> None:
-    """One step, in place on theta and its moments, from the minibatch's mean gradient."""
-    ascent = gradient - optimizer.decay * theta
-    rate = optimizer.rate if step >= optimizer.idle_steps else 0.0
-    if optimizer.kind == "adagrad":
-        second += ascent**2
-        theta += rate * ascent / (np.sqrt(second) + optimizer.epsilon)
-    else:
-        first += (1 - optimizer.beta1) * (ascent - first)
-        second += (1 - optimizer.beta2) * (ascent**2 - second)
-        spread = np.sqrt(second / (1 - optimizer.beta2 ** (step + 1))) + optimizer.epsilon
-        theta += rate / (1 - optimizer.beta1 ** (step + 1)) * first / spread
 
 
 class PythonLearner(PythonEngine):
@@ -52,47 +37,34 @@ class PythonLearner(PythonEngine):
         log_p, d_mean, d_logvar = passes.log_likelihood(self.network, inputs, decoded)
         return log_p.reshape(z.shape[:2]), decoded.backward(d_mean, d_logvar)[0].reshape(z.shape)
 
-    def gradient(
-        self, x: Array, objective: Objective, z: Array | None, weights: Floats | None, threads: int
-    ) -> tuple[Floats, Array]:
-        values, _, part = self._differentiate(x, objective, z, weights)
+    def gradient(self, x: Array, objective: Objective, threads: int) -> tuple[Floats, Array]:
+        values, _, part = self._differentiate(x, objective)
         gradient = np.zeros_like(self.state["parameters"])
         gradient[self._reach(objective)] = part
         return values, gradient
 
     @np.errstate(all="ignore")
-    def update(
-        self,
-        x: Array,
-        objective: Objective,
-        z: Array | None,
-        optimizer: Optimizer,
-        step: int,
-        threads: int,
-    ) -> float:
-        draws = objective.draws._replace(seed=noise.step_seed(objective.draws.seed, step))
-        _, reported, gradient = self._differentiate(x, objective._replace(draws=draws), z, None)
-        total = float(reported.sum())
-        if not math.isfinite(total):
-            return total
-        theta, first, second = (self.state[slot][self._reach(objective)] for slot in get_args(Slot))
-        ascend(optimizer, step, gradient / len(x), theta, first, second)
-        return total
-
     def train(
         self, x: Array, objective: Objective, optimizer: Optimizer, schedule: Schedule, threads: int
     ) -> float:
         n, size, total = len(x) - len(schedule.gaps), schedule.batch_size, 0.0
+        state = [self.state[slot][self._reach(objective)] for slot in get_args(Slot)]
         for step in range(schedule.first_step, schedule.first_step + schedule.steps):
             epoch, batch = divmod(step, math.ceil(n / size))
-            positions = np.arange(batch * size, min(batch * size + size, n))
-            rows = noise.shuffled(positions, n, objective.draws.seed, epoch)
-            rows += np.searchsorted(schedule.gaps, rows, side="right")
+            rows = np.arange(batch * size, min(batch * size + size, n))
+            if schedule.shuffle:
+                rows = keys.shuffled(rows, n, objective.rule.seed, epoch)
+                rows += np.searchsorted(schedule.gaps, rows, side="right")
             ramp = min(1, (step + 1) / max(1, schedule.kl_warmup_steps))
-            warmed = objective._replace(kl_weight=objective.kl_weight * ramp)
-            total += self.update(x[rows], warmed, None, optimizer, step, threads)
+            now = objective._replace(
+                rule=objective.rule._replace(seed=keys.step_seed(objective.rule.seed, step)),
+                kl_weight=objective.kl_weight * ramp,
+            )
+            _, reported, gradient = self._differentiate(x[rows], now)
+            total += float(reported.sum())
             if not math.isfinite(total):
                 break
+            optimizer.ascend(step, gradient / len(rows), *state)
         return total
 
     def _reach(self, objective: Objective) -> slice:
@@ -101,18 +73,16 @@ class PythonLearner(PythonEngine):
         return slice(*ends[objective.kind])
 
     @np.errstate(all="ignore")
-    def _differentiate(
-        self, x: Array, objective: Objective, z: Array | None, weights: Floats | None
-    ) -> tuple[Floats, Floats, Array]:
+    def _differentiate(self, x: Array, objective: Objective) -> tuple[Floats, Floats, Array]:
         """Each row's objective and reported value, and the gradient in the layers reached."""
-        network = self.network
-        keys = noise.row_keys(x, objective.draws.seed)
+        network, z, weights = self.network, objective.z, objective.weights
+        row_keys = noise.row_keys(x, objective.rule.seed)
         inputs = passes.scaled(network, x)
         if objective.binarize:
-            inputs = noise.binarize(inputs, keys)
+            inputs = noise.binarize(inputs, row_keys)
         weight = (np.ones(len(x)) if weights is None else weights).astype(network.dtype)[:, None]
         if z is None:
-            return self._differentiate_bound(inputs, keys, objective, weight)
+            return self._differentiate_bound(inputs, row_keys, objective, weight)
         if objective.kind == "decoder":
             forward = passes.decode(network, z)
             values, d_mean, d_logvar = passes.log_likelihood(network, inputs, forward)
@@ -125,13 +95,13 @@ class PythonLearner(PythonEngine):
         return values, values, forward.backward(weight * d_mean, weight * d_logvar)[1]
 
     def _differentiate_bound(
-        self, inputs: Array, keys: Array, objective: Objective, weight: Array
+        self, inputs: Array, row_keys: Array, objective: Objective, weight: Array
     ) -> tuple[Floats, Floats, Array]:
-        network, draws, beta = self.network, objective.draws, objective.kl_weight
+        network, draws, beta = self.network, objective.rule, objective.kl_weight
         n, count, m = len(inputs), draws.n_samples, network.latent_dim
         encoded = passes.encode(network, inputs)
         mu, logvar = encoded.mean, encoded.logvar
-        eps = noise.normals(keys, draws, np.arange(count), m).astype(mu.dtype)
+        eps = noise.normals(row_keys, draws, np.arange(count), m).astype(mu.dtype)
         spread = np.exp(logvar / 2)[:, None] * eps
         z = mu[:, None] + spread
         decoded = passes.decode(network, z.reshape(-1, m))

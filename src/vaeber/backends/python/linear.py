@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from vaeber.backends.protocol import LinearModel, LinearRows
+from vaeber.backends.protocol import LinearModel, Scores
 from vaeber.backends.python import normal
 from vaeber.backends.python.functions import LOG_2PI, exp_excess
+from vaeber.data.bad_rows import Flag
 from vaeber.data.types import Array, Floats
 
 _BLOCK_CELLS = 2**18
@@ -18,7 +19,7 @@ def default_matrix(first: int, rows: int, columns: int, factor: float = 1.0) -> 
     return values.reshape(rows, columns) * (factor / math.sqrt(rows))
 
 
-class LiteralScorer:
+class LiteralEngine:
     def __init__(self, model: LinearModel) -> None:
         d, m, skip = model.d, model.m, model.skip
         self.model = model
@@ -31,17 +32,22 @@ class LiteralScorer:
         self.draw_block = min(model.n_samples, max(1, _BLOCK_CELLS // max(d, m)))
         self.first_noise = self._noise(0)
         self.sums = np.zeros(3)
-        self.missing = self.overflowed = 0
 
-    def totals(self) -> tuple[float, float, float, int, int]:
+    def totals(self) -> tuple[float, float, float]:
         kl, recon, analytic = self.sums.tolist()
-        return kl, recon, analytic, self.missing, self.overflowed
+        return kl, recon, analytic
 
-    def score(self, x: Array, out: LinearRows) -> None:
-        size = max(1, _BLOCK_CELLS // (self.draw_block * max(self.weights.shape)))
-        for start in range(0, len(x), size):
-            rows = slice(start, start + size)
-            self._score_block(x[rows].astype(np.float64), LinearRows(*(a[rows] for a in out)))
+    def score(self, x: Array, mu: Array | None = None, logvar: Array | None = None) -> Scores:
+        n, size = len(x), max(1, _BLOCK_CELLS // (self.draw_block * max(self.weights.shape)))
+        out: dict[str, Array] = {key: np.empty((n, self.model.m)) for key in ("mu", "logvar")}
+        if mu is not None:
+            out["mu"][:], out["logvar"][:] = mu, logvar
+        out |= {key: np.empty(n) for key in ("elbo", "kl", "recon")}
+        flags = [
+            self._score_block(x[rows].astype(np.float64), *(a[rows] for a in out.values()))
+            for rows in (slice(start, start + size) for start in range(0, n, size))
+        ]
+        return Scores(out, np.concatenate(flags), {})
 
     def _noise(self, first_draw: int) -> Floats:
         d, m, n_samples = self.model[:3]
@@ -55,8 +61,9 @@ class LiteralScorer:
         return np.asarray(((residual / self.model.scale) ** 2).sum(axis=-1))
 
     @np.errstate(all="ignore")
-    def _score_block(self, x: Floats, out: LinearRows) -> None:
-        model, mu, logvar = self.model, out.mu, out.logvar
+    def _score_block(self, x: Floats, *out: Floats) -> Array:
+        """Fills the columns of some rows, and gives their flags."""
+        model, mu, logvar = self.model, out[0], out[1]
         if model.default_encoder:
             missing = ~np.isfinite(x).all(axis=1)
             mu[:], logvar[:] = x @ self.to_mu, x @ self.to_logvar
@@ -79,9 +86,8 @@ class LiteralScorer:
         overflowed = ~np.isfinite(recon - kl) | ~np.isfinite(analytic)
         kl[np.isnan(kl)] = np.inf
         recon[overflowed] = analytic[overflowed] = -np.inf
-        out.elbo[:], out.kl[:], out.recon[:] = recon - kl, kl, recon
+        out[2][:], out[3][:], out[4][:] = recon - kl, kl, recon
         for field in out:
             field[missing] = np.nan
         self.sums += [values[~missing].sum() for values in (kl, recon, analytic)]
-        self.missing += int(missing.sum())
-        self.overflowed += int((overflowed & ~missing).sum())
+        return np.where(missing, Flag.MISSING, overflowed * Flag.OVERFLOW)

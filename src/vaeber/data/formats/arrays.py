@@ -29,7 +29,7 @@ class ArraySource(Source):
 
     def check_ids(self, ids: list[int]) -> None:
         if ids:
-            raise ValueError("--id needs a table (Parquet, CSV or TSV), and this is an array")
+            raise ValueError("`ids` needs a table (Parquet, CSV or TSV), and this is an array")
 
     def _pick(self, rows: Array, features: list[int]) -> tuple[Array, Any]:
         x = self.matrix(rows)

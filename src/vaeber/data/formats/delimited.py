@@ -180,7 +180,7 @@ def _sniff_delimiter(lines: list[str]) -> str:
             delimiter, columns = database.execute(_SNIFF, [str(sample)]).fetchone()
         except duckdb.Error:
             raise ValueError(
-                "its delimiter is unclear: look for a stray quote, or pass --delimiter"
+                "its delimiter is unclear: look for a stray quote, or pass `delimiter`"
             ) from None
     return str(delimiter) if columns > 1 else ","
 

@@ -56,8 +56,8 @@ def find_layout(
     names, width = [cell.strip() for cell in header.cells[: _used(header.cells)]], len(header.cells)
     if (width, columns, delimiter) == (1, 2, ","):
         raise ValueError(
-            f"line {header.line} has one field and the rows have two: pass --skip-rows "
-            f"{header.line} if it is a title, or --delimiter ';' for a column with decimal commas"
+            f"line {header.line} has one field and the rows have two: pass "
+            f"`skip_rows={header.line}` if it is a title, or `delimiter=';'` for decimal commas"
         )
     if width == fields - 1 and columns == fields:
         if not _could_name_rows([cells[0].strip() for cells in rows]):
@@ -69,7 +69,7 @@ def find_layout(
     elif width < columns:
         raise ValueError(
             f"line {header.line} has {width} fields and the rows have {fields}: "
-            f"pass --skip-rows {header.line} if it is no header, or give the --delimiter"
+            f"pass `skip_rows={header.line}` if it is no header, or give the `delimiter`"
         )
     columns = max(len(names), columns)
     return Layout(header.line, max(fields, columns), columns, names + [""] * (columns - len(names)))
@@ -124,7 +124,7 @@ def _likely_header(records: list[Record], fields: int, options: ReadOptions) -> 
 def _header_or_data(record: Record, doubt: str) -> ValueError:
     return ValueError(
         f"line {record.line} could be a header or data, because it {doubt}: "
-        f"pass --header or --no-header, or --skip-rows {record.line} if it is a title"
+        f"pass `header=True` or `header=False`, or `skip_rows={record.line}` if it is a title"
     )
 
 

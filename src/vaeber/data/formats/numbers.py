@@ -33,7 +33,7 @@ class NumberReader:
         if self._decimal is None and (doubtful := self._settle_decimal(cells)) is not None:
             raise ValueError(
                 f"{quote(doubtful)}, where the mark could be a decimal mark or group thousands: "
-                "pass --decimal . or --decimal , to say which is the decimal mark"
+                "pass `decimal='.'` or `decimal=','` to say which is the decimal mark"
             )
         # Under decimal commas a point must not pass, so it becomes something no number holds.
         text = cells
@@ -69,13 +69,13 @@ class NumberReader:
         if is_number(text.replace(",", "").replace(".", "").replace("\xa0", "")):
             return (
                 f"which is no number with {self._decimal or '.'!r} as its decimal mark: "
-                "remove any thousands separators, or pass --decimal"
+                "remove any thousands separators, or pass `decimal`"
             )
         if row > 2:
             return "which is not a number: correct it, or leave it empty if it is missing"
         return (
-            "which is not a number: correct it, name a text column with --id or --ignore, "
-            "or describe an unusual layout with --skip-rows or --delimiter"
+            "which is not a number: correct it, name a text column with `ids` or `ignore`, "
+            "or describe an unusual layout with `skip_rows` or `delimiter`"
         )
 
 

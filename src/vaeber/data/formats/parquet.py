@@ -47,7 +47,7 @@ class ParquetSource(Source):
             if not any(test(field.type) for test in _NUMERIC + _TEXT):
                 raise ValueError(
                     f"column {field.name!r} has type {field.type}, not numbers: "
-                    "name it with --id or --ignore"
+                    "name it with `ids` or `ignore`"
                 )
         dtype = np.float32 if all(field.type == pa.float32() for field in fields) else np.float64
         numbers, first_row = NumberReader(self._decimal), 0

@@ -12,15 +12,19 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from vaeber.backends.protocol import Scores
 from vaeber.backends.python.functions import log_sum_exp
 from vaeber.data import checks
+from vaeber.data.bad_rows import Flag
 from vaeber.data.types import Array, BackendName, Floats, NanPolicy
 from vaeber.estimate.chains import hmc
-from vaeber.estimate.chains.job import Columns, Job, Rows
+from vaeber.estimate.chains.explorer import Explorer
 from vaeber.estimate.chains.results import MarginalResult, jackknife_variance, marginal_fields
+from vaeber.estimate.driver import Part
 from vaeber.vae import VAE
 
 MAX_CHAINS = 2**12
+AVERAGED = ("value", "acceptance", "ess")
 _ACCEPTANCE = 0.7
 _LEAST_GAIN = 0.1
 _FIRST_STEP = 0.5  # in widths of the base density
@@ -49,20 +53,22 @@ class Particles(NamedTuple):
 
 @dataclass(frozen=True)
 class Annealing:
-    """A job and the checked settings of its annealing."""
+    """An explorer and the checked settings of its annealing."""
 
-    job: Job
+    explorer: Explorer
     n_steps: int
     n_chains: int
     n_leapfrog: int
     start: Start
 
     @classmethod
-    def plan(cls, job: Job, n_steps: Any, n_chains: Any, n_leapfrog: Any, start: Start) -> Self:
+    def plan(
+        cls, explorer: Explorer, n_steps: Any, n_chains: Any, n_leapfrog: Any, start: Start
+    ) -> Self:
         if checks.choice(start, "start", ("encoder", "prior")) == "encoder":
-            job.require_encoder("start='encoder'")
+            explorer.require_encoder("start='encoder'")
         return cls(
-            job,
+            explorer,
             checks.count(n_steps, "n_steps"),
             checks.count(n_chains, "n_chains", 2, MAX_CHAINS),
             checks.count(n_leapfrog, "n_leapfrog"),
@@ -71,11 +77,11 @@ class Annealing:
 
     @property
     def block_rows(self) -> int:
-        return self.job.block_rows(self.n_chains + 1)
+        return self.explorer.block_rows(self.n_chains + 1)
 
     def particles(self, x: Array) -> Particles:
         """Anneals a block of rows. Chain 0 is the pilot."""
-        job, posterior = self.job, self.job.posterior(x)
+        explorer, posterior = self.explorer, self.explorer.posterior(x)
         drawn, base, scale = self._base(x)
         target = posterior(drawn.z)
         step = np.full((len(x), 1, 1), _FIRST_STEP)
@@ -92,7 +98,7 @@ class Annealing:
                 _blend(here, target, beta),
                 step * scale,
                 self.n_leapfrog,
-                job.random,
+                explorer.random,
             )
             target = state.target or target
             gain = min(1, max(_LEAST_GAIN, 12 / (index + 1)))  # widths fall at most as index^-2
@@ -101,33 +107,34 @@ class Annealing:
         log_weights[~np.isfinite(log_weights)] = -np.inf
         return Particles(target.z[:, 1:], log_weights[:, 1:], accepted / self.n_steps, step * scale)
 
-    def columns(self, x: Array) -> Columns:
+    def scores(self, x: Array) -> Scores:
         """The estimate of log p(x) for a block of rows, with its diagnostics."""
         _, log_weights, acceptance, _ = self.particles(x)
         total = log_sum_exp(log_weights)
-        return {
+        columns = {
             "value": total - math.log(self.n_chains),
             "variance": jackknife_variance(_log_sums_of_others(log_weights)),
             "acceptance": acceptance,
             "ess": np.nan_to_num(np.exp(2 * total - log_sum_exp(2 * log_weights))),
         }
+        return Scores(columns, (total == -np.inf) * Flag.OVERFLOW, {})
 
-    def result(self, rows: Rows) -> AnnealedResult:
+    def result(self, part: Part) -> AnnealedResult:
         return AnnealedResult(
-            **marginal_fields(self.job, rows, self.n_chains, self.n_leapfrog),
-            ess=rows.mean("ess"),
-            ess_per_point=rows.per_point(rows.scored["ess"]),
+            **marginal_fields(self.explorer, part, self.n_chains, self.n_leapfrog),
+            ess=part.summary.mean("ess"),
+            ess_per_point=part.columns["ess"],
             n_steps=self.n_steps,
             start=self.start,
         )
 
     def _base(self, x: Array) -> tuple[hmc.State, hmc.LogDensity, Array]:
         """The chains' first draws, the density that they come from, and its width."""
-        job, model, count = self.job, self.job.model, self.n_chains + 1
+        explorer, model, count = self.explorer, self.explorer.model, self.n_chains + 1
         if self.start == "encoder":
-            return job.encoder_draws(x, count)
+            return explorer.encoder_draws(x, count)
         prior = hmc.prior_density(model.prior, model.latent_dim, model.dtype)
-        return prior(job.prior_draws(len(x), count)), prior, job.prior_scale()
+        return prior(explorer.prior_draws(len(x), count)), prior, explorer.prior_width()
 
     def _beta(self, index: int) -> float:
         """From the prior, the density narrows fastest at small beta, so steps crowd there."""
@@ -164,10 +171,10 @@ def annealed_log_likelihood(
             but misses the modes that q misses, and no diagnostic shows it.
         nan_policy: As in `VAE.elbo`, like the remaining arguments.
     """
-    job = Job(model, seed, backend, n_threads)
-    annealing = Annealing.plan(job, n_steps, n_chains, n_leapfrog, start)
-    rows = job.run(x, annealing.columns, annealing.block_rows, nan_policy, progress)
-    return annealing.result(rows)
+    explorer = Explorer(model, seed, backend, n_threads)
+    annealing = Annealing.plan(explorer, n_steps, n_chains, n_leapfrog, start)
+    part = explorer.run(x, annealing.scores, annealing.block_rows, nan_policy, progress, AVERAGED)
+    return annealing.result(part)
 
 
 def _blend(base: hmc.State, target: hmc.State, beta: float) -> hmc.State:

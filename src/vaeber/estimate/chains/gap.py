@@ -3,16 +3,12 @@
 import math
 from typing import Any
 
-import numpy as np
-
-from vaeber.backends.protocol import BUCKETS
+from vaeber.backends.protocol import Scores
 from vaeber.data.result import Result
 from vaeber.data.types import Array, BackendName, Floats, NanPolicy
-from vaeber.estimate.chains.annealing import AnnealedResult, Annealing, Start
-from vaeber.estimate.chains.job import Columns, Job
-from vaeber.estimate.rule import plan_draws
-from vaeber.estimate.scoring import Scoring
-from vaeber.estimate.summary import monte_carlo_error
+from vaeber.estimate.chains.annealing import AVERAGED, AnnealedResult, Annealing, Start
+from vaeber.estimate.chains.explorer import Explorer
+from vaeber.estimate.rule import choose_rule
 from vaeber.vae import VAE
 
 
@@ -32,13 +28,10 @@ class GapResult(Result):
     annealed: AnnealedResult
     n: int
     n_missing: int
-
-    def __repr__(self) -> str:
-        return (
-            f"GapResult(gap={self.gap:.4g}, mc_error={self.mc_error:.3g}, "
-            f"standard_error={self.standard_error:.3g}, log_likelihood={self.log_likelihood:.7g}, "
-            f"elbo={self.elbo:.7g}, n={self.n})"
-        )
+    _shown = (
+        "gap={gap:.4g}, mc_error={mc_error:.3g}, standard_error={standard_error:.3g}, "
+        "log_likelihood={log_likelihood:.7g}, elbo={elbo:.7g}, n={n}"
+    )
 
 
 def inference_gap(
@@ -57,29 +50,29 @@ def inference_gap(
     progress: bool = False,
 ) -> GapResult:
     """`annealed_log_likelihood`, whose arguments these are, less the ELBO at `n_samples` draws."""
-    job = Job(model, seed, backend, n_threads)
-    job.require_encoder("the inference gap")
-    annealing = Annealing.plan(job, n_steps, n_chains, n_leapfrog, start)
-    draws = plan_draws(model, None, n_samples, seed)
-    scoring = Scoring(job.model, job.learner, draws, threads=job.threads)
-    buckets = np.zeros((BUCKETS, draws.replicates))
+    explorer = Explorer(model, seed, backend, n_threads)
+    explorer.require_encoder("the inference gap")
+    annealing = Annealing.plan(explorer, n_steps, n_chains, n_leapfrog, start)
+    rule = choose_rule(model, None, n_samples, seed)
+    learner, threads = explorer.learner, explorer.threads
 
-    def both(block: Array) -> Columns:
-        columns, scores = annealing.columns(block), scoring.score(block)
-        buckets[:] += scores.buckets
-        return columns | {"elbo": scores.value, "gap": columns["value"] - scores.value}
+    def both(block: Array) -> Scores:
+        columns, flags, _ = annealing.scores(block)
+        bound = learner.score(block, learner.encode(block, threads), rule, threads)
+        elbo = bound.columns["elbo"]
+        return Scores(columns | {"elbo": elbo, "gap": columns["value"] - elbo}, flags, bound.sums)
 
-    rows = job.run(x, both, annealing.block_rows, nan_policy, progress)
-    annealed = annealing.result(rows)
-    elbo_error = monte_carlo_error(buckets, len(rows.scored["elbo"]), draws.estimator)
+    averaged = (*AVERAGED, "elbo", "gap")
+    part = explorer.run(x, both, annealing.block_rows, nan_policy, progress, averaged)
+    annealed, (columns, summary) = annealing.result(part), part
     return GapResult(
-        gap=rows.mean("gap"),
-        mc_error=math.hypot(annealed.mc_error, elbo_error),
-        standard_error=rows.standard_error("gap"),
+        gap=summary.mean("gap"),
+        mc_error=math.hypot(annealed.mc_error, summary.monte_carlo_error(rule)),
+        standard_error=summary.standard_error("gap"),
         log_likelihood=annealed.log_likelihood,
-        elbo=rows.mean("elbo"),
-        gap_per_point=rows.per_point(rows.scored["gap"]),
-        elbo_per_point=rows.per_point(rows.scored["elbo"]),
+        elbo=summary.mean("elbo"),
+        gap_per_point=columns["gap"],
+        elbo_per_point=columns["elbo"],
         annealed=annealed,
-        **rows.counts,
+        **summary.counts,
     )

@@ -14,16 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from vaeber.backends.protocol import Scores
 from vaeber.backends.python.functions import log_sum_exp
 from vaeber.data import checks
+from vaeber.data.bad_rows import Flag
 from vaeber.data.types import Array, BackendName, Floats, NanPolicy
-from vaeber.estimate.chains.job import Columns, Job
-from vaeber.estimate.chains.results import (
-    MarginalResult,
-    jackknife_variance,
-    marginal_fields,
-    until_failure,
-)
+from vaeber.estimate.chains.explorer import Explorer
+from vaeber.estimate.chains.results import MarginalResult, jackknife_variance, marginal_fields
 from vaeber.estimate.chains.sampler import MAX_DRAWS, MIN_WARMUP, Sampler, Trace
 from vaeber.estimate.chains.search import likely_draws
 from vaeber.vae import VAE
@@ -53,7 +50,7 @@ def marginal_log_likelihood(
     `n_warmup` transitions, then `n_samples` to fit q to, then `n_samples` for the estimate. A mode
     that no chain finds is left out. Other arguments are as in `annealed_log_likelihood`.
     """
-    job = Job(model, seed, backend, n_threads)
+    explorer = Explorer(model, seed, backend, n_threads)
     if model.latent_dim > MAX_LATENTS:
         raise ValueError(
             f"this estimator holds for at most {MAX_LATENTS} latents, and the model has "
@@ -64,24 +61,25 @@ def marginal_log_likelihood(
     leapfrog = checks.count(n_leapfrog, "n_leapfrog")
     warmup = checks.count(n_warmup, "n_warmup", MIN_WARMUP)
 
-    def estimate(block: Array) -> Columns:
-        z, step = likely_draws(job, block, chains), _FIRST_STEP * job.prior_scale()
-        sampler = Sampler(job.posterior(block), z, step, leapfrog, job.random)
+    def estimate(block: Array) -> Scores:
+        z, step = likely_draws(explorer, block, chains), _FIRST_STEP * explorer.prior_width()
+        sampler = Sampler(explorer.posterior(block), z, step, leapfrog, explorer.random)
         sampler.warm_up(warmup)
         fitted = sampler.draw(count)
         return _estimate(fitted, sampler.draw(count), sampler.step_size)
 
-    size = job.block_rows(chains, count * (chains + model.latent_dim))
-    rows = job.run(x, until_failure(estimate, "unsettled"), size, nan_policy, progress)
-    for row in np.flatnonzero(rows.kept)[np.flatnonzero(rows.scored["unsettled"])[:1]]:
-        raise RuntimeError(
+    def unsettled(row: int) -> Exception:
+        return RuntimeError(
             f"every chain of row {row} was still drifting after the warm-up; "
             "raise n_warmup, n_leapfrog or n_chains"
         )
-    return MarginalResult(**marginal_fields(job, rows, chains, leapfrog))
+
+    size = explorer.block_rows(chains, count * (chains + model.latent_dim))
+    part = explorer.run(x, estimate, size, nan_policy, progress, ("value", "acceptance"), unsettled)
+    return MarginalResult(**marginal_fields(explorer, part, chains, leapfrog))
 
 
-def _estimate(fitted: Trace, fresh: Trace, step_size: Array) -> Columns:
+def _estimate(fitted: Trace, fresh: Trace, step_size: Array) -> Scores:
     """Indices are row, the chain that drew z, draw, and the chain whose fit is taken at z."""
     _, chains, count, m = fresh.z.shape
     squares, log_volume = _distances(fitted.z, fresh.z, step_size)
@@ -104,12 +102,10 @@ def _estimate(fitted: Trace, fresh: Trace, step_size: Array) -> Columns:
 
     without_each = [combine(measured & (np.arange(chains) != left)) for left in range(chains)]
     variance = jackknife_variance(np.stack(without_each, axis=1))
-    return {
-        "value": combine(measured),
-        "variance": np.where(measured.sum(axis=1) > 1, variance, np.inf),
-        "unsettled": np.asarray(~measured.any(axis=1) & np.isfinite(fresh.log_p).any(axis=(1, 2))),
-        "acceptance": fresh.acceptance,
-    }
+    value, variance = combine(measured), np.where(measured.sum(axis=1) > 1, variance, np.inf)
+    unsettled = ~measured.any(axis=1) & np.isfinite(fresh.log_p).any(axis=(1, 2))
+    flags = np.where(unsettled, Flag.FAILED, (value == -np.inf) * Flag.OVERFLOW)
+    return Scores({"value": value, "variance": variance, "acceptance": fresh.acceptance}, flags, {})
 
 
 def _distances(fitted: Array, fresh: Array, step_size: Array) -> tuple[Floats, Floats]:

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from vaeber.backends.protocol import Scores
 from vaeber.backends.python.functions import log_sum_exp
 from vaeber.data import checks
+from vaeber.data.bad_rows import Flag
 from vaeber.data.result import Result
 from vaeber.data.types import Array, BackendName, Floats, NanPolicy
 from vaeber.estimate.chains.annealing import MAX_CHAINS, Annealing, Particles, Start
-from vaeber.estimate.chains.job import Columns, Job
-from vaeber.estimate.chains.results import until_failure
+from vaeber.estimate.chains.explorer import Explorer
 from vaeber.estimate.chains.sampler import MAX_DRAWS, MIN_WARMUP, Sampler
 from vaeber.estimate.summary import student_t
 from vaeber.vae import VAE
@@ -70,39 +71,36 @@ def sample_posterior(
     A mode that no chain holds is invisible in `z`, `mean`, `std` and `r_hat`. It widens `mc_error`
     only if one of the particles, four for each chain, reached it.
     """
-    job = Job(model, seed, backend, n_threads)
+    explorer = Explorer(model, seed, backend, n_threads)
     count = checks.count(n_samples, "n_samples", 4, MAX_DRAWS)
     chains = checks.count(n_chains, "n_chains", 2, MAX_CHAINS // _PARTICLES_PER_CHAIN)
     warmup = checks.count(n_warmup, "n_warmup", MIN_WARMUP)
-    annealing = Annealing.plan(job, warmup, _PARTICLES_PER_CHAIN * chains, n_leapfrog, start)
+    annealing = Annealing.plan(explorer, warmup, _PARTICLES_PER_CHAIN * chains, n_leapfrog, start)
 
-    def sample(block: Array) -> Columns:
+    def sample(block: Array) -> Scores:
         particles = annealing.particles(block)
-        z = _resample(particles.z, particles.log_weights, chains, job.random)
+        z = _resample(particles.z, particles.log_weights, chains, explorer.random)
         sampler = Sampler(
-            job.posterior(block), z, particles.step_size, annealing.n_leapfrog, job.random
+            explorer.posterior(block), z, particles.step_size, annealing.n_leapfrog, explorer.random
         )
         sampler.warm_up(warmup)
         trace = sampler.draw(count)
-        return _diagnostics(trace.z, particles) | {
-            "z": trace.z,
-            "step_size": sampler.step_size,
-            "acceptance": trace.acceptance,
-            "overflowed": ~np.isfinite(trace.log_p.min(axis=(1, 2))),
-        }
+        columns = _diagnostics(trace.z, particles)
+        columns |= {"z": trace.z, "step_size": sampler.step_size, "acceptance": trace.acceptance}
+        return Scores(columns, ~np.isfinite(trace.log_p.min(axis=(1, 2))) * Flag.FAILED, {})
 
-    method = until_failure(sample, "overflowed")
-    rows = job.run(x, method, annealing.block_rows, nan_policy, progress)
-    for row in np.flatnonzero(rows.kept)[np.flatnonzero(rows.scored["overflowed"])[:1]]:
-        raise OverflowError(f"log p(x, z) overflowed at row {row}; check the scale of x")
-    arrays = ("z", "mean", "std", "mc_error", "r_hat", "step_size")
+    def overflow(row: int) -> Exception:
+        return OverflowError(f"log p(x, z) overflowed at row {row}; check the scale of x")
+
+    size = annealing.block_rows
+    columns, summary = explorer.run(x, sample, size, nan_policy, progress, ["acceptance"], overflow)
     return PosteriorResult(
-        acceptance=rows.mean("acceptance"),
-        **{key: rows.per_point(rows.scored[key]) for key in arrays},
-        acceptance_per_point=rows.per_point(rows.scored["acceptance"]),
-        **rows.counts,
+        acceptance=summary.mean("acceptance"),
+        acceptance_per_point=columns.pop("acceptance"),
+        **columns,
+        **summary.counts,
         n_leapfrog=annealing.n_leapfrog,
-        seed=job.seed,
+        seed=explorer.seed,
     )
 
 
@@ -114,7 +112,7 @@ def _resample(z: Array, log_weights: Floats, count: int, random: "np.random.Gene
     return np.take_along_axis(z, np.stack(picks, axis=1)[..., None], axis=1)
 
 
-def _diagnostics(z: Array, particles: Particles) -> Columns:
+def _diagnostics(z: Array, particles: Particles) -> dict[str, Array]:
     rows, chains, count, m = z.shape
     half = count // 2
     halves = z[:, :, : 2 * half].reshape(rows, 2 * chains, half, m)

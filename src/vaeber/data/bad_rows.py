@@ -1,0 +1,27 @@
+"""What can be wrong with a row, and how the caller is warned."""
+
+import os
+import sys
+import warnings
+
+NAN_POLICIES = ("raise", "propagate", "omit")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Flag:
+    """The bits of a row's flags. csrc/vaeber.h has the first four too."""
+
+    MISSING = 1  # a cell is not finite: the row's values are NaN, and it is in no sum
+    OUTSIDE = 2  # a cell is outside the likelihood's support, which is an error
+    FRACTIONAL = 4  # a discrete likelihood's cell is no whole number
+    OVERFLOW = 8  # the row is finite and its score is not
+    FAILED = 16  # the method has no answer for the row, which is an error
+    UNSCORED = MISSING | OUTSIDE
+
+
+def warn(message: str) -> None:
+    """A RuntimeWarning that points at the first caller outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -1,0 +1,178 @@
+"""The row driver: it maps a task over blocks of rows, whatever they come from.
+
+Blocks, bad rows, progress, `check=True` and the sums over rows are handled here alone.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from vaeber.backends.protocol import Scores
+from vaeber.data import checks
+from vaeber.data.arrays import require_finite
+from vaeber.data.bad_rows import NAN_POLICIES, Flag
+from vaeber.data.progress import progress_bar
+from vaeber.data.tables import Table, tables
+from vaeber.data.types import Array, NanPolicy
+from vaeber.estimate.summary import Summary
+from vaeber.model import Network
+
+Work: TypeAlias = Callable[..., Scores]
+"""`work(x)` on a block of rows, or `work(x, mu, logvar)` where the caller gave those."""
+
+_CHECKED_ROWS = 16
+_OMIT = " (NaN, infinite or masked); nan_policy='omit' leaves such rows out of the means"
+
+
+class BackendMismatchError(ArithmeticError):
+    """The native backend and the Python backend disagree about a row."""
+
+
+class Check(NamedTuple):
+    """The same work on the Python backend, and the columns that must agree."""
+
+    work: Work
+    keys: Sequence[str]
+    tolerance: float
+
+
+class Task(NamedTuple):
+    """What to do with each block."""
+
+    work: Work
+    model: Network | None
+    block_rows: int | None
+    nan_policy: NanPolicy | None
+    """None refuses a missing cell, where the caller has no policy to choose."""
+    averaged: Sequence[str] = ()
+    """The columns whose means the summary gives."""
+    with_error: Sequence[str] = ()
+    """Those of them whose standard errors it gives too."""
+    check: Check | None = None
+    kept: Sequence[str] | None = None
+    """The columns to give back; by default all."""
+    failure: Callable[[int], Exception] | None = None
+    """The error for the number of a row that the work flags as failed."""
+
+
+class Part(NamedTuple):
+    """The result for some rows."""
+
+    columns: dict[str, Array]
+    summary: Summary
+
+
+def checked_policy(nan_policy: NanPolicy) -> NanPolicy:
+    return checks.choice(nan_policy, "nan_policy", NAN_POLICIES)
+
+
+def model_tables(model: Network, x: Any, name: str = "x") -> Iterator[tuple[int, Table]]:
+    """The tables of x, with columns matched to the model's."""
+    return tables(x, name, model.n_features, model.feature_names)
+
+
+def run(task: Task, x: Any, given: Sequence[Table] = (), progress: bool = False) -> Part:
+    """The task on all rows of x, in any form that its model takes. `given` is mu and logvar."""
+    assert task.model is not None
+    with progress_bar(progress, getattr(x, "shape", [None])[0]) as advance:
+        return run_tables(task, model_tables(task.model, x), given, advance)
+
+
+def run_tables(
+    task: Task,
+    sources: Iterable[tuple[int, Table]],
+    given: Sequence[Table] = (),
+    advance: Callable[[int], object] | None = None,
+) -> Part:
+    """The task on tables, each with the number that errors give its first row."""
+    pieces, summary = [], None
+    for first_row, table in sources:
+        n = first_row + table.n
+        if given and given[0].n < n:
+            break
+        columns: dict[str, Array] = {}
+        for start, x in table.blocks(task.block_rows):
+            values, more = _run_block(task, x, first_row + start, table.name, given)
+            summary = more if summary is None else summary + more
+            if len(x) == table.n:
+                columns = values
+            else:
+                _store(values, columns, start, table.n)
+            if advance:
+                advance(len(x))
+        pieces.append((table.n, columns))
+    if given and given[0].n != n:
+        raise ValueError(
+            f"{given[0].name}/logvar must have one row per observation: "
+            f"x has {n} rows and mu has {given[0].n}"
+        )
+    assert summary is not None
+    return Part(columns if len(pieces) == 1 else _joined(pieces), summary)
+
+
+def _run_block(task: Task, x: Array, first_row: int, name: str, given: Sequence[Table]) -> Part:
+    inputs = [x]
+    for table in given:
+        inputs.append(table.read(first_row, first_row + len(x)))
+    scores = task.work(*inputs)
+    summary = Summary(len(x), task.nan_policy == "omit", scores.sums, {})
+    scored = None
+    if np.count_nonzero(scores.flags):
+        _refuse(task, scores.flags, inputs, first_row, [name, *(table.name for table in given)])
+        scored = summary.count_flags(scores.flags, first_row)
+    if task.check:
+        _compare(task.check, scores, inputs, first_row)
+    if task.averaged and scores.columns:
+        summary.add_columns(scores.columns, scored, task.averaged, task.with_error)
+    if task.kept is None:
+        return Part(scores.columns, summary)
+    return Part({key: scores.columns[key] for key in task.kept}, summary)
+
+
+def _refuse(task: Task, flags: Array, inputs: list[Array], first: int, names: list[str]) -> None:
+    """Raises for the first row that stops the task, if there is one."""
+    refused = Flag.OUTSIDE | Flag.FAILED | Flag.MISSING * (task.nan_policy in ("raise", None))
+    for row in np.flatnonzero(flags & refused)[:1].tolist():
+        for name, rows in zip(names, inputs, strict=True):
+            require_finite(rows[row : row + 1], name, first + row, _OMIT if task.nan_policy else "")
+        if task.model:
+            task.model.require_support(inputs[0][row : row + 1], names[0], first + row)
+        assert task.failure is not None
+        raise task.failure(first + row)
+
+
+def _compare(check: Check, native: Scores, inputs: list[Array], first_row: int) -> None:
+    """A value sums a term of either sign for each feature, so its error does not vanish with it."""
+    n, d = inputs[0].shape
+    rows = sorted({(n - 1) * step // (_CHECKED_ROWS - 1) for step in range(_CHECKED_ROWS)})
+    python = check.work(*(values[rows] for values in inputs))
+    for key in check.keys:
+        got, expected = native.columns[key][rows], python.columns[key]
+        close = np.isclose(got, expected, check.tolerance, check.tolerance * d, equal_nan=True)
+        for index in map(tuple, np.argwhere(~close)):
+            raise BackendMismatchError(
+                f"{key} of row {first_row + rows[index[0]]} is {got[index]} on the native "
+                f"backend but {expected[index]} on the Python backend"
+            )
+
+
+def _store(values: dict[str, Array], columns: dict[str, Array], start: int, n: int) -> None:
+    """A block whose rows are all missing may have no columns. Its rows stay NaN."""
+    for key, block in values.items():
+        if key not in columns:
+            columns[key] = blank(n, block)
+        columns[key][start : start + len(block)] = block
+
+
+def _joined(pieces: list[tuple[int, dict[str, Array]]]) -> dict[str, Array]:
+    """Frees each column's pieces once it is whole."""
+    examples = {key: column[:0].copy() for _, columns in pieces for key, column in columns.items()}
+    return {
+        key: np.concatenate([c.pop(key) if key in c else blank(n, like) for n, c in pieces])
+        for key, like in examples.items()
+    }
+
+
+def blank(n: int, like: Array) -> Array:
+    return np.full((n, *like.shape[1:]), np.nan, like.dtype)
