@@ -29,7 +29,7 @@ if(VAEBER_WERROR)
 endif()
 include_directories(.)
 
-add_library(vaeber_core STATIC arena.c dispatch.c parallel.c)
+add_library(vaeber_core STATIC runtime/arena.c runtime/dispatch.c runtime/parallel.c)
 target_include_directories(vaeber_core INTERFACE .)
 target_link_libraries(vaeber_core PUBLIC m)
 target_compile_options(vaeber_core INTERFACE ${exact_math})

@@ -3,7 +3,26 @@
  * One source is compiled for each instruction set and dtype (variant.c); vb_variant_for() gives
  * its entry points. src/vaeber/backends/protocol.py says what each computes. Within a variant,
  * a row's results do not depend on the thread count or on the other rows, and sums over rows are
- * merged in index order. Callers check all arguments. */
+ * merged in index order. Callers check all arguments.
+ *
+ * The core's terms:
+ *
+ *   team     the threads of one call
+ *   task     a numbered share of the work, which one thread runs
+ *   block    the rows, or the pairs, of one task
+ *   pair     a row and one of its draws
+ *   wave     the tasks of one parallel run, whose results fit a buffer of fixed size
+ *   lane     one number of a vector
+ *   tile     the cells of a matrix product that are held in registers
+ *   panel    the columns of a matrix that one tile spans
+ *   patch    the rows and columns of a layer's weights that one task updates
+ *   strip    as many columns of a wide row as are handled at once
+ *   stage    an op of the graph with the functions fused to it
+ *   program  the stages of the encoder or the decoder, each with its columns on a tape
+ *   tape     a program's values, side by side, with a row for each of a block's rows or pairs
+ *   delta    the gradient of the objective in a value
+ *   term     a family of likelihoods on a range of x's columns
+ */
 #ifndef VAEBER_H
 #define VAEBER_H
 
@@ -77,46 +96,67 @@ typedef struct vb_linear vb_linear;
 
 /* ---- Neural models. A void pointer is an array of the variant's dtype. ---- */
 
-typedef enum {
-    VB_IDENTITY,
-    VB_TANH,
-    VB_RELU,
-    VB_LEAKY_RELU,
-    VB_ELU,
-    VB_SOFTPLUS,
-    VB_SIGMOID,
-    VB_GELU,
-    VB_GELU_TANH,
-    VB_SILU
-} vb_activation;
+enum { VB_MAX_INPUTS = 2, VB_MAX_OUTPUTS = 2, VB_MAX_FUNCTIONS = 4, VB_MAX_ATTRIBUTES = 2 };
 
-typedef enum { VB_LOGVAR, VB_LOG_SIGMA, VB_SOFTPLUS_SIGMA } vb_scale_kind;
+/* The structs up to vb_plan hold only 8-byte fields: src/vaeber/backends/planner.py fills them. */
 
 typedef struct {
-    int64_t inputs, outputs;
-    vb_activation activation;
-    double alpha;
+    int64_t index; /* from find_kernel() */
+    double attributes[VB_MAX_ATTRIBUTES];
+} vb_kernel;
+
+enum { VB_SKIP, VB_SET, VB_ADD };
+
+typedef struct {
+    int64_t column;
+    int64_t delta; /* what the backward pass does to this input's delta */
+} vb_operand;
+
+/* An op, and then element-wise functions on its output. */
+typedef struct {
+    vb_kernel op;
+    int64_t layer; /* -1 for an op without weights */
+    int64_t column, width;
+    vb_operand inputs[VB_MAX_INPUTS];
+    int64_t n_functions;
+    vb_kernel functions[VB_MAX_FUNCTIONS];
+} vb_stage;
+
+/* Some of the plan's stages. They read x or z at column 0, and the last `outputs` of them give mu
+ * and logvar, or each term's outputs in turn. */
+typedef struct {
+    int64_t first, count, outputs, columns;
+} vb_program;
+
+/* VB_SCORE is the decoder with room for only a strip of each output. A kept program overwrites no
+ * value, so that it can run backwards. */
+enum { VB_ENCODE, VB_DECODE, VB_SCORE, VB_ENCODE_KEPT, VB_DECODE_KEPT, VB_PROGRAMS };
+
+typedef struct {
+    int64_t inputs, outputs, transposed;
 } vb_layer;
 
-/* Hidden layers, then a mean head, then perhaps a scale head. No heads: the stack is absent. */
+/* A family on columns first .. first + width - 1. If it takes more outputs than the program has for
+ * it, the last is the plan's `fixed`. */
 typedef struct {
-    const vb_layer *layers;
-    int hidden, heads;
-    vb_scale_kind scale_kind;
-    double clip_low, clip_high;
-} vb_stack;
+    int64_t family, first, width, outputs, discrete;
+    double low, high;
+} vb_term;
 
 typedef struct {
-    vb_stack encoder, decoder;
-    const void *fixed_logvar;    /* d; NULL for a Bernoulli likelihood or a scale head */
-    const double *shift, *scale; /* d; NULL without a scaler */
+    int64_t d, m, n_layers, n_terms, components;
+    const vb_stage *stages;
+    const vb_program *programs; /* VB_PROGRAMS */
+    const vb_layer *layers;     /* in the order of the flat parameter vector */
+    const vb_term *terms;
+    const void *fixed;             /* d */
+    const double *shift, *divisor; /* d; NULL without a scaler */
     double log_constant;
-    int64_t components;
     const void *prior_mean, *prior_logvar; /* components x m */
     const double *prior_log_norm;
     const uint64_t *directions; /* VB_SOBOL_BITS x m; NULL where only random noise is used */
     bool trainable;
-} vb_network_model;
+} vb_plan;
 
 typedef enum { VB_PARAMETERS, VB_FIRST_MOMENT, VB_SECOND_MOMENT, VB_SLOTS } vb_slot;
 typedef enum { VB_ESTIMATOR_A, VB_ESTIMATOR_B, VB_IMPORTANCE } vb_estimator;
@@ -178,13 +218,17 @@ typedef struct {
     vb_status (*score_linear)(const vb_call *, const vb_linear *, const vb_matrix *x,
                               const vb_linear_rows *, vb_linear_totals *running);
 
-    vb_status (*create_network)(const vb_network_model *, vb_network **);
+    /* What a plan must allow for: columns are multiples of `lanes`. */
+    int64_t lanes, strip_width;
+    /* The index of the op, function or family of this name, or -1. */
+    int (*find_kernel)(const char *name);
+    vb_status (*create_network)(const vb_plan *, vb_network **);
     void (*write)(vb_network *, vb_slot, const void *flat);
     void (*read)(const vb_network *, vb_slot, void *flat);
-    vb_status (*encode)(const vb_call *, const vb_network *, const vb_matrix *x, void *mu,
-                        void *logvar);
-    vb_status (*decode)(const vb_call *, const vb_network *, const void *z, int64_t n, void *mean,
-                        void *logvar);
+    /* Both write a contiguous matrix for each of the program's outputs, one after another. */
+    vb_status (*encode)(const vb_call *, const vb_network *, const vb_matrix *x, void *outputs);
+    vb_status (*decode)(const vb_call *, const vb_network *, const void *z, int64_t n,
+                        void *outputs);
     vb_status (*score)(const vb_call *, const vb_network *, const vb_matrix *x, const vb_proposal *,
                        const vb_rule *, const vb_scores *);
 

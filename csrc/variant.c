@@ -16,6 +16,9 @@ const vb_variant VB_VARIANT = {
     .create_linear = create_linear,
     .score_linear = score_linear,
 #endif
+    .lanes = LANES,
+    .strip_width = STRIP_WIDTH,
+    .find_kernel = find_kernel,
     .create_network = create_network,
     .write = write_slot,
     .read = read_slot,

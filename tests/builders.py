@@ -49,5 +49,5 @@ def random_model(
 def random_rows(model, n, seed=1):
     """Rows in the model's raw units: 0 and 1 under a Bernoulli likelihood, else normal."""
     rows = np.random.default_rng(seed).normal(size=(n, model.n_features))
-    rows = (rows > 0).astype(float) if model.is_bernoulli else rows
+    rows = (rows > 0).astype(float) if isinstance(model.likelihood, Bernoulli) else rows
     return model.scaler.invert(rows) if model.scaler else rows

@@ -86,7 +86,7 @@ def test_sparse_rows_clones_and_pickles_give_the_same_scores():
     x = (TRAIN[:100] > 3).astype(np.float32)
     density = VAEDensity(**TINY).fit(x)
     expected = density.score_samples(x)
-    assert density.model_.is_bernoulli
+    assert density.model_.terms.binary
     for twin in (pickle.loads(pickle.dumps(density)), clone(density).fit(sparse.csc_array(x))):
         np.testing.assert_allclose(twin.score_samples(sparse.csr_matrix(x)), expected, rtol=1e-6)
     assert clone(density).set_params(random_state=1).fit(x).score(x) != density.score(x)

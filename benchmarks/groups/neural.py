@@ -38,8 +38,9 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
 def cost(model: VAE, n_samples: int, threads: int | None = None) -> Cost:
     """Two flops a weight: the encoder once and the decoder once a draw. Nothing else is counted."""
     flops = sum(
-        2 * layer.weight.size * (1 if name.startswith("encoder") else n_samples)
-        for name, layer in model.layers.items()
+        2 * array.size * (1 if name.startswith("encoder") else n_samples)
+        for name, array in model.parameters.items()
+        if name.endswith("weight")
     )
     return Cost(flops, model.n_features * model.dtype.itemsize, model.dtype.name, threads)
 

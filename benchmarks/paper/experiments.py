@@ -183,7 +183,7 @@ class Study:
     def _score(self, experiment: Experiment, model: vaeber.VAE, x: np.ndarray) -> float:
         """Figure 3's marginal likelihood of the first 1,000 rows, or else the bound of all."""
         x = x[: 1000 if experiment.figure == 3 else None][: self.scored_rows]
-        if model.is_bernoulli:
+        if model.terms.binary:
             x = np.random.default_rng(0).random(x.shape, np.float32) < x
         if experiment.figure == 3:
             return float(vaeber.marginal_log_likelihood(model, x, n_threads=self.threads))

@@ -2,7 +2,7 @@
 #ifndef VB_LINEAR_GRAM_H
 #define VB_LINEAR_GRAM_H
 
-#include "parallel.h"
+#include "runtime/parallel.h"
 #include "simd/tile.h"
 
 enum { GRAM_BAND = 8 * TILE_ROWS, GRAM_DEPTH = 256, GRAM_WAVE_CELLS = 1 << 19 };

@@ -6,9 +6,9 @@
 #ifndef VB_LINEAR_PREPARE_H
 #define VB_LINEAR_PREPARE_H
 
-#include "arena.h"
 #include "linear/gram.h"
 #include "linear/stream.h"
+#include "runtime/arena.h"
 
 enum { WEIGHT_TASK_CELLS = 4096, NOISE_TASK_CELLS = 4096 };
 

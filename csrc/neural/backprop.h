@@ -1,12 +1,12 @@
-/* The first half of a gradient: each row's objective, and the delta of every layer for it. Rows
+/* The first half of a gradient: each row's objective, and the delta of every stage for it. Rows
  * are independent here, so any split among threads gives the same bits. */
 #ifndef VB_NEURAL_BACKPROP_H
 #define VB_NEURAL_BACKPROP_H
 
 #include "neural/input.h"
-#include "neural/latent.h"
-#include "neural/likelihood.h"
-#include "neural/parameters.h"
+#include "neural/program.h"
+#include "neural/proposal.h"
+#include "neural/rule.h"
 
 /* A minibatch and its tapes. The decoder's tape has a row for each draw of each row. */
 typedef struct {
@@ -34,13 +34,13 @@ typedef struct {
     uint32_t *words, *latest;
     double *log_w;
     real *shares; /* of each draw in the gradient */
-} piece;
+} batch_block;
 
 static int64_t draws_per_row(const vb_objective *objective) {
     return objective->kind == VB_BOUND ? objective->rule.n_samples : 1;
 }
 
-static void carve_piece(vb_arena *arena, piece *p) {
+static void carve_batch_block(vb_arena *arena, batch_block *p) {
     const batch *b = p->batch;
     int64_t m = b->net->m, pairs = b->block * draws_per_row(&b->objective);
     p->rows = vb_carve(arena, 2, b->block, sizeof(int64_t));
@@ -51,7 +51,7 @@ static void carve_piece(vb_arena *arena, piece *p) {
     p->shares = vb_carve(arena, 1, pairs, sizeof(real));
 }
 
-static double row_weight(const piece *p, int64_t row) {
+static double row_weight(const batch_block *p, int64_t row) {
     const batch *b = p->batch;
     return b->objective.weights ? b->objective.weights[p->first + row] : 1;
 }
@@ -68,7 +68,7 @@ static int64_t past_gaps(const vb_schedule *schedule, int64_t row) {
     return row + low;
 }
 
-static void gather(const piece *p) {
+static void gather(const batch_block *p) {
     const batch *b = p->batch;
     const vb_objective *objective = &b->objective;
     const int64_t m = b->net->m;
@@ -96,12 +96,13 @@ static void gather(const piece *p) {
     }
 }
 
-/* Multiplies the deltas of a stack's heads, in one row of its tape. */
-static void weigh_heads(const stack *s, tape t, int64_t row, real weight) {
-    real *delta = t.delta + row * t.stride + mean_head(s)->column;
-    int64_t columns = s->heads * padded(mean_head(s)->weights.columns);
-    for (int64_t j = 0; weight != 1 && j < columns; j += LANES) {
-        store(delta + j, load(delta + j) * weight);
+/* Multiplies the deltas of a program's outputs, in one row of its tape. */
+static void weigh_outputs(const program *program, tape t, int64_t row, real weight) {
+    for (const vb_stage *s = program->outputs; weight != 1 && s < program->end; s++) {
+        real *delta = t.delta + row * t.stride + s->column;
+        for (int64_t j = 0, width = s->width; j < width; j += LANES) {
+            store(delta + j, load(delta + j) * weight);
+        }
     }
 }
 
@@ -111,16 +112,16 @@ typedef struct {
     real *d_mu, *d_logvar;
 } posterior;
 
-static posterior posterior_of(const piece *p, int64_t row) {
-    const stack *encoder = &p->batch->net->encoder;
-    int64_t mu = row * p->encoder.stride + mean_head(encoder)->column;
-    int64_t logvar = row * p->encoder.stride + scale_head(encoder)->column;
+static posterior posterior_of(const batch_block *p, int64_t row) {
+    const vb_stage *outputs = p->batch->net->programs[VB_ENCODE_KEPT].outputs;
+    int64_t mu = row * p->encoder.stride + outputs[0].column;
+    int64_t logvar = row * p->encoder.stride + outputs[1].column;
     const tape *t = &p->encoder;
     return (posterior){t->value + mu, t->value + logvar, t->delta + mu, t->delta + logvar};
 }
 
 /* One row's bound from its decoded draws, and each draw's share of the gradient. */
-static void weigh_draws(const piece *p, int64_t row) {
+static void weigh_draws(const batch_block *p, int64_t row) {
     const batch *b = p->batch;
     const vb_network *net = b->net;
     const vb_estimator estimator = b->objective.rule.estimator;
@@ -151,12 +152,12 @@ static void weigh_draws(const piece *p, int64_t row) {
     for (int64_t i = first; i < first + p->draws; i++) {
         double share = estimator == VB_IMPORTANCE ? exp(p->log_w[i] - value) : 1;
         p->shares[i] = (real)(row_weight(p, row) * share / count);
-        weigh_heads(&net->decoder, p->decoder, i, p->shares[i]);
+        weigh_outputs(&net->programs[VB_DECODE_KEPT], p->decoder, i, p->shares[i]);
     }
 }
 
 /* From the gradients in a row's draws to those in its mu and logvar, with the KL's own part. */
-static void through_draws(const piece *p, int64_t row) {
+static void through_draws(const batch_block *p, int64_t row) {
     const vb_network *net = p->batch->net;
     const vb_objective *objective = &p->batch->objective;
     const bool closed_kl = objective->rule.estimator == VB_ESTIMATOR_B;
@@ -186,10 +187,10 @@ static void through_draws(const piece *p, int64_t row) {
     }
 }
 
-static void backprop_bound(const piece *p) {
+static void backprop_bound(const batch_block *p) {
     const vb_network *net = p->batch->net;
     const int64_t m = net->m, rows = p->encoder.rows, stride = p->decoder.stride;
-    forward(&net->encoder, p->encoder);
+    forward(net, &net->programs[VB_ENCODE_KEPT], p->encoder);
     *(words *)(p->words + p->decoder.rows * m) = (words){0};
     normals_from(p->words, p->eps, p->decoder.rows * m);
     for (int64_t row = 0; row < rows; row++) {
@@ -198,62 +199,63 @@ static void backprop_bound(const piece *p) {
         reparameterise(m, q.mu, q.logvar, p->eps + first * m, p->draws,
                        p->decoder.value + first * stride, stride);
     }
-    forward(&net->decoder, p->decoder);
+    forward(net, &net->programs[VB_DECODE_KEPT], p->decoder);
     for (int64_t row = 0; row < rows; row++) {
         weigh_draws(p, row);
     }
-    backward(&net->decoder, p->decoder);
+    backward(net, &net->programs[VB_DECODE_KEPT], p->decoder);
     for (int64_t row = 0; row < rows; row++) {
         through_draws(p, row);
     }
-    backward(&net->encoder, p->encoder);
+    backward(net, &net->programs[VB_ENCODE_KEPT], p->encoder);
 }
 
-static const real *given_latents(const piece *p) {
+static const real *given_latents(const batch_block *p) {
     const batch *b = p->batch;
     return (const real *)b->objective.z + (b->first + p->first) * b->net->m;
 }
 
 /* log p(x | z) at a given z. */
-static void backprop_decoder(const piece *p) {
+static void backprop_decoder(const batch_block *p) {
     const batch *b = p->batch;
     const vb_network *net = b->net;
-    copy_rows(p->decoder.value, p->decoder.stride, given_latents(p), net->m, p->decoder.rows,
-              net->m);
-    forward(&net->decoder, p->decoder);
+    load_latents(p->decoder, given_latents(p), net->m);
+    forward(net, &net->programs[VB_DECODE_KEPT], p->decoder);
     for (int64_t row = 0; row < p->decoder.rows; row++) {
         const real *x = p->encoder.value + row * p->encoder.stride;
         double log_p = likelihood_gradient(net, x, p->decoder, row);
         b->values[p->first + row] = b->reported[p->first + row] = log_p;
-        weigh_heads(&net->decoder, p->decoder, row, (real)row_weight(p, row));
+        weigh_outputs(&net->programs[VB_DECODE_KEPT], p->decoder, row, (real)row_weight(p, row));
     }
-    backward(&net->decoder, p->decoder);
+    backward(net, &net->programs[VB_DECODE_KEPT], p->decoder);
 }
 
 /* log q(z | x) at a given z. */
-static void backprop_encoder(const piece *p) {
+static void backprop_encoder(const batch_block *p) {
     const batch *b = p->batch;
-    const int64_t m = b->net->m;
-    forward(&b->net->encoder, p->encoder);
-    copy_rows(p->decoder.value, p->decoder.stride, given_latents(p), m, p->decoder.rows, m);
+    const vb_network *net = b->net;
+    const int64_t m = net->m;
+    forward(net, &net->programs[VB_ENCODE_KEPT], p->encoder);
+    load_latents(p->decoder, given_latents(p), m);
     for (int64_t row = 0; row < p->encoder.rows; row++) {
         posterior q = posterior_of(p, row);
         const real *z = p->decoder.value + row * p->decoder.stride;
-        double log_q = lane_sum(gaussian_strip(z, q.mu, q.logvar, m, q.d_mu, q.d_logvar));
+        strip cells = {z, {q.mu, q.logvar}, .count = m};
+        double log_q = gaussian_gradient(&cells, (real *[VB_MAX_OUTPUTS]){q.d_mu, q.d_logvar});
         b->values[p->first + row] = b->reported[p->first + row] = log_q - (double)m * LOG_SQRT_2PI;
-        weigh_heads(&b->net->encoder, p->encoder, row, (real)row_weight(p, row));
+        weigh_outputs(&net->programs[VB_ENCODE_KEPT], p->encoder, row, (real)row_weight(p, row));
     }
-    backward(&b->net->encoder, p->encoder);
+    backward(net, &net->programs[VB_ENCODE_KEPT], p->encoder);
 }
 
 static void backprop_task(void *context, int64_t task, int thread) {
     const batch *b = context;
-    piece p = {.batch = b, .first = task * b->block, .draws = draws_per_row(&b->objective)};
+    batch_block p = {.batch = b, .first = task * b->block, .draws = draws_per_row(&b->objective)};
     int64_t rows = smaller(b->block, b->rows - p.first);
     p.encoder = tape_rows(b->encoder, p.first, rows);
     p.decoder = tape_rows(b->decoder, p.first * p.draws, rows * p.draws);
     vb_arena arena = vb_scratch_of(b->scratch, thread);
-    carve_piece(&arena, &p);
+    carve_batch_block(&arena, &p);
     gather(&p);
     switch (b->objective.kind) {
     case VB_BOUND:

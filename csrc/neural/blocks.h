@@ -2,7 +2,7 @@
 #ifndef VB_NEURAL_BLOCKS_H
 #define VB_NEURAL_BLOCKS_H
 
-#include "parallel.h"
+#include "runtime/parallel.h"
 #include "simd/tile.h"
 
 enum { FEW_ROWS = 2 * TILE_ROWS, BLOCK_ROWS = 32 * TILE_ROWS, BLOCK_CELLS = 1 << 20 };

@@ -2,6 +2,7 @@
 #ifndef VB_NEURAL_INPUT_H
 #define VB_NEURAL_INPUT_H
 
+#include "neural/network.h"
 #include "neural/noise.h"
 #include "simd/rows.h"
 
@@ -16,7 +17,7 @@ INLINE uint64_t row_key(row_facts facts, uint64_t seed) {
     return derive(mix64(seed), facts.digest);
 }
 
-/* Denormals count as zero too, so that flushing them cannot change it. */
+/* A cell's share of the digest. Denormals count as zero, so that flushing them changes nothing. */
 INLINE uint32_t digest_of(double cell, int64_t column) {
     float rounded = (float)cell;
     uint32_t word;
@@ -26,17 +27,25 @@ INLINE uint32_t digest_of(double cell, int64_t column) {
     return word;
 }
 
-static uint8_t bernoulli_flags(const real *p, int64_t count) {
+static uint8_t support_flags(const vb_network *net, const real *row) {
     bits outside = {0}, fractional = {0};
-    for (int64_t j = 0; j < count; j += LANES) {
-        vec v = load(p + j);
-        outside |= WHERE(v < 0) | WHERE(v > 1);
-        fractional |= WHERE(v > 0) & WHERE(v < 1);
+    for (const vb_term *term = net->terms; term < net->terms + net->n_terms; term++) {
+        const real low = (real)term->low, high = (real)term->high;
+        const bits discrete = WHERE(splat((real)term->discrete) != 0);
+        const bool unlimited = low == -INFINITY && high == INFINITY && !term->discrete;
+        for (int64_t j = 0, width = unlimited ? 0 : term->width; j < width; j += LANES) {
+            /* Adding 1 / epsilon rounds to a whole number, as any larger size is already. */
+            const real whole = (real)(INT64_C(1) << MANTISSA_BITS);
+            vec v = load(row + term->first + j), size = at_most(magnitude(v), whole);
+            outside |= first_lanes(width - j) & (WHERE(v < low) | WHERE(v > high));
+            fractional |= first_lanes(width - j) & discrete & WHERE(size + whole - whole != size);
+        }
     }
     return any(outside) ? VB_OUTSIDE : any(fractional) ? VB_FRACTIONAL : 0;
 }
 
-/* Writes the scaled row, padded with zeros. Without `inspect`, only VB_MISSING is looked for. */
+/* Writes the standardised row, padded with zeros. Without `inspect`, only VB_MISSING is looked for.
+ */
 static row_facts load_row(const vb_network *net, const vb_matrix *x, int64_t row, bool inspect,
                           real *restrict to) {
     row_facts facts = {0};
@@ -52,10 +61,10 @@ static row_facts load_row(const vb_network *net, const vb_matrix *x, int64_t row
         for (int64_t j = 0; inspect && j < count; j++) {
             facts.digest += digest_of(cells[j], first + j);
         }
-        if (net->scale) {
-            const double *shift = net->shift + first, *scale = net->scale + first;
+        if (net->divisor) {
+            const double *shift = net->shift + first, *divisor = net->divisor + first;
             for (int64_t j = 0; j < count; j++) {
-                to[first + j] = (real)((cells[j] - shift[j]) / scale[j]);
+                to[first + j] = (real)((cells[j] - shift[j]) / divisor[j]);
             }
         } else {
             for (int64_t j = 0; j < count; j++) {
@@ -63,10 +72,17 @@ static row_facts load_row(const vb_network *net, const vb_matrix *x, int64_t row
             }
         }
     }
-    facts.flags = missing                        ? VB_MISSING
-                  : inspect && is_bernoulli(net) ? bernoulli_flags(to, net->d)
-                                                 : 0;
+    facts.flags = missing ? VB_MISSING : inspect ? support_flags(net, to) : 0;
     return facts;
+}
+
+/* Puts a z in each row of the tape, padded with zeros. */
+static void load_latents(tape t, const real *z, int64_t m) {
+    for (int64_t row = 0; row < t.rows; row++) {
+        for (int64_t j = 0; j < m; j += LANES) {
+            store(t.value + row * t.stride + j, load_some(z + row * m + j, m - j));
+        }
+    }
 }
 
 #endif

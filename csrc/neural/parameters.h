@@ -4,7 +4,8 @@
 
 #include "neural/network.h"
 
-/* Brings the transposed copy up to date for some inputs, from a whole vector on, of one panel. */
+/* Copies some rows of one panel into the transposed weights. `first_input` is a multiple of LANES.
+ */
 static void refresh_transposed(const layer *l, int64_t first_input, int64_t inputs,
                                int64_t column) {
     int64_t width = panel_width(l->weights, column);
@@ -25,32 +26,9 @@ static void refresh_transposed(const layer *l, int64_t first_input, int64_t inpu
     }
 }
 
-/* `rows` rows of `count` cells, between any two strides. */
-static void copy_rows(real *to, int64_t to_row, const real *from, int64_t from_row, int64_t rows,
-                      int64_t count) {
-    for (int64_t row = 0; row < rows; row++) {
-        for (int64_t j = 0; j < count; j += LANES) {
-            vec cells = load_some(from + row * from_row + j, count - j);
-            store_some(to + row * to_row + j, cells, count - j);
-        }
-    }
-}
-
-static int layer_count(const vb_network *net) {
-    return net->encoder.hidden + net->encoder.heads + net->decoder.hidden + net->decoder.heads;
-}
-
-/* The encoder's layers, then the decoder's. */
-static const layer *layer_at(const vb_network *net, int index) {
-    int in_encoder = net->encoder.hidden + net->encoder.heads;
-    return index < in_encoder ? &net->encoder.layers[index]
-                              : &net->decoder.layers[index - in_encoder];
-}
-
 static void write_slot(vb_network *net, vb_slot slot, const void *flat) {
     int64_t offset = slot * net->slot_size;
-    for (int index = 0; index < layer_count(net); index++) {
-        const layer *l = layer_at(net, index);
+    for (const layer *l = net->layers; l < net->layers + net->n_layers; l++) {
         int64_t inputs = l->weights.depth, outputs = l->weights.columns;
         const real *from = (const real *)flat + l->flat;
         for (int64_t column = 0; column < outputs; column += PANEL) {
@@ -64,8 +42,7 @@ static void write_slot(vb_network *net, vb_slot slot, const void *flat) {
 
 static void read_slot(const vb_network *net, vb_slot slot, void *flat) {
     int64_t offset = slot * net->slot_size;
-    for (int index = 0; index < layer_count(net); index++) {
-        const layer *l = layer_at(net, index);
+    for (const layer *l = net->layers; l < net->layers + net->n_layers; l++) {
         int64_t inputs = l->weights.depth, outputs = l->weights.columns;
         real *to = (real *)flat + l->flat;
         for (int64_t column = 0; column < outputs; column += PANEL) {

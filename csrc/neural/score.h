@@ -1,10 +1,10 @@
-/* The estimators. Draws are evaluated in bounded waves that any team can share, even for one row;
- * then each row folds its draws in order, so that no wave or block leaves a mark on its bits. */
+/* The estimators. A team shares the pairs of a wave, even those of one row. Each row then adds up
+ * its draws in order, so its bits do not depend on how waves and blocks were cut. */
 #ifndef VB_NEURAL_SCORE_H
 #define VB_NEURAL_SCORE_H
 
 #include "neural/blocks.h"
-#include "neural/draws.h"
+#include "neural/pairs.h"
 
 enum { WAVE_PAIRS = 1 << 18, GROUP_PAIRS = 1 << 13, GROUP_ROWS = 256 };
 
@@ -14,7 +14,7 @@ typedef struct {
     log_sum weights[VB_MAX_REPLICATES];
     int points;
     double curve[VB_MAX_CURVE];
-} tally;
+} row_sums;
 
 typedef struct {
     wave wave;
@@ -22,10 +22,10 @@ typedef struct {
     /* Sums over rows are taken in groups whose size only the number of draws decides. */
     int64_t group_rows, n_totals, partial_stride;
     double *partials;
-    tally *unfinished; /* of a row that has more draws than a wave */
+    row_sums *unfinished; /* of a row that has more draws than a wave */
 } score_job;
 
-static log_sum pooled(const tally *t, int replicates) {
+static log_sum pooled(const row_sums *t, int replicates) {
     log_sum all = NO_TERMS;
     for (int r = 0; r < replicates; r++) {
         merge_log_sum(&all, t->weights[r]);
@@ -40,7 +40,7 @@ INLINE double add_every(double sum, const double *terms, int64_t first, int64_t 
     return sum;
 }
 
-static void fold_draws(const wave *w, int64_t row, tally *t) {
+static void fold_draws(const wave *w, int64_t row, row_sums *t) {
     const int replicates = w->rule->replicates, start = (int)(w->first_draw % replicates);
     if (w->first_draw == 0) {
         t->points = 0;
@@ -87,7 +87,8 @@ static double add_latents(const vb_network *net, const real *mu, const real *log
     return kl;
 }
 
-static void report_row(const score_job *job, int64_t row_in_wave, const tally *t, double *totals) {
+static void report_row(const score_job *job, int64_t row_in_wave, const row_sums *t,
+                       double *totals) {
     const wave *w = &job->wave;
     const vb_rule *rule = w->rule;
     const vb_scores *out = job->out;
@@ -140,7 +141,7 @@ static void fold_task(void *context, int64_t group, int thread) {
     memset(totals, 0, (size_t)job->n_totals * sizeof *totals);
     int64_t first = group * job->group_rows, end = smaller(first + job->group_rows, w->rows);
     for (int64_t row = first; row < end; row++) {
-        tally whole, *t = w->n_draws == w->rule->n_samples ? &whole : job->unfinished;
+        row_sums whole, *t = w->n_draws == w->rule->n_samples ? &whole : job->unfinished;
         fold_draws(w, row, t);
         if (w->first_draw + w->n_draws == w->rule->n_samples) {
             report_row(job, row, t, totals);
@@ -156,13 +157,13 @@ static void carve_wave(vb_arena *arena, score_job *job, int64_t rows, int64_t dr
     w->facts = vb_carve(arena, rows, 1, sizeof(row_facts));
     job->partials =
         vb_carve(arena, ceil_div(rows, job->group_rows), job->partial_stride, sizeof(double));
-    job->unfinished = vb_carve(arena, 1, 1, sizeof(tally));
+    job->unfinished = vb_carve(arena, 1, 1, sizeof(row_sums));
 }
 
 static void run_wave(vb_team *team, score_job *job) {
     wave *w = &job->wave;
     int64_t groups = ceil_div(w->rows, job->group_rows);
-    vb_run(team, ceil_div(w->rows * w->n_draws, w->block), draws_task, w);
+    vb_run(team, ceil_div(w->rows * w->n_draws, w->block), pairs_task, w);
     if (vb_run(team, groups, fold_task, job)) {
         for (int64_t group = 0; group < groups; group++) {
             for (int64_t k = 0; k < job->n_totals; k++) {
@@ -175,7 +176,8 @@ static void run_wave(vb_team *team, score_job *job) {
 static vb_status score(const vb_call *call, const vb_network *net, const vb_matrix *x,
                        const vb_proposal *proposal, const vb_rule *rule, const vb_scores *out) {
     const int64_t count = rule->n_samples;
-    double cost = net->decoder.cost + ELEMENT_COST * (double)(padded(net->m) * net->components);
+    const program *decoder = &net->programs[VB_SCORE];
+    double cost = decoder->cost + ELEMENT_COST * (double)(padded(net->m) * net->components);
     vb_team team = team_for_rows(call, (double)count * (double)x->rows, cost);
     score_job job = {.out = out};
     wave *w = &job.wave;
@@ -187,7 +189,7 @@ static vb_status score(const vb_call *call, const vb_network *net, const vb_matr
     int64_t capacity = larger(WAVE_PAIRS, team.size * GROUP_PAIRS);
     int64_t wave_draws = smaller(count, capacity);
     int64_t wave_rows = smaller(x->rows, capacity / wave_draws / job.group_rows * job.group_rows);
-    int64_t cells = strip_tape_stride(net) + 2 * net->m + net->d / count;
+    int64_t cells = decoder->stride + 2 * net->m + net->d / count;
     w->block = block_rows(&team, wave_rows * wave_draws, cells, cost);
     w->helpers = helpers_for(&team, wave_rows * wave_draws);
     vb_arena shared = {0}, measured = {0};
@@ -196,7 +198,7 @@ static vb_status score(const vb_call *call, const vb_network *net, const vb_matr
         return VB_NO_MEMORY;
     }
     carve_wave(&shared, &job, wave_rows, wave_draws);
-    carve_draws(&measured, w);
+    carve_pairs(&measured, w);
     w->scratch = vb_reserve_scratch(&team, measured);
 
     for (; w->first_row < x->rows && team.status == VB_OK; w->first_row += wave_rows) {

@@ -16,22 +16,23 @@ typedef struct {
 /* Lists the patches of the layers that the objective reaches, or only counts them. */
 static void list_reached(trainer *t, patch *patches) {
     batch *b = &t->batch;
+    const program *programs = b->net->programs;
     t->update = (update_job){patches, .slot_size = b->net->slot_size};
     if (b->objective.kind != VB_DECODER) {
-        list_patches(&t->update, &b->net->encoder, &b->encoder);
+        list_patches(&t->update, b->net, &programs[VB_ENCODE_KEPT], &b->encoder);
     }
     if (b->objective.kind != VB_ENCODER) {
-        list_patches(&t->update, &b->net->decoder, &b->decoder);
+        list_patches(&t->update, b->net, &programs[VB_DECODE_KEPT], &b->decoder);
     }
 }
 
 static void carve_trainer(trainer *t, int64_t rows) {
     batch *b = &t->batch;
-    const vb_network *net = b->net;
-    int64_t x_stride = net->encoder.heads ? net->encoder.stride : tape_stride(padded(net->d));
+    const program *programs = b->net->programs;
+    int64_t x_stride = larger(programs[VB_ENCODE_KEPT].stride, tape_stride(b->net->row_cells));
+    int64_t pairs = rows * draws_per_row(&b->objective);
     b->encoder = carve_tape(&t->arena, x_stride, rows, true);
-    b->decoder =
-        carve_tape(&t->arena, net->decoder.stride, rows * draws_per_row(&b->objective), true);
+    b->decoder = carve_tape(&t->arena, programs[VB_DECODE_KEPT].stride, pairs, true);
     b->values = vb_carve(&t->arena, 1, rows, sizeof(double));
     b->reported = vb_carve(&t->arena, 1, rows, sizeof(double));
     list_reached(t, NULL);
@@ -42,7 +43,8 @@ static void carve_trainer(trainer *t, int64_t rows) {
 static void start_trainer(trainer *t, const vb_call *call, const vb_network *net,
                           const vb_matrix *x, const vb_objective *objective, int64_t rows) {
     int64_t draws = draws_per_row(objective);
-    double cost = 3 * (net->encoder.cost + net->decoder.cost * (double)draws);
+    const program *decoder = &net->programs[VB_DECODE_KEPT];
+    double cost = 3 * (net->programs[VB_ENCODE_KEPT].cost + decoder->cost * (double)draws);
     *t = (trainer){.team = team_for_rows(call, (double)rows, cost),
                    .batch = {.net = net, .x = x, .objective = *objective}};
     carve_trainer(t, rows);
@@ -51,10 +53,10 @@ static void start_trainer(trainer *t, const vb_call *call, const vb_network *net
         return;
     }
     carve_trainer(t, rows);
-    int64_t pairs = block_rows(&t->team, rows * draws, net->decoder.stride, cost / (double)draws);
+    int64_t pairs = block_rows(&t->team, rows * draws, decoder->stride, cost / (double)draws);
     t->batch.block = ceil_div(pairs, draws);
     vb_arena measured = {0};
-    carve_piece(&measured, &(piece){.batch = &t->batch});
+    carve_batch_block(&measured, &(batch_block){.batch = &t->batch});
     t->batch.scratch = vb_reserve_scratch(&t->team, measured);
 }
 
@@ -114,7 +116,7 @@ static vb_status train(const vb_call *call, vb_network *net, const vb_matrix *x,
         if (!isfinite(*total)) {
             break;
         }
-        t.update.rule = rule_for(optimizer, step, rows);
+        t.update.constants = constants_for(optimizer, step, rows);
         vb_run(&t.team, t.update.count, update_task, &t.update);
     }
     return end_trainer(&t);

@@ -69,35 +69,4 @@ INLINE dual cubic_gate(vec u) {
     return (dual){gate.value, gate.slope * fmadd(square, splat(3 * cubic), splat(gain))};
 }
 
-INLINE dual activation(vb_activation kind, real alpha, vec u) {
-    bits positive = WHERE(u > 0);
-    switch (kind) {
-    case VB_TANH:
-        return tanh_vec(u);
-    case VB_RELU:
-        return (dual){at_least(u, 0), choose(positive, splat(1), splat(0))};
-    case VB_LEAKY_RELU: {
-        vec slope = choose(positive, splat(1), splat(alpha));
-        return (dual){u * slope, slope};
-    }
-    case VB_ELU: {
-        vec below = alpha * expm1_bounded(at_most(at_least(u, -80), 0));
-        return (dual){choose(positive, u, below), choose(positive, splat(1), below + alpha)};
-    }
-    case VB_SOFTPLUS:
-        return softplus(u);
-    case VB_SIGMOID:
-        return sigmoid(u);
-    case VB_GELU:
-        return gated(u, normal_cdf(u));
-    case VB_GELU_TANH:
-        return gated(u, cubic_gate(u));
-    case VB_SILU:
-        return gated(u, sigmoid(u));
-    case VB_IDENTITY:
-        break;
-    }
-    return (dual){u, splat(1)};
-}
-
 #endif

@@ -2,7 +2,7 @@
 #ifndef VB_SIMD_APPLY_H
 #define VB_SIMD_APPLY_H
 
-#include "parallel.h"
+#include "runtime/parallel.h"
 #include "simd/ndtri.h"
 
 enum {

@@ -45,8 +45,7 @@ INLINE bool is_plain(const vb_matrix *x) {
     return x->type == VB_F64 && x->column_stride == sizeof(double) && offsets % sizeof(double) == 0;
 }
 
-/* `count` cells of a row from column `first` on: in place if plain, and else converted into `to`.
- */
+/* `count` cells of a row from column `first` on: in place if plain, or converted into `to`. */
 INLINE const double *read_cells(const vb_matrix *x, int64_t row, int64_t first, int64_t count,
                                 double *to) {
     const char *from = x->data + row * x->row_stride + first * x->column_stride;

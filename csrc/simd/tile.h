@@ -29,7 +29,7 @@ typedef struct {
     uintptr_t next, step;
 } lookahead;
 
-/* Spreads `bytes` over products of `rows` rows and `depth` steps, at a cache line a step or less.
+/* Fetches `bytes` evenly during a product of this many rows and this depth, a line at most a time.
  */
 INLINE lookahead look_ahead(uintptr_t next, int64_t bytes, int64_t rows, int64_t depth) {
     int64_t steps = larger(1, ceil_div(rows, TILE_ROWS) * depth);

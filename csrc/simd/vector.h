@@ -148,9 +148,13 @@ INLINE vec choose(bits mask, vec yes, vec no) {
     return (vec)((mask & (bits)yes) | (~mask & (bits)no));
 }
 
+INLINE bits first_lanes(int64_t count) {
+    return WHERE((vec){LANE_NUMBERS} < (real)count);
+}
+
 /* v in the first `count` lanes, and `rest` in the others. */
 INLINE vec keep_first(vec v, int64_t count, real rest) {
-    return choose(WHERE((vec){LANE_NUMBERS} < (real)count), v, splat(rest));
+    return choose(first_lanes(count), v, splat(rest));
 }
 
 INLINE bool any(bits mask) {

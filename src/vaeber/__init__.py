@@ -4,6 +4,7 @@
 """
 
 from vaeber.backends import info
+from vaeber.data.input_steps import InputSteps
 from vaeber.estimate.chains.annealing import annealed_log_likelihood
 from vaeber.estimate.chains.gap import inference_gap
 from vaeber.estimate.chains.marginal import marginal_log_likelihood
@@ -16,7 +17,10 @@ from vaeber.estimate.score_function import gradient_variance, score_function_gra
 from vaeber.linear.bound import Vaeber, VaeberResult
 from vaeber.linear.dropin import vae_elbo
 from vaeber.linear.normal import ndtri, normal_stream
-from vaeber.model import Bernoulli, Dense, Encoder, Gaussian, Prior, ScaleHead, Scaler
+from vaeber.model.families.bernoulli import Bernoulli
+from vaeber.model.families.gaussian import Gaussian
+from vaeber.model.layers import Dense, Encoder, ScaleHead, Scaler
+from vaeber.model.prior import Prior
 from vaeber.training import DivergenceError, Run, draw_model, fit
 from vaeber.vae import VAE, linear_vae, load
 
@@ -31,6 +35,7 @@ __all__ = [
     "ElboResult",
     "Encoder",
     "Gaussian",
+    "InputSteps",
     "LogLikelihoodResult",
     "Prior",
     "Run",

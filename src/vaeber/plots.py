@@ -118,7 +118,13 @@ def reconstructions(
         rows = np.vstack([rows, table.read(0, min(table.n, n - len(rows)))])
         if len(rows) == n:
             break
-    ax = _mosaic(model, np.vstack([rows, model.reconstruct(rows)]), len(rows), shape, ax)
+    ax = _mosaic(
+        model,
+        np.vstack([rows, model.with_input_steps(None).reconstruct(rows)]),
+        len(rows),
+        shape,
+        ax,
+    )
     ax.set_yticks([1.5, 0.5], ["x", "decoded"])
     return _figure(ax)
 
@@ -191,7 +197,7 @@ def _mosaic(
     inch = _MOSAIC_INCHES / max(picture.shape)
     ax = _axes(ax, (inch * picture.shape[1] + 0.5, inch * picture.shape[0] + 0.5))
     image = ax.imshow(picture, "gray", aspect=height / width, extent=(0, columns, 0, lines))
-    if model.is_bernoulli and model.scaler is None:
+    if model.terms.binary and model.scaler is None:
         image.set_clim(0, 1)
     ax.set(xticks=[], yticks=[])
     return ax

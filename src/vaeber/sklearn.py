@@ -11,10 +11,11 @@ import numpy as np
 
 from vaeber.data import checks
 from vaeber.data.arrays import is_instance
+from vaeber.data.bad_rows import Flag
 from vaeber.data.extras import require
 from vaeber.data.labels import names_of, places
 from vaeber.data.types import Array, Floats
-from vaeber.model.layers import Activation
+from vaeber.estimate.driver import model_tables
 from vaeber.training import fit
 
 __all__ = ["VAEDensity", "VAEOutlierDetector"]
@@ -33,8 +34,8 @@ _LOWEST = float(np.finfo(np.float32).min)  # scikit-learn's metrics refuse -inf
 class _Estimator(base.BaseEstimator):
     latent_dim: int | None = None
     hidden: int | Sequence[int] | None = None
-    activation: Activation | None = None
-    likelihood: Literal["auto", "bernoulli", "gaussian"] = "auto"
+    activation: str | None = None
+    likelihood: str = "auto"
     min_scale: float | None = None
     binarize: bool = False
     epochs: int | None = None
@@ -186,9 +187,8 @@ class VAEOutlierDetector(base.OutlierMixin, _Estimator):
         return np.where(self.decision_function(X) < 0, -1, 1)
 
     def _scores(self, rows: Any) -> Floats:
-        possible = np.ones(rows.shape[0], bool)
-        if self.model_.is_bernoulli:
-            possible = np.asarray(((rows < 0) + (rows > 1)).sum(axis=1)).ravel() == 0
+        blocks = (x for _, table in model_tables(self.model_, rows) for _, x in table.blocks(2**14))
+        possible = np.concatenate([self.model_.screen(x) != Flag.OUTSIDE for x in blocks])
         scores = np.full(len(possible), _LOWEST)
         if possible.any():
             with warnings.catch_warnings():

@@ -1,17 +1,20 @@
 """`VAE`: an immutable neural model and everything that it can compute."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from vaeber import backends, importers
+from vaeber import backends
 from vaeber.backends.protocol import Estimator, Objective, Scores
-from vaeber.backends.python.functions import sigmoid
 from vaeber.data import checks
 from vaeber.data.arrays import require_finite
 from vaeber.data.files import PathLike
+from vaeber.data.input_steps import InputSteps
 from vaeber.data.tables import tables
 from vaeber.data.types import Array, BackendName, NanPolicy, Noise
 from vaeber.estimate.bound import block_rows, bound_task, given_posterior
@@ -19,15 +22,26 @@ from vaeber.estimate.driver import Task, run
 from vaeber.estimate.gradient import MAX_GRADIENT_DRAWS, GradientResult, mean_gradient
 from vaeber.estimate.results import ElboResult, LogLikelihoodResult, result_fields
 from vaeber.estimate.rule import choose_rule
+from vaeber.importers.state_dict import from_state_dict
+from vaeber.importers.torch_module import from_torch
 from vaeber.linear.arguments import decoder_is_undefined, linear_model
 from vaeber.linear.normal import normal_stream
-from vaeber.model import Dense, Encoder, Gaussian, Network, ScaleHead, storage
+from vaeber.model import plain, storage
+from vaeber.model.families.family import Family
+from vaeber.model.families.gaussian import Gaussian
+from vaeber.model.graph import Graph
+from vaeber.model.layers import Dense, Encoder, ScaleHead, Scaler
+from vaeber.model.prior import Prior
 
 _DECODED_CELLS = 2**20
+_STANDARD = Prior()
+_FROM_PLAIN: dict[str, Any] = {
+    key: property(attrgetter(f"_plain.{key}")) for key in plain.Plain._fields
+}
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class VAE(Network):
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class VAE(Graph):
     """A variational autoencoder of dense layers, computed in its weights' dtype.
 
     A float32 model computes in float64 where its rows lie too far from zero for float32.
@@ -37,23 +51,55 @@ class VAE(Network):
         decoder: Layers from z to logits (Bernoulli) or to the mean (Gaussian).
         likelihood: `Bernoulli()` or `Gaussian(scale)`.
         prior: p(z), by default the standard normal.
-        scaler: Applied to x before the networks. Densities stay in raw units.
+        scaler: Applied to x before the networks. Densities stay in the units that it is given.
         feature_names: With these, data frames are matched by column name.
+        weight_logvar: Under full variational Bayes, that of each decoder parameter, flat.
+        input_steps: Applied to raw rows first. Densities and decoded rows are of the result.
     """
 
-    from_state_dict: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(importers.from_state_dict)
-    from_torch: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(importers.from_torch)
+    prior: Prior
+    scaler: Scaler | None
+    feature_names: Sequence[str] | None
+    weight_logvar: Array | None
+    input_steps: InputSteps | None
+    # These three are read back from the graph, if it is a plain one.
+    encoder: Encoder | None = _FROM_PLAIN["encoder"]
+    decoder: Sequence[Dense] = _FROM_PLAIN["decoder"]
+    likelihood: Family = _FROM_PLAIN["likelihood"]
+
+    from_state_dict: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(from_state_dict)
+    from_torch: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(from_torch)
+
+    def __init__(
+        self,
+        encoder: Encoder | None,
+        decoder: Sequence[Dense],
+        likelihood: Family,
+        prior: Prior = _STANDARD,
+        scaler: Scaler | None = None,
+        feature_names: Sequence[str] | None = None,
+        weight_logvar: Array | None = None,
+        input_steps: InputSteps | None = None,
+    ) -> None:
+        nodes = plain.write(plain.Plain(encoder, decoder, likelihood), prior, scaler, input_steps)
+        super().__init__(nodes, feature_names, weight_logvar)
+
+    @cached_property
+    def _plain(self) -> plain.Plain:
+        return plain.read(self.nodes)
 
     def save(self, path: PathLike) -> None:
         """Writes one safetensors file, whole or not at all, for `vaeber.load`."""
         storage.write(path, self)
 
     def __repr__(self) -> str:
-        widths = "-".join(map(str, [self.latent_dim, *(layer.outputs for layer in self.decoder)]))
-        return (
-            f"VAE(decoder {widths}, {type(self.likelihood).__name__}, {self.dtype}, "
-            f"{self.n_parameters:,} parameters{'' if self.encoder else ', no encoder'})"
+        layers = [n for n in self.structure.decoder if n.tensors and n.name != "decoder.scale"]
+        widths = "-".join(
+            map(str, [self.latent_dim, *(self.structure.widths[n.name] for n in layers)])
         )
+        notes = [f"{self.n_parameters:,} parameters", *(["no encoder"] * (not self.has_encoder))]
+        notes += [repr(self.input_steps)] * bool(self.input_steps)
+        return f"VAE(decoder {widths}, {self.terms.name.title()}, {self.dtype}, {', '.join(notes)})"
 
     def elbo(
         self,
@@ -164,7 +210,10 @@ class VAE(Network):
     def decode(
         self, z: Any, *, backend: BackendName = "auto", n_threads: int | None = None
     ) -> Array:
-        """The mean of p(x | z) in raw units: probabilities under a Bernoulli likelihood."""
+        """The mean of p(x | z): probabilities under a Bernoulli likelihood.
+
+        The scaler is undone, and any input steps are not.
+        """
         chunks, dtype = tables(z, "z", self.latent_dim), backends.precise(self, backend).dtype
         with np.errstate(over="ignore"):
             latents = np.concatenate([table.whole().astype(dtype) for _, table in chunks])
@@ -187,7 +236,7 @@ class VAE(Network):
         backend: BackendName = "auto",
         n_threads: int | None = None,
     ) -> Array:
-        """n rows from the model, in raw units. With `mean`, the means of p(x | z) for n drawn z."""
+        """n rows from the model, in the units of `decode`. With `mean`, the means for n drawn z."""
         random = np.random.default_rng(checks.seed(seed))
         z = self.prior.sample(checks.count(n, "n"), self.latent_dim, random)
         return self._rows_from(z, backend, n_threads, None if mean else random)
@@ -199,24 +248,21 @@ class VAE(Network):
         n_threads: int | None,
         random: "np.random.Generator | None" = None,
     ) -> Array:
-        """The mean of p(x | z), or with `random` a draw from it, in raw units."""
+        """The mean of p(x | z), or with `random` a draw from it."""
         model = backends.precise(self, backend)
         engine, threads = backends.engine(model, backend), checks.threads(n_threads)
         rows = np.empty((len(z), self.n_features), np.float64 if self.scaler else model.dtype)
         size = max(1, _DECODED_CELLS // self.n_features)
         for block in (slice(start, start + size) for start in range(0, len(z), size)):
-            mean, logvar = engine.decode(np.ascontiguousarray(z[block], model.dtype), threads)
-            mean = sigmoid(mean) if self.is_bernoulli else mean
-            rows[block] = self._unscale(draw_rows(mean, logvar, random) if random else mean)
+            outputs = engine.decode(np.ascontiguousarray(z[block], model.dtype), threads)
+            scaled = model.terms.sample(outputs, random) if random else model.terms.mean(outputs)
+            rows[block] = self.unscaled(scaled)
         return rows
-
-    def _unscale(self, rows: Array) -> Array:
-        return self.scaler.invert(rows) if self.scaler else rows
 
 
 def load(path: PathLike) -> VAE:
     """The model in a file from `VAE.save`, or in a training checkpoint. Nothing is unpickled."""
-    return VAE(**storage.read(path)[0]._fields())
+    return storage.read(path, VAE)[0]
 
 
 def linear_vae(
@@ -240,10 +286,3 @@ def linear_vae(
     weights = third.reshape(m, d) * (1 / math.sqrt(m)) if call.weights is None else call.weights
     encoder = Encoder([], Dense(to_mu), ScaleHead(Dense(to_logvar), "logvar"))
     return VAE(encoder, [Dense(weights, call.bias)], Gaussian(call.scale))
-
-
-def draw_rows(mean: Array, logvar: Array | None, random: "np.random.Generator") -> Array:
-    """A draw from Bernoulli(mean), or from N(mean, exp(logvar))."""
-    if logvar is None:
-        return np.asarray(random.random(mean.shape, mean.dtype) < mean, mean.dtype)
-    return np.asarray(mean + np.exp(logvar / 2) * random.standard_normal(mean.shape, mean.dtype))

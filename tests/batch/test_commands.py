@@ -67,24 +67,6 @@ def test_unscaled_pixels_name_the_flag(cli):
     assert result["elbo"] == model.elbo([[0, 0, 0], [0, 1, 0]]).elbo
 
 
-@pytest.mark.parametrize("flags", ["--scale 255", "--scale 255 --binarize 0.5"])
-def test_a_model_remembers_how_its_values_were_prepared(cli, flags):
-    pixels = np.random.default_rng(0).integers(0, 256, (30, 3), np.uint8)
-    np.save("p.npy", pixels)
-    np.save("unit.npy", pixels / 255)
-    cli(f"fit p.npy {flags} --epochs 1 -o m")
-    expected = vaeber.load("m").elbo(pixels > 127 if "binarize" in flags else pixels / 255).elbo
-    for line in ["score m p.npy", "report m p.npy -o r.html", f"score m p.npy {flags}"]:
-        assert cli(f"{line} --json").json["elbo"] == expected
-    assert cli(f"score m unit.npy {flags.replace('255', '1')} --json").json["elbo"] == expected
-    assert cli("compare m m p.npy --json").json["a"] == pytest.approx(expected)
-    assert flags in cli("score m p.npy").out
-    assert flags in cli("score m p.npy --binarize 127", 1).err
-    vaeber.load("m").save("bare")
-    assert "models differ" in cli("compare bare m p.npy", 1).err
-    assert cli(f"compare bare m p.npy {flags} --json").json["difference"] == 0
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 @pytest.mark.usefixtures("model", "x")
 def test_a_private_output_stays_private(cli):

@@ -56,7 +56,7 @@ def test_an_input_that_is_rewritten_is_refused(cli, x, before, monkeypatch, line
     WRITERS[kind](f"in.{kind}", x)
     os.utime(f"in.{kind}", (0, 0))
     WRITERS[kind](f"new.{kind}", x[:rows] + 1)
-    before(Inputs, "_transform", lambda: shutil.copyfile(f"new.{kind}", f"in.{kind}"))
+    before(Inputs, "_ids", lambda: shutil.copyfile(f"new.{kind}", f"in.{kind}"))
     assert f"in.{kind}: an input changed" in cli(f"{line} in.{kind}", 1).err
     assert not list(Path().glob("out*"))
 

@@ -9,7 +9,7 @@ from builders import LIKELIHOODS, random_model, random_rows
 
 from vaeber import Dense, Prior, ScaleHead, Scaler, backends
 from vaeber.backends.protocol import Objective, Optimizer, Proposal, Rule, Schedule
-from vaeber.model import ACTIVATIONS, SCALE_KINDS
+from vaeber.model.layers import ACTIVATIONS, SCALE_KINDS
 
 PYTHON = backends.select("python")
 # Vectors, panels, patches of 192 inputs, strips of 256 features, and runs of 416 or 832 inputs.
@@ -114,7 +114,7 @@ def test_gradients(native, index):
 def test_training(native, index):
     model, x = case(index)
     optimizer = Optimizer("adam" if index % 2 else "adagrad", 1e-3, decay=0.01, idle_steps=1)
-    objective = Objective("bound", Rule("A", 1, 9), binarize=model.is_bernoulli)
+    objective = Objective("bound", Rule("A", 1, 9), binarize=model.terms.binary)
     results = []
     for learner in (native.learner(model), PYTHON.learner(model)):
         total = learner.train(x, objective, optimizer, Schedule(5, 0, 6, kl_warmup_steps=4), 2)

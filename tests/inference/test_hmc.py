@@ -6,13 +6,14 @@ from solved_models import MIXTURE, folded, linear_gaussian
 
 from vaeber import Prior, backends, sample_posterior
 from vaeber.estimate.chains import hmc
+from vaeber.model.prior import normal_density
 
 
 def test_a_mixture_prior_has_the_density_that_scipy_gives():
     z = np.random.default_rng(0).normal(size=(4, 5, 3))
     each = stats.norm.logpdf(z[:, :, None], MIXTURE.mean, MIXTURE.sigma).sum(axis=-1)
     expected = special.logsumexp(each, axis=-1, b=[0.25, 0.75])
-    np.testing.assert_allclose(hmc.prior_density(MIXTURE, 3, z.dtype)(z).log_p, expected)
+    np.testing.assert_allclose(MIXTURE.density(3, z.dtype)(z)[0], expected)
 
 
 @pytest.mark.parametrize("prior", [Prior(0.5, [1, 2, 0.5]), MIXTURE])
@@ -20,7 +21,7 @@ def test_a_mixture_prior_has_the_density_that_scipy_gives():
 def test_the_posterior_gradient_matches_finite_differences(backend, likelihood, prior):
     model = random_model(likelihood=likelihood, prior=prior)
     learner = backends.select(backend).learner(model)
-    density = hmc.posterior_density(learner, prior, random_rows(model, 4))
+    density = hmc.posterior_density(learner, model.prior_density, random_rows(model, 4))
     z = np.random.default_rng(0).normal(size=(4, 2, 3))
     slopes = [(density(z + h).log_p - density(z - h).log_p) / 2e-6 for h in 1e-6 * np.eye(3)]
     np.testing.assert_allclose(density(z).gradient, np.stack(slopes, axis=-1), atol=1e-6)
@@ -28,7 +29,7 @@ def test_the_posterior_gradient_matches_finite_differences(backend, likelihood, 
 
 def test_transitions_keep_their_density_even_with_a_coarse_step():
     random, sigma = np.random.default_rng(0), np.array([0.5, 2.0])
-    density = hmc.normal_density(np.zeros(2), 2 * np.log(sigma))
+    density = hmc.states(normal_density(np.zeros(2), 2 * np.log(sigma)))
     start = state = density(sigma * random.normal(size=(1, 20_000, 2)))
     for _ in range(10):
         state, acceptance = hmc.transition(density, state, 1.4 * sigma, 3, random)
@@ -39,7 +40,7 @@ def test_transitions_keep_their_density_even_with_a_coarse_step():
 
 
 def test_a_proposal_that_overflows_is_rejected():
-    density = hmc.normal_density(*np.zeros((2, 3), np.float32))
+    density = hmc.states(normal_density(*np.zeros((2, 3), np.float32)))
     start = density(np.ones((2, 4, 3), np.float32))
     state, acceptance = hmc.transition(density, start, 1e30, 4, np.random.default_rng(0))
     assert not acceptance.any()
@@ -49,7 +50,7 @@ def test_a_proposal_that_overflows_is_rejected():
 
 @pytest.mark.parametrize("step", [1e-3, 100.0])
 def test_adaptation_reaches_its_target_from_either_side(step):
-    random, density = np.random.default_rng(0), hmc.normal_density(*np.zeros((2, 5)))
+    random, density = np.random.default_rng(0), hmc.states(normal_density(*np.zeros((2, 5))))
     state = density(random.normal(size=(1, 500, 5)))
     for _ in range(120):
         state, acceptance = hmc.transition(density, state, step, 5, random)

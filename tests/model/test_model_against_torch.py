@@ -5,7 +5,7 @@ from builders import LIKELIHOODS, random_model, random_rows
 from vaeber import Prior, Scaler
 from vaeber.backends.protocol import Rule
 from vaeber.backends.python import noise
-from vaeber.model import ACTIVATIONS, SCALE_KINDS
+from vaeber.model.layers import ACTIVATIONS, SCALE_KINDS
 
 torch = pytest.importorskip("torch")
 reference = pytest.importorskip("torch_reference")

@@ -24,8 +24,8 @@ def test_against_the_joint_gaussian(backend, likelihood, d, m):
     first, last = model.decoder
     w = first.weight @ last.weight * stretch
     centre = (first.bias @ last.weight + last.bias) * stretch + 7 + m0 @ w
-    head = model.decoder_scale_head
-    s = stretch * (np.exp(head.layer.bias / 2) if head else model.likelihood.scale)
+    head = model.likelihood.scale
+    s = stretch * (np.exp(head.layer.bias / 2) if hasattr(head, "layer") else head)
     cross = s0[:, None] ** 2 * w
     marginal = w.T @ cross + np.diag(s**2)
     mean = m0 + (x - centre) @ np.linalg.solve(marginal, cross.T)

@@ -7,7 +7,7 @@ import pytest
 from builders import LIKELIHOODS, random_model, random_rows
 
 from vaeber import Prior, Scaler
-from vaeber.model import ACTIVATIONS, SCALE_KINDS
+from vaeber.model.layers import ACTIVATIONS, SCALE_KINDS
 
 pytestmark = [pytest.mark.native, pytest.mark.parametrize("dtype", [np.float32, np.float64])]
 PRIORS = [Prior(), Prior([1, 0, -1], [0.5, 1, 2]), Prior(np.eye(3), [[0.5], [1], [2]], [1, 2, 3])]

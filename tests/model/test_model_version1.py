@@ -6,6 +6,7 @@ from shutil import copy
 
 import numpy as np
 import pytest
+from builders import random_model
 from data.version1.make import COMMANDS, FOLDER, RUNS, fit_command, models
 
 import vaeber
@@ -60,3 +61,16 @@ def test_the_command_resumes_its_checkpoint(tmp_path, name):
     copy(FOLDER / f"command-{name}.checkpoint", tmp_path)
     model = vaeber.load(fit_command(name, 4, tmp_path))
     assert_expected(model.flatten(), f"command-{name} resumed")
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_model_from_the_command_applies_its_flags_as_the_command_did(name):
+    model, x = vaeber.load(FOLDER / f"command-{name}.model"), rows(COMMANDS[name][0])
+    assert_expected(model.elbo(x).elbo_per_point[:8], f"command-{name}")
+
+
+def test_a_checkpoint_does_not_resume_as_another_model(tmp_path):
+    path = copy(FOLDER / "given-model.checkpoint", tmp_path)
+    other = random_model(3, (4,), 2, "head", activation="relu")
+    with pytest.raises(ValueError, match="shape has changed"):
+        vaeber.fit(rows("real"), epochs=4, checkpoint=path, resume=True, model=other, batch_size=20)

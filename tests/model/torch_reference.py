@@ -58,7 +58,7 @@ def log_prior(model, z):
 def log_likelihood(model, x, z):
     h = apply(model.decoder[:-1], z)
     mean = apply(model.decoder[-1:], h)
-    if model.is_bernoulli:
+    if model.terms.binary:
         return (
             distributions.Bernoulli(logits=mean, validate_args=False)
             .log_prob(scaled(model, x))

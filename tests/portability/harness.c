@@ -69,30 +69,22 @@ static void linear_job(const vb_variant *core, vb_matrix x) {
     send(&totals.analytic, 8);
 }
 
-static vb_stack receive_stack(void) {
-    vb_stack stack = {.clip_low = -1e30, .clip_high = 1e30};
-    stack.hidden = (int)number();
-    stack.heads = (int)number();
-    vb_layer *layers = calloc((size_t)(stack.hidden + stack.heads), sizeof *layers);
-    for (int i = 0; i < stack.hidden + stack.heads; i++) {
-        const double *field = receive();
-        layers[i] = (vb_layer){(int64_t)field[0], (int64_t)field[1], (int)field[2], field[3]};
-    }
-    stack.layers = layers;
-    return stack;
-}
-
 /* The importance estimate of each row, and the parameters after three steps of Adam. */
-static void neural_job(const vb_variant *core, vb_matrix x) {
-    vb_network_model model = {.components = 1, .trainable = true};
-    model.encoder = receive_stack();
-    model.decoder = receive_stack();
-    int64_t m = model.decoder.layers[0].inputs;
+static void neural_job(const vb_variant *core, vb_matrix x, int item_size) {
+    vb_plan model = {.d = x.columns, .n_terms = 1, .components = 1, .trainable = true};
+    model.stages = receive();
+    model.programs = receive();
+    model.layers = receive();
+    model.terms = receive();
+    int64_t m = model.m = (int64_t)number();
+    model.n_layers = (int64_t)number();
+    model.fixed = doubles(model.d);
     model.prior_mean = model.prior_logvar = model.prior_log_norm = doubles(m);
     model.log_constant = number();
     model.directions = receive();
     int64_t parameter_bytes = (int64_t)number();
-    void *parameters = receive(), *mu = doubles(x.rows * m), *logvar = doubles(x.rows * m);
+    void *parameters = receive();
+    char *mu = (char *)doubles(2 * x.rows * m), *logvar = mu + x.rows * m * item_size;
     vb_network *net;
     require(core->create_network(&model, &net) == VB_OK);
     core->write(net, VB_PARAMETERS, parameters);
@@ -101,7 +93,7 @@ static void neural_job(const vb_variant *core, vb_matrix x) {
     double *totals = doubles(3 * m + VB_MAX_CURVE + VB_BUCKETS * rule.replicates), total;
     vb_scores scores = {doubles(x.rows), doubles(x.rows),        doubles(x.rows),
                         doubles(x.rows), malloc((size_t)x.rows), totals};
-    require(core->encode(&CALL, net, &x, mu, logvar) == VB_OK);
+    require(core->encode(&CALL, net, &x, mu) == VB_OK);
     require(core->score(&CALL, net, &x, &(vb_proposal){mu, logvar}, &rule, &scores) == VB_OK);
     send(scores.value, x.rows * 8);
 
@@ -120,7 +112,15 @@ int main(int count, char **arguments) {
         fastest++;
     }
     fputs(vb_instruction_set(fastest), stderr);
-    const vb_variant *core = vb_variant_for(fastest, strcmp(arguments[2], "float64") == 0);
-    (strcmp(arguments[1], "linear") == 0 ? linear_job : neural_job)(core, receive_rows());
+    bool float64 = strcmp(arguments[2], "float64") == 0;
+    const vb_variant *core = vb_variant_for(fastest, float64);
+    vb_matrix x = receive_rows();
+    if (strcmp(arguments[1], "linear") == 0) {
+        linear_job(core, x);
+    } else if (strcmp(arguments[1], "neural") == 0) {
+        neural_job(core, x, float64 ? 8 : 4);
+    } else {
+        send((int64_t[]){core->lanes, core->strip_width}, 16);
+    }
     return EXIT_SUCCESS;
 }

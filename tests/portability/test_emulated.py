@@ -17,9 +17,10 @@ from builders import random_model, random_rows
 
 from vaeber import backends
 from vaeber.backends import sobol
+from vaeber.backends.planner import Target, plan
 from vaeber.backends.protocol import Objective, Optimizer, Rule, Schedule
 from vaeber.linear.arguments import linear_model, posterior_tables
-from vaeber.model import ACTIVATIONS
+from vaeber.model.layers import ACTIVATIONS
 
 pytestmark = pytest.mark.skipif("VAEBER_HARNESS" not in os.environ, reason="needs VAEBER_HARNESS")
 CASES = json.loads((Path(__file__).parents[1] / "data" / "vaeber.json").read_text())
@@ -66,21 +67,19 @@ def test_golden_values(case, stream):
         np.testing.assert_allclose(np.frombuffer(blob), values, rtol=1e-12, atol=1e-13)
 
 
-def stack(layers, heads):
-    rows = [[*each.weight.shape, ACTIVATIONS.index(each.activation), each.alpha] for each in layers]
-    return len(layers) - heads, heads, *rows
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_neural_kernels(activation, dtype):
     bernoulli = ACTIVATIONS.index(activation) % 2
     likelihood = "bernoulli" if bernoulli else "head"
     model = random_model(261, (35,), 5, likelihood, activation=activation, dtype=dtype)
-    x, theta, layers = random_rows(model, 23), model.flatten(), list(model.layers.values())
-    stacks = *stack(layers[:3], 2), *stack(layers[3:], 2 - bernoulli)
-    constants = model.log_constant, sobol.directions(5), theta.nbytes
-    scores, trained = run("neural", dtype, x, *stacks, *constants, theta)
+    x, theta = random_rows(model, 23), model.flatten()
+    lanes, strip_width = np.frombuffer(run("layout", dtype, x)[0], np.int64).tolist()
+    target = Target(lanes, strip_width, backends.select("native").core.find_kernel)
+    planned = plan(model, target, trainable=True)
+    structs = [np.frombuffer(packed, np.uint8) for packed in planned[1:5]]
+    constants = 5, len(model.parameters) // 2, model.log_constant, sobol.directions(5), theta.nbytes
+    scores, trained = run("neural", dtype, x, *structs, *constants, theta)
 
     tolerance = 1e-4 if dtype == "float32" else 1e-11
     expected = model.log_likelihood(x, 20, 7, backend="python").log_likelihood_per_point

@@ -61,7 +61,7 @@ def test_constant_columns_stop_at_the_floor(scale):
     assert np.array_equal(model.scaler.scale, [1, 1, 1])
     most = -3 * np.log(MIN_SCALE * np.sqrt(2 * np.pi))
     assert 0 < model.elbo(x).elbo <= most + 1e-5
-    assert model.decoder_scale_head.clip[0] == 2 * np.log(MIN_SCALE)
+    assert model.likelihood.scale.clip[0] == 2 * np.log(MIN_SCALE)
 
 
 @pytest.mark.parametrize("shape", [(1, 3), (2, 1), (7, 1)])
@@ -93,7 +93,7 @@ def test_the_paper_preset():
     assert wide.model.flatten().std() == pytest.approx(0.1, rel=0.02)
     faces = vaeber.fit(x, 5, epochs=1, preset="paper").model
     assert (faces.decoder[-1].activation, faces.scaler) == ("sigmoid", None)
-    assert faces.decoder_scale_head.layer.weight.shape == (200, 64)
+    assert faces.likelihood.scale.layer.weight.shape == (200, 64)
 
 
 def test_history_callback_and_progress(capsys):
@@ -150,7 +150,7 @@ def test_going_on_from_a_model():
     first = vaeber.fit(x, 2, 16, epochs=20)
     before = first.model.flatten()
     second = vaeber.fit(x, 2, 16, epochs=20, model=first.model, seed=1)
-    assert second.model.scaler is first.model.scaler
+    assert second.model.scaler == first.model.scaler
     assert second.model.elbo(x).elbo > first.model.elbo(x).elbo
     assert np.array_equal(first.model.flatten(), before)
     with pytest.raises(ValueError, match="latent_dim describes a new model"):

@@ -9,7 +9,7 @@ from builders import LIKELIHOODS, random_model, random_rows
 from vaeber import Prior, Scaler, backends
 from vaeber.backends.protocol import Objective, Rule
 from vaeber.backends.python import noise
-from vaeber.model import ACTIVATIONS, SCALE_KINDS
+from vaeber.model.layers import ACTIVATIONS, SCALE_KINDS
 
 ESTIMATORS = ("A", "B", "importance")
 PRIORS = {

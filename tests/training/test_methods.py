@@ -88,7 +88,7 @@ def test_a_mixture_prior_trains(method, backend):
     prior = Prior([[-1, 0], [1, 0]], 0.7, [1, 2])
     options = {"prior": prior, "validation": 0.1, "learning_rate": 0.02, "report_every": 5}
     run = vaeber.fit(factor_rows(200), 2, 8, epochs=10, method=method, backend=backend, **options)
-    assert run.model.prior is prior
+    assert run.model.prior == prior
     assert run.history[1].validation_bound > run.history[0].validation_bound
 
 

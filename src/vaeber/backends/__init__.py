@@ -10,7 +10,7 @@ from vaeber.backends.protocol import Backend, Engine
 from vaeber.data import checks
 from vaeber.data.bad_rows import warn
 from vaeber.data.types import BackendName
-from vaeber.model import Network
+from vaeber.model.graph import Graph
 
 _PROBES = 16
 _MOST_ROUNDING = 1e-3  # nats a row
@@ -26,7 +26,7 @@ def select(name: BackendName) -> Backend:
     return _load(checks.choice(name, "backend", ("auto", "native", "python")))
 
 
-def engine(model: Network, name: BackendName) -> Engine:
+def engine(model: Graph, name: BackendName) -> Engine:
     """The model ready to evaluate, as it stands. It is kept for as long as the model is."""
     backend = select(name)
     if backend.name not in model.cache:
@@ -36,7 +36,7 @@ def engine(model: Network, name: BackendName) -> Engine:
     return ready
 
 
-def precise(model: Network, name: BackendName) -> Network:
+def precise(model: Graph, name: BackendName) -> Graph:
     """The model that computes for this one: itself, or where float32 is too coarse its float64."""
     if "widened" not in model.cache:
         coarse = model.dtype == np.float32 and rounding_error(model, name) > _MOST_ROUNDING
@@ -45,7 +45,7 @@ def precise(model: Network, name: BackendName) -> Network:
 
 
 @np.errstate(all="ignore")
-def rounding_error(model: Network, name: BackendName) -> float:
+def rounding_error(model: Graph, name: BackendName) -> float:
     """How many nats rounding to the dtype can cost the worst of a few typical rows.
 
     A cell that lies k standard deviations from zero is rounded by about k eps / 2 of them, and its
@@ -53,10 +53,10 @@ def rounding_error(model: Network, name: BackendName) -> float:
     """
     prior = model.prior
     squares = np.max(np.square(prior.mean / prior.sigma)) * model.latent_dim
-    if not model.is_bernoulli:
+    if not model.terms.discrete:
         z = prior.sample(_PROBES, model.latent_dim, np.random.default_rng(0))
-        mean, logvar = engine(model, name).decode(z.astype(model.dtype), 1)
-        cells = np.square(mean, dtype=np.float64) / np.exp(np.asarray(logvar, np.float64))
+        outputs = [a.astype(float) for a in engine(model, name).decode(z.astype(model.dtype), 1)]
+        cells = model.terms.cells(outputs, lambda term, own: own[0] ** 2 * term.family.fisher(own))
         squares += np.nansum(cells, axis=1).max()
     return float(np.sqrt(squares) * np.finfo(model.dtype).eps / 2)
 

@@ -30,7 +30,7 @@ def step_seed(seed: int, step: int) -> int:
 
 
 def shuffled(positions: Array, n: int, seed: int, epoch: int) -> Array:
-    """The rows at these positions of an epoch's order: a Feistel network, walked until below n."""
+    """The rows at these positions of an epoch's order: a Feistel model, walked until below n."""
     key = derive(root(seed), 2 * epoch + 1)
     half = max(3, ((n - 1).bit_length() + 1) // 2)
     mask = (1 << half) - 1

@@ -1,7 +1,7 @@
 """What a backend provides. The native and the Python backend both implement all of it.
 
-Arguments arrive checked. `x` is a matrix of any native real dtype and any strides, in raw units;
-`threads` is a thread count, or 0 for the backend's choice.
+Arguments arrive checked. `x` is a matrix of any native real dtype and any strides, which has had
+the model's input steps but not its scaler. `threads` is a count, or 0 for the backend's choice.
 """
 
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -9,7 +9,9 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from vaeber.data.types import Array, Floats, Noise, Stream
-from vaeber.model import Network
+from vaeber.model.families.family import Outputs
+from vaeber.model.graph import Graph
+from vaeber.model.ops import OPS
 
 BUCKETS = 64
 """Rows fall into this many groups by their noise key, so groups have independent noise."""
@@ -141,13 +143,13 @@ class Schedule(NamedTuple):
 
 
 class Engine(Protocol):
-    """A network ready to run. mu, logvar and z are C-contiguous, in the network's dtype."""
+    """A model ready to run. mu, logvar and z are C-contiguous, in its dtype."""
 
     def encode(self, x: Array, threads: int) -> Proposal:
         """q(z | x). A row with a non-finite input is NaN."""
 
-    def decode(self, z: Array, threads: int) -> tuple[Array, Array | None]:
-        """Logits and None, or the Gaussian's mean and logvar, in scaled units."""
+    def decode(self, z: Array, threads: int) -> Outputs:
+        """What the decoder gives the likelihood's terms, in scaled units."""
 
     def score(self, x: Array, proposal: Proposal, rule: Rule, threads: int) -> Scores:
         """The columns are the rule's metric, "recon", "kl", and under importance sampling "ess".
@@ -161,7 +163,7 @@ class Engine(Protocol):
 class Learner(Engine, Protocol):
     """An engine that differentiates, and owns a copy of the parameters that it may change.
 
-    Flat vectors follow `Network.flatten`. A learner serves one thread at a time.
+    Flat vectors follow `Graph.flatten`. A learner serves one thread at a time.
     """
 
     def read(self, slot: Slot) -> Array:
@@ -201,6 +203,13 @@ class Backend(Protocol):
 
     def linear(self, model: LinearModel, threads: int) -> LinearEngine: ...
 
-    def engine(self, network: Network) -> Engine: ...
+    def engine(self, model: Graph) -> Engine: ...
 
-    def learner(self, network: Network) -> Learner: ...
+    def learner(self, model: Graph) -> Learner: ...
+
+
+def require_backward(model: Graph) -> None:
+    """Raises unless a learner can be made for it."""
+    for node in (*model.structure.encoder, *model.structure.decoder):
+        if OPS[node.op].backward is None:
+            raise ValueError(f"{node.name} has no gradient: {node.op!r} has no backward pass")

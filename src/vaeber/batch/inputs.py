@@ -18,8 +18,9 @@ from vaeber.data.formats.arrays import NpySource
 from vaeber.data.formats.folder import data_files
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import Source, cell, name_key
+from vaeber.data.input_steps import InputSteps, Preparer
 from vaeber.data.types import Array
-from vaeber.model import Network
+from vaeber.model.graph import Graph
 
 _BLOCK_CELLS = 2**21
 
@@ -51,6 +52,7 @@ class Inputs:
         names: The features' names: the model's, else the first header's, else None.
         labels: `names`, or the columns' places.
         n: The number of rows, if every file states its own.
+        steps: The input steps that the blocks have had.
         paths: The files and folders as they were given.
         stamps: Of each file, from before it was opened.
     """
@@ -59,7 +61,7 @@ class Inputs:
         self,
         paths: PathLike | Sequence[PathLike],
         options: ReadOptions,
-        model: Network | None = None,
+        model: Graph | None = None,
         refuse_missing: bool = False,
     ) -> None:
         self.paths = [Path(p) for p in ([paths] if isinstance(paths, (str, OsPathLike)) else paths)]
@@ -68,6 +70,7 @@ class Inputs:
         self.options, self._refuse_missing = options, refuse_missing
         self.names = model.feature_names if model else None
         self._width = model.n_features if model else None
+        self._model, self.steps = model, steps_for(model, options)
         self._selections = []
         self.stamps = []
         for given in self.paths:
@@ -117,16 +120,22 @@ class Inputs:
 
     def _read(self, selection: _Selection, expected: Stamp, most: int) -> Iterator[Block]:
         source, features, ids = selection
-        edited = self.options.scale or self.options.binarize is not None or self.options.ignore
+        prepare, edited = self._preparer(), self.steps or self.options.ignore
         verbatim = expected if isinstance(source, NpySource) and not edited else None
         size, first_row = max(1, min(most, _BLOCK_CELLS // len(source.labels))), 0
         with naming(source.path):
             for x, columns in source.read(features, ids, size):
                 if self._refuse_missing:
                     _require_finite(x, first_row, self.labels)
-                x, passed = self._transform(x), self._ids(columns)
-                yield Block(source.path, first_row, x, passed, verbatim)
+                yield Block(source.path, first_row, prepare(x), self._ids(columns), verbatim)
                 first_row += len(x)
+            prepare.finish()
+
+    def _preparer(self) -> Preparer:
+        """Steps that the caller states are taken on trust."""
+        unchanged = InputSteps(self.steps.scale and 1, None if self.steps.binarize is None else 0.5)
+        own = self._model and self._model.preparer("it", f"read prepared ones with {unchanged}")
+        return own if own and not self.options.steps else Preparer(self.steps)
 
     def _select(self, source: Source) -> _Selection:
         find = _Finder(source.labels)
@@ -155,18 +164,22 @@ class Inputs:
             self.names = [source.labels[find(source.labels[index])] for index in features]
         return _Selection(source, features, ids)
 
-    @np.errstate(over="ignore")
-    def _transform(self, x: Array) -> Array:
-        if self.options.scale is not None:
-            x = x / self.options.scale
-        if self.options.binarize is not None:
-            x = np.where(np.isfinite(x), x > self.options.binarize, x)
-        return x
-
     def _ids(self, columns: list[Any]) -> Any:
         if not columns:
             return None
         return require("pyarrow", "tables").record_batch(columns, names=list(self.options.ids))
+
+
+def steps_for(model: Graph | None, options: ReadOptions) -> InputSteps:
+    """The options' input steps, or else the model's."""
+    own = (model and model.input_steps) or InputSteps()
+    # A threshold means something else after another scale, so the two are never mixed.
+    if options.steps and own.given.keys() - options.steps.given.keys():
+        raise ValueError(
+            f"the model was fitted with {own}: pass neither `scale` nor `binarize` to do the same, "
+            "or a value for each that it had"
+        )
+    return options.steps or own
 
 
 class _Finder:

@@ -1,14 +1,11 @@
 """A scoring job: files in, a file of scores out, in bounded memory, and resumable."""
 
-import hashlib
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
-
-import numpy as np
 
 import vaeber
 from vaeber import backends
@@ -18,7 +15,6 @@ from vaeber.batch.inputs import Block, Inputs
 from vaeber.batch.outputs import check_output, writer_for
 from vaeber.batch.overlap import read_ahead, write_behind
 from vaeber.batch.parts import Parts
-from vaeber.batch.preparation import as_fitted, steps_of
 from vaeber.batch.scores import ScoreSummary, job_rules, job_summary, job_task
 from vaeber.batch.worst import MAX_TOP, Worst
 from vaeber.data import checks
@@ -29,6 +25,7 @@ from vaeber.data.tables import array_table
 from vaeber.data.types import BackendName
 from vaeber.estimate.driver import Part, run_tables
 from vaeber.estimate.summary import Summary
+from vaeber.model import storage
 from vaeber.vae import VAE, load
 
 
@@ -53,11 +50,10 @@ def score_files(
     """The job that `vaeber score` runs: one output row for each input row, in order.
 
     Args:
-        model: With feature names, it matches columns by name. Given as a file from `vaeber fit`,
-            it also sets `read`'s `scale` and `binarize` to those of its training.
+        model: With feature names, it matches columns by name.
         inputs: .npy, IDX, Parquet, CSV or TSV files, or folders of Parquet parts.
         output: A .csv, .parquet or .npy file, which appears whole or not at all.
-        read: Id columns, pixel scaling, and the layout of text files.
+        read: Id columns, the layout of text files, and input steps to replace the model's.
         n_samples: Draws of z for each row's ELBO.
         log_likelihood_samples: With this many draws, also estimate each row's log-likelihood.
         seed: With a row's values, fixes its noise.
@@ -75,7 +71,6 @@ def score_files(
     if isinstance(model, (str, os.PathLike)):
         if output is not None:
             check_output(output, [model], overwrite)
-        read = as_fitted(read, model)
         model = load(model)
     rules = job_rules(model, n_samples, log_likelihood_samples, seed)
     source = Inputs(inputs, read, model, nan_policy == "raise")
@@ -100,7 +95,8 @@ class Job:
         self.top = checks.count(self.top, "top", 0, MAX_TOP)
         # A worker runs a call on each of its threads, so by default a call takes one thread.
         threads = 1 if self.n_threads is None and self.scheduler else self.n_threads
-        self.task = job_task(self.model, self.rules, "omit", self.backend, threads)
+        prepared = self.model.with_input_steps(None)  # the inputs apply the steps
+        self.task = job_task(prepared, self.rules, "omit", self.backend, threads)
 
     def run(
         self,
@@ -129,7 +125,7 @@ class Job:
             self.rules,
             summary,
             n_resumed=resumed,
-            preparation=steps_of(inputs.options),
+            preparation=inputs.steps.given,
             empty_rows_skipped=inputs.empty_rows_skipped,
             top=worst.explain(self.model, inputs.labels, self.backend),
         )
@@ -173,25 +169,10 @@ class Job:
 
     def _description(self) -> dict[str, Any]:
         backend = backends.select(self.backend)
-        model = hashlib.sha256()
-        _feed(model.update, self.model)
         return {
             "vaeber version": vaeber.__version__,
             "backend or its instruction set": [backend.name, backend.describe()["instruction_set"]],
-            "model": model.hexdigest(),
+            "model": storage.digest(*storage.contents(self.model)),
             "options": [self.rules, asdict(self.inputs.options)],
             "input": self.inputs.stamps,
         }
-
-
-def _feed(update: Callable[[bytes], None], part: Any) -> None:
-    """Passes everything that defines a model, or a part of one, to a hash."""
-    if is_dataclass(part):
-        part = (type(part).__name__, *(getattr(part, field.name) for field in fields(part)))
-    if isinstance(part, np.ndarray):
-        update(f"{part.dtype}{part.shape}".encode() + part.tobytes())
-    elif isinstance(part, tuple):
-        for item in part:
-            _feed(update, item)
-    else:
-        update(repr(part).encode())

@@ -18,10 +18,10 @@ def complete_rows(inputs: Inputs, folder: Path) -> Iterator[tuple[Array, int]]:
     The rows are copied to a nameless file in `folder`, which nothing can change during training.
     """
     kept = missing = 0
-    dtype = np.dtype(np.float64 if inputs.options.binarize is None else np.uint8)
+    dtype = np.dtype(np.float64 if inputs.steps.binarize is None else np.uint8)
     with tempfile.TemporaryFile(dir=folder) as file:
         for block in inputs.blocks():
-            if len(inputs.sources) == 1 and inputs.options.binarize is None:
+            if len(inputs.sources) == 1 and inputs.steps.binarize is None:
                 dtype = block.x.dtype
             rows = np.ascontiguousarray(block.x[np.isfinite(block.x).all(axis=1)], dtype)
             file.write(rows.ravel().data)

@@ -12,6 +12,7 @@ from vaeber.estimate.driver import Task
 from vaeber.estimate.results import summary_fields
 from vaeber.estimate.rule import choose_rule
 from vaeber.estimate.summary import Summary
+from vaeber.model.graph import require_model
 from vaeber.vae import VAE
 
 
@@ -33,8 +34,7 @@ class ScoreSummary(Result):
 
 def job_rules(model: VAE, n_samples: int, weighted_samples: int | None, seed: int) -> list[Rule]:
     """For the ELBO, and on request for the log-likelihood."""
-    if not isinstance(model, VAE):
-        raise TypeError(f"model must be a VAE, not {type(model).__name__}; see vaeber.load")
+    require_model(model, "model")
     model.require_encoder()
     rules = [choose_rule(model, None, n_samples, seed)]
     if weighted_samples is not None:

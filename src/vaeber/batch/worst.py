@@ -9,7 +9,9 @@ import numpy as np
 from vaeber import backends
 from vaeber.batch.inputs import Block
 from vaeber.data.types import Array, BackendName, Floats
-from vaeber.vae import VAE
+from vaeber.model.families.family import Outputs
+from vaeber.model.graph import Graph
+from vaeber.model.terms import Term
 
 MAX_TOP = 10_000
 _FEATURES, _DRAWS = 3, 64
@@ -36,7 +38,7 @@ class Worst:
             self._rows.append((entry, block.x[row].astype(np.float64)))
         self._rows = heapq.nsmallest(self._count, self._rows, key=lambda kept: kept[0]["elbo"])
 
-    def explain(self, model: VAE, labels: Sequence[str], backend: BackendName) -> list[Any]:
+    def explain(self, model: Graph, labels: Sequence[str], backend: BackendName) -> list[Any]:
         """The rows, lowest first, each with its costliest features."""
         explained = []
         for entry, x in self._rows:
@@ -62,7 +64,7 @@ def _as_python(cell: Any) -> Any:
 
 
 @np.errstate(all="ignore")
-def feature_costs(model: Any, x: Floats, backend: BackendName) -> tuple[Floats, Floats]:
+def feature_costs(model: Graph, x: Floats, backend: BackendName) -> tuple[Floats, Floats]:
     """A row's mean reconstruction over its posterior, and the mean nats that each feature loses.
 
     The loss is measured from a decoder that predicts the feature exactly, so it is never negative
@@ -73,16 +75,15 @@ def feature_costs(model: Any, x: Floats, backend: BackendName) -> tuple[Floats, 
     mu, posterior_logvar = engine.encode(x[None], 1)
     eps = np.random.default_rng(0).standard_normal((_DRAWS // 2, model.latent_dim))
     z = mu + np.exp(posterior_logvar / 2) * np.vstack([eps, -eps])
-    output, logvar = engine.decode(z.astype(model.dtype), 1)
-    mean = output.astype(np.float64)
+    outputs = [part.astype(np.float64) for part in engine.decode(z.astype(model.dtype), 1)]
     scaled = model.scaler.apply(x) if model.scaler else x
-    if logvar is None:
-        log_p = -np.logaddexp(0, [-mean, mean])
-        shares = np.array([scaled, 1 - scaled])
-        costs = np.where(shares > 0, shares * (np.log(shares) - log_p.mean(axis=1)), 0).sum(axis=0)
-        mean = np.exp(log_p[0])
-    else:
-        costs = np.mean((scaled - mean) ** 2 * np.exp(-logvar.astype(np.float64)), axis=0) / 2
+
+    def loss(term: Term, own: Outputs) -> Array:
+        family, cells = term.family, scaled[term.columns]
+        exact = family.log_density(cells, [family.link(cells), *own[1:]])
+        return np.asarray(exact - family.log_density(cells, own))
+
+    costs = model.terms.cells(outputs, loss).mean(axis=0)
     if np.isnan(costs).any():  # the networks overflowed, so the largest inputs are to blame
         costs = np.where(abs(scaled) == abs(scaled).max(), np.inf, np.nan)
-    return model._unscale(mean.mean(axis=0)), costs
+    return model.unscaled(model.terms.mean(outputs).mean(axis=0)), costs

@@ -8,11 +8,10 @@ from dataclasses import fields
 from typing import Any
 
 from vaeber.batch.inputs import Inputs
-from vaeber.batch.preparation import as_fitted
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.progress import progress_bar
 from vaeber.data.tables import Table, array_table
-from vaeber.model import Network
+from vaeber.model.graph import Graph
 
 _DATA = ".npy, IDX, Parquet, CSV or TSV, or a folder of Parquet parts"
 
@@ -92,11 +91,8 @@ def read_options(arguments: Namespace) -> ReadOptions:
     return ReadOptions(**{f.name: getattr(arguments, f.name) for f in fields(ReadOptions)})
 
 
-def open_inputs(arguments: Namespace, model: Network | None = None, *files: str) -> Inputs:
-    """The data, with the columns of `model`, prepared as for the models in `files`."""
-    options = read_options(arguments)
-    options = as_fitted(options, *files) if files else options
-    return Inputs(arguments.data, options, model, arguments.nan_policy == "raise")
+def open_inputs(arguments: Namespace, model: Graph | None = None) -> Inputs:
+    return Inputs(arguments.data, read_options(arguments), model, arguments.nan_policy == "raise")
 
 
 def chunks(inputs: Inputs, arguments: Namespace) -> Iterator[Table]:

@@ -11,7 +11,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from vaeber.batch.preparation import steps_of
+from vaeber.batch.inputs import steps_for
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import aligned, cautions, counted, number
 from vaeber.estimate.compare import compare
@@ -27,7 +27,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> dict[str, Any]:
     a, b = load(arguments.a), load(arguments.b)
-    inputs = shared.open_inputs(arguments, a if b.feature_names else b, arguments.a, arguments.b)
+    inputs = shared.open_inputs(arguments, a if b.feature_names else b)
+    if steps_for(a, inputs.options) == steps_for(b, inputs.options):  # or else `compare` refuses
+        a, b = a.with_input_steps(None), b.with_input_steps(None)  # the inputs apply the steps
     weighted = shared.log_likelihood_samples(arguments)
     result = compare(
         a,
@@ -43,7 +45,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
     return {
         **{key: value for key, value in result.items() if key != "difference_per_point"},
         "models": [arguments.a, arguments.b],
-        "preparation": steps_of(inputs.options),
+        "preparation": inputs.steps.given,
         "empty_rows_skipped": inputs.empty_rows_skipped,
     }
 

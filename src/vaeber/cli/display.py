@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vaeber.batch import ReadOptions
-from vaeber.batch.preparation import as_flags
+from vaeber.data.input_steps import InputSteps
 
 _FLAGS = [
     *(field.name for field in fields(ReadOptions)),
@@ -62,7 +62,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def cautions(result: Mapping[str, Any]) -> Iterator[str]:
     """What a reader must know about the rows behind a result."""
     if result.get("preparation"):
-        yield f"Values were read with {as_flags(result['preparation'])}."
+        yield f"Values were read with {with_flags(str(InputSteps(**result['preparation'])))}."
     if result.get("n_missing"):
         yield f"Left out for a missing or infinite value: {counted(result['n_missing'], 'row')}."
     if result.get("n_overflowed"):

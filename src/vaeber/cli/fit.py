@@ -3,7 +3,7 @@
 With no options, the likelihood is Bernoulli if every value is 0 or 1 and else
 Gaussian on standardised columns, and training stops when held-out rows stop
 gaining. The model remembers a header's names, and finds its columns by them.
-It also remembers --scale and --binarize for score, report and compare.
+--scale and --binarize become part of it, so it takes raw rows everywhere.
 
 examples:
   vaeber fit sensors.csv --id serial -o model.safetensors
@@ -18,10 +18,10 @@ from typing import Any
 import vaeber
 from vaeber.batch.matrix import complete_rows
 from vaeber.batch.outputs import check_output
-from vaeber.batch.preparation import save_prepared
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import cautions, counted, number
-from vaeber.model import ACTIVATIONS
+from vaeber.model.families import FAMILIES
+from vaeber.model.layers import ACTIVATIONS
 from vaeber.training.rows import as_rows
 
 # Options of `vaeber.fit`. One that is not given keeps its default there.
@@ -33,7 +33,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "WIDTH",
         "help": "the hidden layers, or none for a linear model (default: one, 64 to 500 wide)",
     },
-    "likelihood": {"choices": ("auto", "bernoulli", "gaussian"), "help": "default: auto"},
+    "likelihood": {"choices": ("auto", *FAMILIES), "help": "default: auto"},
     "activation": {"choices": ACTIVATIONS, "metavar": "NAME", "help": ", ".join(ACTIVATIONS)},
     "preset": {"choices": ("paper",), "help": "take the defaults of Kingma and Welling (2014)"},
     "epochs": {"type": int, "metavar": "N", "help": "default: until held-out rows stop gaining"},
@@ -66,6 +66,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
     with complete_rows(inputs, Path(arguments.output).resolve().parent) as (x, missing):
         run = vaeber.fit(
             as_rows(x, f"{inputs} (less its incomplete rows)" if missing else str(inputs)),
+            input_steps=inputs.steps,
             feature_names=inputs.names,
             n_threads=arguments.threads,
             backend=arguments.backend,
@@ -73,7 +74,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
             **given,
         )
     check_output(arguments.output, arguments.data, arguments.overwrite)  # it may exist by now
-    save_prepared(arguments.output, run.model, inputs.options)
+    run.model.save(arguments.output)
     return {
         "output": arguments.output,
         "model": repr(run.model),

@@ -43,7 +43,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
     model, weighted = load(arguments.model), shared.log_likelihood_samples(arguments)
     rules = job_rules(model, arguments.n_samples, weighted, arguments.seed)
     inputs, progress = (
-        shared.open_inputs(arguments, model, arguments.model),
+        shared.open_inputs(arguments, model),
         shared.shows_progress(arguments),
     )
     job = Job(

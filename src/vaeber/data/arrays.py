@@ -12,6 +12,7 @@ from vaeber.data.types import Array, Floats
 _NOT_ARRAYS = (str, bytes, bytearray, Mapping, Set)
 # np.asarray reads lists of these faithfully. It would drop a row's mask or read bytes as numbers.
 _PLAIN_ITEMS = frozenset({list, tuple, float, int, np.float64, np.ndarray})
+_READABLE = frozenset(np.dtype(code) for code in "dfbBhHiIlLqQ?")  # with any strides
 _NOT_REAL = (complex, np.complexfloating, np.timedelta64)
 _KINDS = {"c": "complex numbers", "M": "dates", "m": "durations", "V": "structured records"}
 
@@ -49,6 +50,15 @@ def widen(array: Array) -> Floats:
     return array.astype(np.float64, copy=False)
 
 
+def readable(array: Array) -> Array:
+    """The array itself if the backends can read it in place, and else its float64."""
+    return array if is_readable(array) else widen(array)
+
+
+def is_readable(array: Array) -> bool:
+    return type(array) is np.ndarray and array.dtype in _READABLE
+
+
 def require_finite(array: Array, name: str, first_row: int = 0, advice: str = "") -> None:
     """Raises a ValueError that names the first NaN or infinite cell, if there is one."""
     finite = np.isfinite(array)
@@ -68,7 +78,7 @@ def copied_rows(items: Iterable[Any], name: str) -> Iterator[Any]:
     """Numbers as they are, and rows as new arrays: a generator may refill one buffer."""
     for row, item in enumerate(items):
         is_cell = isinstance(item, str) or not isinstance(item, Iterable)
-        yield item if is_cell else np.array(widen(real_array(item, f"row {row} of {name}")))
+        yield item if is_cell else np.array(readable(real_array(item, f"row {row} of {name}")))
 
 
 def _from_sequence(items: Any, name: str, first_row: int) -> Array:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.data.arrays import copied_rows, is_instance, real_array, widen
+from vaeber.data.arrays import copied_rows, is_instance, is_readable, readable, real_array, widen
 from vaeber.data.labels import names_of, places, row_in_order
 from vaeber.data.types import Array
 
 _BLOCK_CELLS = 2**20
-# The backends read these in place, with any strides.
-_READABLE = frozenset(np.dtype(code) for code in "dfbBhHiIlLqQ?")
+# A frame of one such type keeps it, as an array does, because input steps depend on it.
+_KEPT_TYPES = {"bool": "?", "boolean": "?", "float32": "f", "float": "f"}
 
 
 class Table:
@@ -45,6 +45,9 @@ class Table:
             return [(0, self.array)]
         return ((a, self.read(a, min(a + size, self.n))) for a in range(0, self.n, size))
 
+    def mapped(self, change: Callable[[Array], Array]) -> "Table":
+        return Table(self.name, self.shape, lambda a, b: change(self.read(a, b)), None, self.names)
+
     def whole(self) -> Array:
         """All rows at once, for callers that need random access."""
         return self.read(0, self.n)
@@ -52,7 +55,7 @@ class Table:
 
 def array_table(array: Array, name: str, names: tuple[str, ...] | None = None) -> Table:
     """A matrix of real numbers, which is read in place if the backends can read its dtype."""
-    if type(array) is np.ndarray and array.dtype in _READABLE:
+    if is_readable(array):
         return Table(name, array.shape, lambda start, stop: array[start:stop], array, names)
     return Table(name, array.shape, lambda start, stop: widen(array[start:stop]), None, names)
 
@@ -158,7 +161,7 @@ def _from_container(
         return value
     if is_instance(value, "scipy.sparse", "spmatrix", "sparray") and value.ndim == 2:
         rows = value.tocsr()
-        return Table(name, rows.shape, lambda a, b: widen(real_array(rows[a:b].toarray(), name)))
+        return Table(name, rows.shape, lambda a, b: readable(real_array(rows[a:b].toarray(), name)))
     if is_instance(value, "torch", "Tensor") and value.ndim == 2 and value.element_size() == 2:
         return Table(name, tuple(value.shape), lambda a, b: widen(real_array(value[a:b], name)))
     if is_instance(value, "pandas", "DataFrame"):
@@ -174,10 +177,24 @@ def _from_container(
         names = tuple(columns or ())
         value = value.iloc[:, found] if to_numpy is _pandas_rows else value.select(list(names))
 
+    types = value.schema.types if to_numpy is _arrow_rows else value.dtypes
+
     def read(start: int, stop: int) -> Array:
-        return widen(real_array(to_numpy(value, start, stop, name), name, first_row + start))
+        rows = widen(real_array(to_numpy(value, start, stop, name), name, first_row + start))
+        return in_own_type(rows, types)
 
     return Table(name, value.shape, read, names=names)
+
+
+def in_own_type(rows: Array, types: Iterable[Any]) -> Array:
+    """Rows of floats as booleans or float32, if every column had that type and it holds them."""
+    codes = {_KEPT_TYPES.get(str(kind).lower()) for kind in set(types)}
+    code = codes.pop() if len(codes) == 1 else None
+    return (
+        rows
+        if code is None or (code == "?" and np.isnan(rows).any())
+        else rows.astype(code, copy=False)
+    )
 
 
 def _not_numeric(name: str, column: object, dtype: object) -> TypeError:

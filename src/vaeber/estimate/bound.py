@@ -12,7 +12,7 @@ from vaeber.data import checks
 from vaeber.data.tables import Table, as_table
 from vaeber.data.types import Array, BackendName, NanPolicy
 from vaeber.estimate.driver import Check, Task, checked_policy
-from vaeber.model import Network
+from vaeber.model.graph import Graph
 
 _BLOCK_LATENTS = 2**19  # bounds the memory for mu and logvar
 _BLOCK_ROWS = 2**17
@@ -20,14 +20,14 @@ _BLOCK_WORK = 2**38  # multiply-adds: a few seconds on one core, so that progres
 _CHECK_TOLERANCE = {4: 2e-4, 8: 1e-9}  # by bytes a weight
 
 
-def block_rows(model: Network, n_samples: int) -> int:
+def block_rows(model: Graph, n_samples: int) -> int:
     """How many rows go to the backend at once."""
     by_work = _BLOCK_WORK // (model.n_parameters * n_samples)
     return max(1, min(_BLOCK_ROWS, _BLOCK_LATENTS // model.latent_dim, by_work))
 
 
 def bound_task(
-    model: Network,
+    model: Graph,
     rules: Sequence[Rule],
     nan_policy: NanPolicy,
     backend: BackendName,
@@ -51,7 +51,7 @@ def bound_task(
     )
 
 
-def given_posterior(model: Network, mu: Any, logvar: Any) -> list[Table]:
+def given_posterior(model: Graph, mu: Any, logvar: Any) -> list[Table]:
     """The caller's mu and logvar, or nothing where the encoder is to give them."""
     if mu is None and logvar is None:
         model.require_encoder()
@@ -73,7 +73,7 @@ def blanked(x: Array, given: Sequence[Array]) -> Array:
 
 
 def _score(
-    model: Network,
+    model: Graph,
     rules: Sequence[Rule],
     backend: BackendName,
     threads: int,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -18,9 +17,8 @@ from vaeber.estimate.bound import block_rows, bound_task
 from vaeber.estimate.driver import Check, Task, Work, model_tables, run_tables
 from vaeber.estimate.rule import choose_rule
 from vaeber.estimate.summary import student_t
-from vaeber.model import Gaussian, Scaler
-from vaeber.model.frozen import require_type
-from vaeber.vae import VAE
+from vaeber.model import plain
+from vaeber.model.graph import Graph, require_model
 
 _DEFAULT_DRAWS = {"elbo": 64, "log_likelihood": 5000}
 
@@ -51,8 +49,8 @@ class Comparison(Result):
 
 
 def compare(
-    a: VAE,
-    b: VAE,
+    a: Graph,
+    b: Graph,
     x: Any,
     n_samples: int | None = None,
     seed: int = 0,
@@ -102,7 +100,7 @@ def compare(
         a=summary.mean("a"),
         b=summary.mean("b"),
         difference_per_point=columns["difference"],
-        binary=not summary.fractional if a.is_bernoulli else None,
+        binary=not summary.fractional if a.terms.discrete else None,
         metric=metric,
         estimator=estimator,
         **summary.counts,
@@ -118,20 +116,27 @@ def _paired(rule: Rule, left: Work, right: Work, x: Array) -> Scores:
     return Scores({"difference": a - b, "a": a, "b": b}, first.flags | second.flags, sums)
 
 
-def _require_comparable(a: VAE, b: VAE) -> None:
+def _require_comparable(a: Graph, b: Graph) -> None:
     for name, model in ("a", a), ("b", b):
-        require_type(model, name, VAE)
-        if model.encoder is None:
+        require_model(model, name)
+        if not model.has_encoder:
             raise ValueError(f"{name} has no encoder, and compare needs one for each model")
     if a.n_features != b.n_features:
         raise ValueError(f"a has {a.n_features} features, but b has {b.n_features}")
-    if a.is_bernoulli != b.is_bernoulli:
-        raise ValueError("a Bernoulli model's probability and a Gaussian's density do not compare")
+    if a.terms.discrete != b.terms.discrete:
+        kinds = f"a {a.terms.name.title()} model and a {b.terms.name.title()} one"
+        raise ValueError(f"{kinds} do not compare: one gives a probability, and one a density")
+    if a.input_steps != b.input_steps:
+        ways = " and ".join(str(model.input_steps or "none") for model in (a, b))
+        raise ValueError(
+            f"the models differ in their input steps ({ways}), so they score different values: "
+            "if the same steps suit both, give them to both"
+        )
     if a.feature_names and b.feature_names and (odd := {*a.feature_names} - {*b.feature_names}):
         raise ValueError(f"a has the feature {min(odd)!r}, but b does not")
 
 
-def _shared_tables(a: VAE, b: VAE, x: Any) -> Iterator[tuple[int, Table]]:
+def _shared_tables(a: Graph, b: Graph, x: Any) -> Iterator[tuple[int, Table]]:
     """The tables of x in a's order, provided that both models take each column the same way."""
     unnamed = "a" if not a.feature_names else "b" if not b.feature_names else None
     names = a.feature_names or b.feature_names
@@ -148,31 +153,20 @@ def _shared_tables(a: VAE, b: VAE, x: Any) -> Iterator[tuple[int, Table]]:
         yield first_row, table
 
 
-def _in_order_of(a: VAE, b: VAE) -> VAE:
+def _in_order_of(a: Graph, b: Graph) -> Graph:
     """b with its features in a's order. A row's noise depends on the order of its values."""
     if not (a.feature_names and b.feature_names) or a.feature_names == b.feature_names:
         return b
     position = {name: index for index, name in enumerate(b.feature_names)}
     order = [position[name] for name in a.feature_names]
-
-    def vector(values: Array) -> Array:
-        return np.broadcast_to(values, b.n_features)[order]
-
-    encoder = b.require_encoder()
-    readers = ["encoder.0"] if encoder.hidden else ["encoder.mean", "encoder.scale"]
-    writers = [f"decoder.{len(b.decoder) - 1}", "decoder.scale"]
-    moved: dict[str, Array] = {}
-    for name, layer in b.layers.items():
-        if name in readers and layer.inputs:
-            moved[f"{name}.weight"] = layer.weight[order]
-        elif name in writers:
-            moved |= {f"{name}.weight": layer.weight[:, order], f"{name}.bias": layer.bias[order]}
-    twin = b.with_parameters(moved)
-    fixed = getattr(b.likelihood, "scale", None)
-    return replace(
-        twin,
-        likelihood=Gaussian(vector(fixed)) if isinstance(fixed, np.ndarray) else twin.likelihood,
-        scaler=b.scaler and Scaler(vector(b.scaler.shift), vector(b.scaler.scale)),
-        feature_names=a.feature_names,
-        weight_logvar=None,
-    )
+    encoder, decoder, _ = plain.read(b.nodes)
+    readers = ["encoder.0"] if encoder and encoder.hidden else ["encoder.mean", "encoder.scale"]
+    writers = [f"decoder.{len(decoder) - 1}", "decoder.scale", "scaler", "likelihood"]
+    moved = {}
+    for node in b.nodes:
+        for key, array in node.tensors.items():
+            if node.name in readers and key == "weight" and len(array):
+                moved[f"{node.name}.{key}"] = array[order]
+            elif node.name in writers and array.shape[-1:] == (len(order),):
+                moved[f"{node.name}.{key}"] = array[..., order]
+    return b.holding(moved).changed(feature_names=a.feature_names, weight_logvar=None)

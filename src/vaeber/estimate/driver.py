@@ -12,11 +12,12 @@ from vaeber.backends.protocol import Scores
 from vaeber.data import checks
 from vaeber.data.arrays import require_finite
 from vaeber.data.bad_rows import NAN_POLICIES, Flag
+from vaeber.data.input_steps import Preparer
 from vaeber.data.progress import progress_bar
 from vaeber.data.tables import Table, tables
 from vaeber.data.types import Array, NanPolicy
 from vaeber.estimate.summary import Summary
-from vaeber.model import Network
+from vaeber.model.graph import Graph
 
 Work: TypeAlias = Callable[..., Scores]
 """`work(x)` on a block of rows, or `work(x, mu, logvar)` where the caller gave those."""
@@ -41,7 +42,7 @@ class Task(NamedTuple):
     """What to do with each block."""
 
     work: Work
-    model: Network | None
+    model: Graph | None
     block_rows: int | None
     nan_policy: NanPolicy | None
     """None refuses a missing cell, where the caller has no policy to choose."""
@@ -67,9 +68,16 @@ def checked_policy(nan_policy: NanPolicy) -> NanPolicy:
     return checks.choice(nan_policy, "nan_policy", NAN_POLICIES)
 
 
-def model_tables(model: Network, x: Any, name: str = "x") -> Iterator[tuple[int, Table]]:
-    """The tables of x, with columns matched to the model's."""
-    return tables(x, name, model.n_features, model.feature_names)
+def model_tables(model: Graph, x: Any, name: str = "x") -> Iterator[tuple[int, Table]]:
+    """The tables of x with the model's columns, after its input steps."""
+    raw, prepare = tables(x, name, model.n_features, model.feature_names), model.preparer(name)
+    return raw if prepare is None else _prepared(raw, prepare)
+
+
+def _prepared(raw: Iterator[tuple[int, Table]], prepare: Preparer) -> Iterator[tuple[int, Table]]:
+    for first_row, table in raw:
+        yield first_row, table.mapped(prepare)
+    prepare.finish()
 
 
 def run(task: Task, x: Any, given: Sequence[Table] = (), progress: bool = False) -> Part:

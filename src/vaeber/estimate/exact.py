@@ -1,20 +1,23 @@
 """Closed forms for a linear-Gaussian model, where log p(x) = ELBO + gap can be shown exactly."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from vaeber import backends
 from vaeber.backends.protocol import Scores
-from vaeber.backends.python.functions import exp_excess
 from vaeber.data import checks
 from vaeber.data.bad_rows import Flag
 from vaeber.data.result import Result
 from vaeber.data.types import Array, BackendName, Floats, NanPolicy
 from vaeber.estimate.bound import blanked, given_posterior
 from vaeber.estimate.driver import Task, checked_policy, run
-from vaeber.model.frozen import require_type
-from vaeber.vae import VAE
+from vaeber.model import plain
+from vaeber.model.families.gaussian import Gaussian
+from vaeber.model.functions import exp_excess
+from vaeber.model.graph import Graph, require_model
+from vaeber.model.layers import Dense, ScaleHead
 
 _BLOCK_CELLS = 2**18
 _METRICS = ("log_likelihood", "elbo", "gap", "recon", "kl")
@@ -46,7 +49,7 @@ class ExactResult(Result):
 
 
 def exact(
-    model: VAE,
+    model: Graph,
     x: Any,
     *,
     mu: Any = None,
@@ -60,10 +63,10 @@ def exact(
     The decoder must be linear, with a Gaussian likelihood whose scale does not depend on z, and
     the prior one diagonal normal. The encoder may be anything. Arguments are as in `VAE.elbo`.
     """
-    require_type(model, "model", VAE)
+    require_model(model, "model")
     model, threads = model.astype(np.float64), checks.threads(n_threads)
     solved, engine = _LinearGaussian(model), backends.engine(model, backend)
-    has_q = model.encoder is not None or mu is not None or logvar is not None
+    has_q = model.has_encoder or mu is not None or logvar is not None
     keys = _METRICS if has_q else _METRICS[:1]
 
     def work(block: Array, *given: Array) -> Scores:
@@ -102,17 +105,17 @@ class _LinearGaussian:
     """
 
     @np.errstate(all="ignore")
-    def __init__(self, model: VAE) -> None:
-        _require_linear_gaussian(model)
-        self.scaler, d, m = model.scaler, model.n_features, model.latent_dim
+    def __init__(self, model: Graph) -> None:
+        decoder = _linear_decoder(model)
+        self.model, d, m = model, model.n_features, model.latent_dim
         means, logvars, _ = model.prior.tables(m, np.float64)
         self.prior_mean, self.prior_logvar = means[0], logvars[0]
         self.prior_sigma = np.exp(self.prior_logvar / 2)
-        self.centre, logvar = backends.select("python").engine(model).decode(means, 0)
-        assert logvar is not None
+        outputs = backends.engine(model, "python").decode(means, 0)
+        _, (self.centre, logvar) = next(model.terms.each(outputs))
         self.sigma = np.exp(logvar / 2)
-        loading = self.prior_sigma[:, None] * model.decoder[0].weight
-        for layer in model.decoder[1:]:
+        loading = self.prior_sigma[:, None] * decoder[0].weight
+        for layer in decoder[1:]:
             loading = loading @ layer.weight
         self.loading = loading / self.sigma
         self.strength = np.square(self.loading).sum(axis=1)
@@ -132,8 +135,7 @@ class _LinearGaussian:
     @np.errstate(all="ignore")
     def rows(self, x: Array, *q: Array) -> dict[str, Array]:
         """The per-row values of raw rows, under q = (mu, logvar) if that is given."""
-        wide = x.astype(np.float64)
-        r = ((self.scaler.apply(wide) if self.scaler else wide) - self.centre) / self.sigma
+        r = (self.model.scaled(x) - self.centre) / self.sigma
         # Residuals come from the projection: best @ loading would magnify best's rounding error.
         projected = r @ self.basis
         best = projected @ self.inverse_root.T
@@ -158,14 +160,15 @@ def _squares(rows: Array) -> Floats:
     return np.asarray(np.einsum("ij,ij->i", rows, rows))
 
 
-def _require_linear_gaussian(model: VAE) -> None:
-    head = model.decoder_scale_head
-    bent = [layer.activation for layer in model.decoder if layer.activation != "identity"]
+def _linear_decoder(model: Graph) -> Sequence[Dense]:
+    _, decoder, likelihood = plain.read(model.nodes)
+    head = getattr(likelihood, "scale", None)
+    bent = [layer.activation for layer in decoder if layer.activation != "identity"]
     for found, what in (
-        (model.is_bernoulli, "a Bernoulli likelihood"),
+        (not isinstance(likelihood, Gaussian), f"a {type(likelihood).__name__} likelihood"),
         (bent, f"{bent[0] if bent else ''} in its decoder"),
         (
-            head and head.layer.inputs,
+            isinstance(head, ScaleHead) and head.layer.inputs,
             "a decoder scale that depends on z (fit's scale='feature' learns one that does not)",
         ),
         (model.prior.components > 1, "a mixture prior"),
@@ -175,3 +178,4 @@ def _require_linear_gaussian(model: VAE) -> None:
                 f"exact needs a linear-Gaussian model, but this one has {what}; "
                 "estimate log p(x) with its log_likelihood method"
             )
+    return decoder

@@ -11,7 +11,7 @@ from vaeber.data.result import Result
 from vaeber.data.types import Array, Floats
 from vaeber.estimate.driver import Task, run
 from vaeber.estimate.summary import Summary
-from vaeber.model import Network
+from vaeber.model.graph import Graph
 
 MAX_GRADIENT_DRAWS = 2**13  # all draws of a row are kept for its backward pass
 _TAPE_CELLS = 2**21  # activations kept at once for the backward pass
@@ -29,7 +29,7 @@ class GradientResult(Result):
 
 
 def sum_over_rows(
-    model: Network, x: Any, block_rows: int, work: Callable[[Array], tuple[Floats, dict[str, Any]]]
+    model: Graph, x: Any, block_rows: int, work: Callable[[Array], tuple[Floats, dict[str, Any]]]
 ) -> Summary:
     """Adds up what `work` gives beside each row's bound. Any bad row is an error."""
 
@@ -47,19 +47,19 @@ def sum_over_rows(
     ).summary
 
 
-def gradient_result(model: Network, summary: Summary, estimator: str) -> GradientResult:
+def gradient_result(model: Graph, summary: Summary, estimator: str) -> GradientResult:
     named = model.unflatten(summary.mean("gradient").astype(model.dtype))
     value = summary.mean("value")
     return GradientResult(value=value, gradient=named, estimator=estimator, n=summary.n)
 
 
 def mean_gradient(
-    model: Network, learner: Learner, x: Any, objective: Objective, threads: int
+    model: Graph, learner: Learner, x: Any, objective: Objective, threads: int
 ) -> GradientResult:
     def work(block: Array) -> tuple[Floats, dict[str, Any]]:
         values, gradient = learner.gradient(block, objective, threads)
         return values, {"gradient": gradient.astype(np.float64, copy=False)}
 
-    widths = sum(layer.outputs for layer in model.layers.values())
+    widths = sum(array.size for name, array in model.parameters.items() if name.endswith("bias"))
     size = max(1, _TAPE_CELLS // (widths * objective.rule.n_samples))
     return gradient_result(model, sum_over_rows(model, x, size, work), objective.rule.estimator)

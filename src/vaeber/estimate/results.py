@@ -11,7 +11,7 @@ from vaeber.data.result import Result
 from vaeber.data.types import Array, Floats
 from vaeber.estimate.driver import Part
 from vaeber.estimate.summary import Summary
-from vaeber.model import Network
+from vaeber.model.graph import Graph
 
 ACTIVE_VARIANCE = 0.01
 """A latent is active when its posterior mean varies more than this (Burda et al. 2016)."""
@@ -83,7 +83,7 @@ class LogLikelihoodResult(Estimate):
 
 
 @np.errstate(all="ignore")
-def summary_fields(model: Network, rule: Rule, summary: Summary) -> dict[str, Any]:
+def summary_fields(model: Graph, rule: Rule, summary: Summary) -> dict[str, Any]:
     """Every field of a result but the per-row ones, with the headline value first."""
     value, recon, kl = summary.mean(rule.metric), summary.mean("recon"), summary.mean("kl")
     mu, mu_squared, latent_kl = summary.mean("latent")
@@ -107,13 +107,13 @@ def summary_fields(model: Network, rule: Rule, summary: Summary) -> dict[str, An
         "kl_per_latent": latent_kl if model.prior.components == 1 else None,
         "mu_variance": mu_variance,
         "active_units": int(np.count_nonzero(mu_variance > ACTIVE_VARIANCE)),
-        "binary": not summary.fractional if model.is_bernoulli else None,
+        "binary": not summary.fractional if model.terms.discrete else None,
         **summary.counts,
         **rule._asdict(),
     }
 
 
-def result_fields(model: Network, rule: Rule, part: Part) -> dict[str, Any]:
+def result_fields(model: Graph, rule: Rule, part: Part) -> dict[str, Any]:
     """Every field of a result."""
     columns, summary = part
     summary.warn_of_overflow()

@@ -6,11 +6,11 @@ from vaeber.backends import sobol
 from vaeber.backends.protocol import MAX_REPLICATES, Estimator, Rule
 from vaeber.data import checks
 from vaeber.data.types import Noise
-from vaeber.model import Network
+from vaeber.model.graph import Graph
 
 
 def choose_rule(
-    network: Network,
+    model: Graph,
     estimator: Estimator | None,
     n_samples: Any,
     seed: Any = 0,
@@ -18,7 +18,7 @@ def choose_rule(
     replicates: Any = None,
 ) -> Rule:
     """The default estimator is B where the prior has a closed-form KL, and else A."""
-    mixture = network.prior.components > 1
+    mixture = model.prior.components > 1
     if estimator is None:
         estimator = "A" if mixture else "B"
     if checks.choice(estimator, "estimator", ("A", "B", "importance")) == "B" and mixture:
@@ -27,7 +27,7 @@ def choose_rule(
             "use estimator='A'"
         )
     checks.choice(noise, "noise", ("sobol", "random"))
-    if noise == "sobol" and network.latent_dim > sobol.MAX_DIMENSIONS:
+    if noise == "sobol" and model.latent_dim > sobol.MAX_DIMENSIONS:
         raise ValueError(f"past {sobol.MAX_DIMENSIONS:,} latents, pass noise='random'")
     count = checks.count(n_samples, "n_samples", 1, checks.MAX_DRAWS)
     if replicates is None:

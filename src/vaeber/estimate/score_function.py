@@ -13,7 +13,6 @@ from vaeber.backends.protocol import Objective
 from vaeber.data import checks
 from vaeber.data.result import Result
 from vaeber.data.types import Array, BackendName, Floats
-from vaeber.estimate.chains import hmc
 from vaeber.estimate.chains.explorer import Explorer
 from vaeber.estimate.gradient import (
     MAX_GRADIENT_DRAWS,
@@ -23,7 +22,7 @@ from vaeber.estimate.gradient import (
 )
 from vaeber.estimate.rule import choose_rule
 from vaeber.estimate.summary import student_t
-from vaeber.vae import VAE
+from vaeber.model.graph import Graph
 
 _MAX_PAIRS = 2**20
 
@@ -63,8 +62,7 @@ class _ScoreFunction:
         learner, drawn = explorer.learner, explorer.encoder_draws(x, count)[0]
         rows, z = x.repeat(count, axis=0), drawn.z.reshape(-1, model.latent_dim)
         recon, decoder = learner.gradient(rows, Objective("decoder", z=z), explorer.threads)
-        prior = hmc.prior_density(model.prior, model.latent_dim, model.dtype)(drawn.z)
-        f = recon.reshape(-1, count) + prior.log_p - drawn.log_p
+        f = recon.reshape(-1, count) + model.prior_density(drawn.z)[0] - drawn.log_p
         signal = (f - f.mean(axis=1, keepdims=True)) * count / (count - 1) if self.baseline else f
         weighted = Objective("encoder", z=z, weights=signal.ravel())
         _, encoder = learner.gradient(rows, weighted, explorer.threads)
@@ -72,7 +70,7 @@ class _ScoreFunction:
 
 
 def score_function_gradient(
-    model: VAE,
+    model: Graph,
     x: Any,
     n_samples: int = 1,
     seed: int = 0,
@@ -92,7 +90,7 @@ def score_function_gradient(
 
 
 def gradient_variance(
-    model: VAE,
+    model: Graph,
     x: Any,
     n_samples: int = 1,
     seed: int = 0,
@@ -143,8 +141,9 @@ def gradient_variance(
     with np.errstate(all="ignore"):  # a decoder that ignores z leaves estimator B no variance
         ratio = float(totals[0] / totals[1])
         relative = math.sqrt((by_pair.var(axis=1, ddof=1) / totals**2).sum() / pairs)
+    encoder = {node.name for node in model.structure.encoder}
     named = [
-        {name: part for name, part in model.unflatten(flat).items() if name.startswith("encoder")}
+        {k: part for k, part in model.unflatten(flat).items() if k.rpartition(".")[0] in encoder}
         for flat in by_parameter / n**2
     ]
     return VarianceResult(

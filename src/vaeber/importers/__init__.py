@@ -1,9 +1,4 @@
 """Models from other libraries.
 
-An importer lists the `steps` from an input to each output; `assembly` folds them into layers.
+An importer lists the nodes on the path from an input to each output, and `assembly` joins them.
 """
-
-from vaeber.importers.state_dict import from_state_dict
-from vaeber.importers.torch_module import from_torch
-
-__all__ = ["from_state_dict", "from_torch"]

@@ -1,119 +1,127 @@
-"""Joins the paths to a network's outputs into an encoder, a decoder and a likelihood."""
+"""Folds the paths to a model's outputs into layers, and joins those into a graph."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from vaeber.backends.fold import fold
 from vaeber.data import checks
-from vaeber.data.types import Array
-from vaeber.importers.steps import NO_CLIP, Linear, Path, fold
-from vaeber.model import Bernoulli, Dense, Encoder, Gaussian, ScaleHead
-from vaeber.model.frozen import frozen_array
-from vaeber.model.layers import ScaleKind
+from vaeber.importers.paths import Path
+from vaeber.model import plain
+from vaeber.model.families import FAMILIES
+from vaeber.model.families.family import Family, ScaleFamily
+from vaeber.model.graph import frozen_nodes
+from vaeber.model.layers import ACTIVATIONS, NO_CLIP, Dense, Encoder, ScaleHead, ScaleKind, Scaler
+from vaeber.model.ops import OPS, Node, width_of
+from vaeber.model.prior import Prior
 
 
-class Scale(NamedTuple):
-    """The path to a scale head's output, and what that output means."""
-
-    path: Path
-    kind: ScaleKind
-
-
-class Outputs(NamedTuple):
-    """Each path starts at the network's input, so both hold its hidden layers."""
+class Paths(NamedTuple):
+    """Each starts at the network's input, so both hold its hidden layers."""
 
     mean: Path
-    scale: Scale | None
+    scale: Path | None = None
+    kind: ScaleKind = "logvar"
 
 
-def constant(name: str, values: Array) -> Linear:
-    """A layer that ignores its input: a learned scale, the same for all rows."""
-    if values.squeeze().ndim > 1:
-        raise ValueError(f"{name} must be one number or a vector, got shape {values.shape}")
-    return Linear(name, np.zeros((0, values.size)), values.ravel())
+class _Layer(NamedTuple):
+    name: str
+    dense: Dense
+    clip: tuple[float, float] = NO_CLIP
+
+
+def family_named(likelihood: str) -> type[Family]:
+    return FAMILIES[checks.choice(likelihood, "likelihood", FAMILIES)]
 
 
 def assemble(
-    encoder: Outputs | None, decoder: Outputs, likelihood: str, scale: Any, dtype: Any
-) -> tuple[Encoder | None, list[Dense], Bernoulli | Gaussian]:
-    """The first three fields of a model."""
-    _check_likelihood(likelihood, (scale is not None) + (decoder.scale is not None))
-    layers, head = _network(decoder, "decoder", dtype)
-    density = Bernoulli() if likelihood == "bernoulli" else Gaussian(head or scale)
-    dense = [_dense(layer, dtype) for layer in layers]
-    if encoder is None:
-        return None, dense, density
-    encoding, spread = _network(encoder, "encoder", dtype)
-    for source, target in (encoding[-1], layers[0]), (layers[-1], encoding[0]):
-        if len(source.bias) != len(target.weight):
-            raise ValueError(
-                f"{source.name} gives {len(source.bias)} outputs, but {target.name} takes "
-                f"{len(target.weight)} inputs; check the layers and their layout"
-            )
-    assert spread is not None
-    *hidden, mean = (_dense(layer, dtype) for layer in encoding)
-    return Encoder(hidden, mean, spread), dense, density
-
-
-def _check_likelihood(likelihood: str, scales: int) -> None:
-    if checks.choice(likelihood, "likelihood", ("bernoulli", "gaussian")) == "bernoulli":
-        if scales:
-            raise ValueError("a Bernoulli likelihood has no scale")
-    elif scales != 1:
+    encoding: Paths | None,
+    decoding: Paths,
+    family: Any,
+    scale: Any,
+    dtype: Any,
+    prior: Prior | None,
+    scaler: Scaler | None,
+) -> list[Node]:
+    scales, has_scale = (
+        (scale is not None) + (decoding.scale is not None),
+        issubclass(family, ScaleFamily),
+    )
+    if scales and not has_scale:
+        raise ValueError(f"a {family.__name__} likelihood has no scale")
+    if has_scale and scales != 1:
         raise ValueError(
-            "a Gaussian likelihood needs either `scale` or a scale head on the decoder. For a "
-            "model trained on squared error, scale is 1 for half the sum, sqrt(1 / 2) for the "
-            "sum, and sqrt(d / 2) for the mean over d features"
+            f"a {family.__name__} likelihood needs either `scale` or a scale head on the decoder. "
+            "For a model trained on squared error, scale is 1 for half the sum, sqrt(1 / 2) for "
+            "the sum, and sqrt(d / 2) for the mean over d features"
         )
+    (decoder, head), encoder = _network(decoding, "decoder", dtype), None
+    if encoding is not None:
+        layers, spread = _network(encoding, "encoder", dtype)
+        for source, target in (layers[-1], decoder[0]), (decoder[-1], layers[0]):
+            if source.dense.outputs != target.dense.inputs:
+                raise ValueError(
+                    f"{source.name} gives {source.dense.outputs} outputs, but {target.name} takes "
+                    f"{target.dense.inputs} inputs; check the layers and their layout"
+                )
+        assert spread is not None
+        encoder = Encoder([layer.dense for layer in layers[:-1]], layers[-1].dense, spread)
+    likelihood = family(head or scale) if has_scale else family()
+    written = plain.Plain(encoder, [layer.dense for layer in decoder], likelihood)
+    return plain.write(written, Prior() if prior is None else prior, scaler)
 
 
-def _layers(path: Path, name: str) -> list[Linear]:
-    layers = fold(path)
-    if not layers:
-        raise ValueError(f"the {name} needs at least one dense layer")
-    return layers
-
-
-def _network(outputs: Outputs, name: str, dtype: Any) -> tuple[list[Linear], ScaleHead | None]:
-    layers = _layers(outputs.mean, name)
-    if outputs.scale is None:
+def _network(paths: Paths, name: str, dtype: Any) -> tuple[list[_Layer], ScaleHead | None]:
+    layers = _layers(paths.mean, name, dtype)
+    for layer in (layer for layer in layers if layer.clip != NO_CLIP):
+        raise ValueError(f"the output of {layer.name} is clipped, which only a scale head's can be")
+    if paths.scale is None:
         return layers, None
-    *hidden, head = _layers(outputs.scale.path, f"{name}'s scale")
-    mean = layers[-1]
-    if not len(head.weight):
-        if len(head.bias) == 1:
-            head = constant(head.name, head.bias.repeat(len(mean.bias)))
-    elif len(hidden) != len(layers) - 1 or not all(map(_same, hidden, layers)):
+    *hidden, last = _layers(paths.scale, f"{name}'s scale", dtype)
+    label, mean, head = layers[-1].name, layers[-1].dense, last.dense
+    if head.inputs and hidden != layers[:-1]:
         raise ValueError(
-            f"the {name}'s mean ({mean.name}) and scale ({head.name}) must each be one dense "
+            f"the {name}'s mean ({label}) and scale ({last.name}) must each be one dense "
             "layer on the same hidden layers"
         )
-    elif _same(head, mean):
+    if last == layers[-1]:
         raise ValueError(
-            f"the {name}'s mean and scale are both {mean.name}; if that layer holds the two side "
-            f"by side, select each, as in '[:{len(mean.bias) // 2}]' after its name"
+            f"the {name}'s mean and scale are both {label}; if that layer holds the two side "
+            f"by side, select each, as in '[:{mean.outputs // 2}]' after its name"
         )
-    elif head.weight.shape == (len(mean.weight), 1):
-        wide = [part.repeat(len(mean.bias), axis=-1) for part in (head.weight, head.bias)]
-        head = replace(head, weight=wide[0], bias=wide[1])
-    if len(head.bias) != len(mean.bias) or len(head.weight) not in (0, len(mean.weight)):
+    if head.outputs not in (1, mean.outputs) or head.inputs not in (0, mean.inputs):
         raise ValueError(
-            f"{head.name} maps {len(head.weight)} inputs to {len(head.bias)} outputs, "
-            f"but {mean.name} maps {len(mean.weight)} to {len(mean.bias)}"
+            f"{last.name} maps {head.inputs} inputs to {head.outputs} outputs, "
+            f"but {label} maps {mean.inputs} to {mean.outputs}"
         )
-    layer = _dense(replace(head, clip=NO_CLIP), dtype)
-    return layers, ScaleHead(layer, outputs.scale.kind, head.clip)
+    weight, bias = (a.repeat(mean.outputs // head.outputs, -1) for a in (head.weight, head.bias))
+    return layers, ScaleHead(
+        Dense(weight, bias, head.activation, head.alpha), paths.kind, last.clip
+    )
 
 
-def _same(a: Linear, b: Linear) -> bool:
-    if (a.name, a.activation, a.alpha, a.clip) != (b.name, b.activation, b.alpha, b.clip):
-        return False
-    return np.array_equal(a.weight, b.weight) and np.array_equal(a.bias, b.bias)
-
-
-def _dense(layer: Linear, dtype: Any) -> Dense:
-    if layer.clip != NO_CLIP:
-        raise ValueError(f"the output of {layer.name} is clipped, which only a scale head's can be")
-    weight, bias = (frozen_array(a, layer.name, dtype) for a in (layer.weight, layer.bias))
-    return Dense(weight, bias, layer.activation, layer.alpha)
+def _layers(path: Path, name: str, dtype: Any) -> list[_Layer]:
+    inputs = [len(node.tensors["weight"]) for node in path if node.op == "dense"]
+    if not inputs:
+        raise ValueError(f"the {name} needs at least one dense layer")
+    nodes, widths, layers = list[Node](), {"the input": inputs[0]}, list[_Layer]()
+    for node in path:
+        if node.op not in OPS:
+            raise ValueError(f"{node.name} is supported only where it makes a standard deviation")
+        layer = [before.name for before in nodes if before.op == "dense"][-1:]
+        if node.op == "select" and not layer:
+            raise ValueError(f"{node.name} must follow a dense layer, or a batch-norm of one")
+        unique = " after ".join([node.name, *layer * (node.op != "dense")])
+        unique += f" ({len(nodes)})" * (unique in widths)
+        nodes.append(node._replace(name=unique, inputs=(next(reversed(widths)),)))
+        widths[unique] = width_of(nodes[-1], widths)
+    for node in frozen_nodes(fold(nodes), dtype):
+        last = layers[-1] if layers and layers[-1].clip == NO_CLIP else None
+        if node.op == "dense":
+            layers.append(_Layer(node.name, Dense(node.tensors["weight"], node.tensors["bias"])))
+        elif last and node.op == "clip":
+            layers[-1] = last._replace(clip=(node.attributes["low"], node.attributes["high"]))
+        elif last and node.op in ACTIVATIONS and last.dense.activation == "identity":
+            activated = Dense(last.dense.weight, last.dense.bias, node.op, **node.attributes)
+            layers[-1] = last._replace(dense=activated)
+        else:
+            raise ValueError(f"{node.name} must follow a dense layer, or a batch-norm of one")
+    return layers

@@ -8,22 +8,21 @@ from itertools import accumulate, takewhile
 
 import numpy as np
 
-from vaeber.importers.assembly import Outputs
-from vaeber.importers.steps import Affine, Linear, Path, Step
-from vaeber.model import Scaler
+from vaeber.importers.assembly import Paths
+from vaeber.importers.paths import Path, affine
+from vaeber.model.layers import Scaler
+from vaeber.model.ops import Node
 
-_IDENTITY = Affine("", np.ones(()), np.zeros(()))
+_IDENTITY = affine("", np.ones(()), np.zeros(()))
 _TOLERANCE = 1e-4  # it only picks a reading: the folded weights use the exact constants
 
 
-def behind_scaler(
-    encoder: Outputs, decoder: Outputs, scaler: Scaler | None, bernoulli: bool
-) -> Outputs:
+def behind_scaler(encoder: Paths, decoder: Paths, scaler: Scaler | None, discrete: bool) -> Paths:
     """The encoder as a function of the scaler's output. Raises where the units are ambiguous."""
     steps = _leading_constants(encoder.mean)
     stages = list(accumulate(steps, _compose, initial=_IDENTITY))
     endings = accumulate(_leading_constants(decoder.mean[::-1]), lambda b, a: _compose(a, b))
-    undone = not bernoulli and any(_same(_compose(stages[-1], end), _IDENTITY) for end in endings)
+    undone = not discrete and any(_same(_compose(stages[-1], end), _IDENTITY) for end in endings)
     unscaled = _same(stages[-1], _IDENTITY)
     found = f"the module scales its own input ({', '.join(step.name for step in steps)})"
     if scaler is None:
@@ -34,7 +33,7 @@ def behind_scaler(
             "scaler=Scaler(shift, scale) if the loss compares it with (x - shift) / scale, as in "
             "Scaler(0, 255) for x / 255, or scaler=Scaler() if with x itself"
         )
-    stated = Affine("scaler", 1 / scaler.scale, -scaler.shift / scaler.scale)
+    stated = affine("scaler", 1 / scaler.scale, -scaler.shift / scaler.scale)
     if not any(_same(stage, stated) for stage in stages):
         if unscaled:
             return encoder  # the scaling was done outside the module
@@ -48,27 +47,28 @@ def behind_scaler(
             f"{found} and its output undoes that, so it is in raw units: leave out `scaler`, or "
             "pass a `forward` that returns the output in the scaler's units"
         )
-    inverse = Affine("scaler", scaler.scale, scaler.shift)
+    inverse = affine("scaler", scaler.scale, scaler.shift)
 
     def from_scaled(path: Path) -> Path:
-        is_constant = isinstance(path[0], Linear) and not len(path[0].weight)
+        is_constant = path[0].op == "dense" and not len(path[0].tensors["weight"])
         return path if is_constant else (inverse, *path)
 
     assert encoder.scale is not None
-    spread = encoder.scale._replace(path=from_scaled(encoder.scale.path))
-    return Outputs(from_scaled(encoder.mean), spread)
+    return Paths(from_scaled(encoder.mean), from_scaled(encoder.scale), encoder.kind)
 
 
-def _leading_constants(path: Iterable[Step]) -> list[Affine]:
+def _leading_constants(path: Iterable[Node]) -> list[Node]:
     """The affine steps up to the first layer. Batch-norm is a layer, and no change of units."""
-    steps = takewhile(lambda s: isinstance(s, Affine) and not s.name.startswith("batch_norm"), path)
-    return [step for step in steps if isinstance(step, Affine)]
+    return list(takewhile(lambda n: n.op == "affine" and not n.name.startswith("batch_norm"), path))
 
 
-def _compose(first: Affine, then: Affine) -> Affine:
-    return Affine(then.name, first.gain * then.gain, first.shift * then.gain + then.shift)
+def _compose(first: Node, then: Node) -> Node:
+    (gain, shift), (factor, offset) = first.tensors.values(), then.tensors.values()
+    return affine(then.name, gain * factor, shift * factor + offset)
 
 
-def _same(a: Affine, b: Affine) -> bool:
-    gains_agree = np.allclose(a.gain, b.gain, _TOLERANCE, 0)
-    return gains_agree and np.allclose(a.shift, b.shift, _TOLERANCE, _TOLERANCE)
+def _same(a: Node, b: Node) -> bool:
+    (gain, shift), (factor, offset) = a.tensors.values(), b.tensors.values()
+    return np.allclose(gain, factor, _TOLERANCE, 0) and np.allclose(
+        shift, offset, _TOLERANCE, _TOLERANCE
+    )

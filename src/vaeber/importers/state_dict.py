@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from vaeber.data import checks
-from vaeber.importers.assembly import Outputs, Scale, assemble, constant
-from vaeber.importers.steps import Apply, Clip, Select, Step
+from vaeber.importers.assembly import Paths, assemble, family_named
+from vaeber.importers.paths import constant, dense
 from vaeber.importers.weights import Weights, refuse_unused
-from vaeber.model import ACTIVATIONS, SCALE_KINDS, Network, Prior, Scaler
+from vaeber.model.graph import Graph
+from vaeber.model.layers import ACTIVATIONS, SCALE_KINDS, Scaler
+from vaeber.model.ops import OPS, Node
+from vaeber.model.prior import Prior
 
-Model = TypeVar("Model", bound=Network)
+Model = TypeVar("Model", bound=Graph)
 Steps: TypeAlias = str | Sequence[str | Sequence[Any]]
 
 _SLICED = re.compile(r"(.+)\[ *(-?\d+)? *: *(-?\d+)? *(?:: *([1-9]\d*) *)?\]")
@@ -27,7 +30,7 @@ def from_state_dict(
     softplus_sigma: Steps | None = None,
     clip: tuple[float, float] | None = None,
     decoder: Steps,
-    likelihood: Literal["bernoulli", "gaussian"],
+    likelihood: str,
     scale: Any = None,
     decoder_logvar: Steps | None = None,
     decoder_log_sigma: Steps | None = None,
@@ -70,28 +73,31 @@ def from_state_dict(
     source = Weights(weights, layout)
     hidden = [] if encoder is None else _path(source, encoder)
     spread = _scale(source, hidden, (logvar, log_sigma, softplus_sigma), clip, "")
-    if (mean is None) != (spread is None) or (mean is None and encoder is not None):
+    if (mean is None) != (not spread) or (mean is None and encoder is not None):
         raise ValueError(
             "an encoder needs `mean`, and one of `logvar`, `log_sigma` and `softplus_sigma` "
             "to say what its scale head gives"
         )
-    encoding = None if mean is None else Outputs(hidden + _path(source, mean), spread)
+    encoding = None if mean is None else Paths(hidden + _path(source, mean), *spread)
 
     steps = _listed(decoder)
     last = max((i for i, step in enumerate(steps) if _names_layer(step)), default=0)
     hidden = _path(source, steps[:last])
     heads = (decoder_logvar, decoder_log_sigma, decoder_softplus_sigma)
     spread = _scale(source, hidden, heads, decoder_clip, "decoder_")
-    decoding = Outputs(hidden + _path(source, steps[last:]), spread)
+    decoding = Paths(hidden + _path(source, steps[last:]), *spread)
 
-    parts = assemble(encoding, decoding, likelihood, scale, source.dtype)
+    nodes = assemble(
+        encoding, decoding, family_named(likelihood), scale, source.dtype, prior, scaler
+    )
     refuse_unused(source.unused, ignore)
-    return cls(*parts, Prior() if prior is None else prior, scaler, feature_names)
+    return cls.of(nodes, feature_names)
 
 
 def _scale(
-    source: Weights, hidden: list[Step], heads: tuple[Steps | None, ...], clip: Any, prefix: str
-) -> Scale | None:
+    source: Weights, hidden: list[Node], heads: tuple[Steps | None, ...], clip: Any, prefix: str
+) -> tuple[Any, ...]:
+    """The path to a scale head and its kind, or nothing."""
     given = [(k, head) for k, head in zip(SCALE_KINDS, heads, strict=True) if head is not None]
     options = f"{prefix}logvar, {prefix}log_sigma and {prefix}softplus_sigma"
     if len(given) > 1:
@@ -99,17 +105,18 @@ def _scale(
     if not given:
         if clip is not None:
             raise ValueError(f"{prefix}clip needs a scale head: one of {options}")
-        return None
+        return ()
     ((kind, head),) = given
     vector = source.tensor(head) if isinstance(head, str) else None
-    path: list[Step] = (
+    path: list[Node] = (
         hidden + _path(source, head) if vector is None else [constant(repr(head), vector)]
     )
     if clip is not None:
         if not isinstance(clip, (list, tuple)) or len(clip) != 2:
             raise ValueError(f"{prefix}clip must be (low, high), got {clip!r:.60}")
-        path.append(Clip(f"{prefix}clip", *(checks.real(end, f"{prefix}clip") for end in clip)))
-    return Scale(path, kind)
+        low, high = (checks.real(end, f"{prefix}clip") for end in clip)
+        path.append(Node(f"{prefix}clip", "clip", (), {"low": low, "high": high}))
+    return path, kind
 
 
 def _listed(steps: Steps) -> Sequence[Any]:
@@ -120,26 +127,31 @@ def _names_layer(step: Any) -> bool:
     return isinstance(step, str) and step.lower() not in ACTIVATIONS
 
 
-def _path(source: Weights, steps: Steps) -> list[Step]:
+def _path(source: Weights, steps: Steps) -> list[Node]:
     return [part for step in _listed(steps) for part in _parse(source, step)]
 
 
-def _parse(source: Weights, step: Any) -> list[Step]:
+def _parse(source: Weights, step: Any) -> list[Node]:
     if _names_layer(step):
         sliced = _SLICED.fullmatch(step)
         if sliced is None:
             return [source.linear(step)]
         name, *ends = sliced.groups()
-        return [source.linear(name), Select(repr(step), slice(*(e and int(e) for e in ends)))]
+        whole, columns = source.linear(name).tensors, slice(*(end and int(end) for end in ends))
+        if not len(whole["bias"][columns]):
+            raise ValueError(f"{step!r} selects none of the {len(whole['bias'])} outputs")
+        return [dense(repr(step), whole["weight"][:, columns], whole["bias"][columns])]
     match step.lower() if isinstance(step, str) else step:
         case "identity":
             return []
         case "leaky_relu":
             raise ValueError("weights do not record the leaky slope: write ('leaky_relu', slope)")
         case str(function):
-            return [Apply(repr(step), function)]
-        case ["leaky_relu" | "elu" as function, alpha]:
-            return [Apply(repr(function), function, checks.non_negative(alpha, function))]
+            return [Node(repr(step), function, (), dict.fromkeys(OPS[function].attributes, 1.0))]
+        case [str(function), alpha] if function in ACTIVATIONS[1:] and OPS[function].attributes:
+            return [
+                Node(repr(function), function, (), {"alpha": checks.non_negative(alpha, function)})
+            ]
         case ["batch_norm", str(name), epsilon]:
             return [source.batch_norm(name, epsilon)]
     raise ValueError(

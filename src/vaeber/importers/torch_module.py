@@ -4,24 +4,25 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.python.functions import sigmoid
 from vaeber.data import checks
 from vaeber.data.arrays import is_instance
 from vaeber.data.types import Array
-from vaeber.importers.assembly import Outputs, Scale, assemble
+from vaeber.importers.assembly import Paths, assemble, family_named
+from vaeber.importers.paths import Path, weight_array
 from vaeber.importers.scaling import behind_scaler
 from vaeber.importers.state_dict import Model
-from vaeber.importers.steps import Affine, Apply, Linear, Path, weight_array
 from vaeber.importers.torch_steps import UnsupportedError
 from vaeber.importers.torch_trace import Refused, Trace, Traced, leaves
 from vaeber.importers.weights import refuse_unused
-from vaeber.model import Network, Prior, Scaler
+from vaeber.model.functions import sigmoid
+from vaeber.model.graph import Graph
+from vaeber.model.layers import ScaleKind, Scaler
+from vaeber.model.prior import Prior
 
 _PROBE_ROWS = 13  # a prime, so that rows of a wrong width seldom reshape to the right one
 
@@ -48,8 +49,8 @@ class _Output(NamedTuple):
 class _Reading(NamedTuple):
     """What one forward pass did. `values` are the module's own numbers, by name."""
 
-    encoder: Outputs | None
-    decoder: Outputs
+    encoder: Paths | None
+    decoder: Paths
     values: dict[str, Any]
     parameters: frozenset[str]
 
@@ -59,7 +60,7 @@ def from_torch(
     module: Any,
     probe: Any = None,
     *,
-    likelihood: Literal["bernoulli", "gaussian"],
+    likelihood: str,
     scale: Any = None,
     forward: Callable[[Any], Any] | None = None,
     latent_dim: int | None = None,
@@ -99,7 +100,7 @@ def from_torch(
     if weight is None or isinstance(module, torch.jit.ScriptModule):
         raise ValueError("module is scripted or has no parameters: use VAE.from_state_dict")
     width = None if latent_dim is None else checks.count(latent_dim, "latent_dim")
-    is_bernoulli = checks.choice(likelihood, "likelihood", ("bernoulli", "gaussian")) == "bernoulli"
+    family, is_bernoulli = family_named(likelihood), likelihood == "bernoulli"
     probes = _random_rows(torch, module, width, is_bernoulli) if probe is None else [probe]
 
     def read(rows: Any, source: _Source, training: bool = False) -> _Reading:
@@ -131,16 +132,17 @@ def from_torch(
         else:
             raise failures[0]
     dtype = np.float64 if weight.dtype == torch.float64 else np.float32
-    parts = assemble(first.encoder, first.decoder, likelihood, scale, dtype)
-    network = Network(*parts, scaler=scaler)  # checks the scaler's type and width
+    nodes = assemble(first.encoder, first.decoder, family, scale, dtype, prior, scaler)
+    Graph(nodes)  # checks the scaler's width
+    unscaled = Graph(assemble(first.encoder, first.decoder, family, scale, dtype, None, None))
     for values in others:
-        _check(replace(network, scaler=None), rows, values, torch.finfo(weight.dtype))
+        _check(unscaled, rows, values, torch.finfo(weight.dtype))
     if first.encoder is not None:
-        encoder = behind_scaler(first.encoder, first.decoder, scaler, is_bernoulli)
-        parts = assemble(encoder, first.decoder, likelihood, scale, dtype)
+        encoder = behind_scaler(first.encoder, first.decoder, scaler, family.discrete)
+        nodes = assemble(encoder, first.decoder, family, scale, dtype, prior, scaler)
     unused = (name for name, _ in module.named_parameters() if name not in first.parameters)
     refuse_unused(unused, ignore)
-    return cls(*parts, Prior() if prior is None else prior, scaler, feature_names)
+    return cls.of(nodes, feature_names)
 
 
 def _random_rows(torch: Any, module: Any, width: int | None, bernoulli: bool) -> list[Array]:
@@ -200,7 +202,7 @@ def _read(
         )
     if bernoulli and _ends_in(path, "sigmoid"):
         path, values = path[:-1], {"probability": mean}
-    encoder = spread = None
+    encoder, spread = None, tuple[Any, ...]()
     if sigma is not None:
         _require_supported(trace.origin(sigma))
         try:
@@ -209,9 +211,9 @@ def _read(
             raise ValueError(f"vaeber does not support a Normal {error}") from None
         values["decoder's sigma"] = sigma
     if origin.draw is not None:
-        encoder = Outputs(origin.draw.mean, _scale(origin.draw.sigma, "encoder"))
+        encoder = Paths(origin.draw.mean, *_scale(origin.draw.sigma, "encoder"))
         values |= dict(zip(("mu", "sigma", "z"), origin.draw.values, strict=True))
-    return _Reading(encoder, Outputs(path, spread), values, trace.parameters_of(mean, sigma))
+    return _Reading(encoder, Paths(path, *spread), values, trace.parameters_of(mean, sigma))
 
 
 def _outputs(torch: Any, returned: Any) -> Iterator[_Output]:
@@ -234,7 +236,7 @@ def _decoder_output(trace: Trace, returned: Any, source: _Source) -> _Output:
         origin = trace.origin(output.tensor)
         if not isinstance(origin, Traced) or (origin.draw is not None) != (source == "draw"):
             return 0
-        return sum(isinstance(step, Linear) for step in origin.steps)
+        return sum(step.op == "dense" for step in origin.steps)
 
     outputs = list(_outputs(trace.torch, returned))
     decoded = [output for output in outputs if depth(output)]
@@ -266,40 +268,41 @@ def _require_supported(origin: object) -> None:
 
 
 def _ends_in(path: Path, function: str) -> bool:
-    return bool(path) and isinstance(path[-1], Apply) and path[-1].function == function
+    return bool(path) and path[-1].op == function
 
 
-def _scale(path: Path, network: str) -> Scale:
+def _scale(path: Path, network: str) -> tuple[Path, ScaleKind]:
     """The head behind the steps to a standard deviation."""
     if _ends_in(path, "softplus"):
-        return Scale(path[:-1], "softplus")
+        return path[:-1], "softplus"
     if _ends_in(path, "sqrt") and _ends_in(path[:-1], "exp"):
-        return Scale(path[:-2], "logvar")
+        return path[:-2], "logvar"
     if not _ends_in(path, "exp"):
         calls = ", ".join(step.name for step in path[-3:])
         raise ValueError(
             f"the {network}'s sigma must be exp(head / 2), exp(head) or softplus(head), "
             f"but its last steps are {calls}"
         )
-    before = path[-2] if len(path) > 1 else None
-    if isinstance(before, Affine) and (before.gain == 0.5).all() and not before.shift.any():
-        return Scale(path[:-2], "logvar")
-    return Scale(path[:-1], "log_sigma")
+    before = path[-2].tensors if _ends_in(path[:-1], "affine") else None
+    if before and (before["gain"] == 0.5).all() and not before["shift"].any():
+        return path[:-2], "logvar"
+    return path[:-1], "log_sigma"
 
 
 @np.errstate(all="ignore")
-def _check(network: Network, rows: Any, values: dict[str, Any], precision: Any) -> None:
+def _check(network: Graph, rows: Any, values: dict[str, Any], precision: Any) -> None:
     """Raises unless the network gives the module's numbers to half the digits of its dtype."""
 
     def matrix(tensor: Any) -> Array:
         array = np.asarray(tensor.double().cpu().numpy())
         return array.reshape(len(rows), -1) if array.ndim > 1 and len(array) > 1 else array.ravel()
 
-    engine = backends.select("python").engine(network.astype(np.float64))
+    engine = backends.engine(network.astype(np.float64), "python")
     latents = matrix(values.pop("z", rows)).reshape(len(rows), -1)
-    output, logvar = engine.decode(latents, 0)
-    ours = {"output": output, "probability": sigmoid(output), "decoder's sigma": logvar}
-    if network.encoder is not None:
+    output, *logvar = engine.decode(latents, 0)
+    ours = {"output": output, "probability": sigmoid(output)}
+    ours |= dict(zip(["decoder's sigma"], logvar, strict=False))
+    if network.has_encoder:
         ours["mu"], ours["sigma"] = engine.encode(matrix(rows).reshape(len(rows), -1), 0)
     for name, tensor in values.items():
         expected, actual = matrix(tensor), np.asarray(ours[name])

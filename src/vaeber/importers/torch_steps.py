@@ -1,4 +1,4 @@
-"""Translates one PyTorch call into steps. Each translator takes the arguments after the input."""
+"""Translates one PyTorch call into nodes. Each translator takes the arguments after the input."""
 
 import math
 from collections.abc import Callable
@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from vaeber.data.types import Array
-from vaeber.importers.steps import Affine, Apply, Clip, Linear, Step, batch_norm, weight_array
+from vaeber.importers.paths import affine, batch_norm, dense, weight_array
+from vaeber.model.ops import Node
 
 _PLAIN = ("tanh", "relu", "sigmoid", "silu", "exp", "sqrt")
 DROPOUTS = ("dropout", "dropout1d", "alpha_dropout", "feature_alpha_dropout")
 
 
 class UnsupportedError(Exception):
-    """A call that no step describes. The text, if any, follows the call's name in a message."""
+    """A call that no node describes. The text, if any, follows the call's name in a message."""
 
 
 def per_column(value: Any, shape: tuple[int, ...]) -> Array:
@@ -34,11 +35,11 @@ class Call:
     def __init__(self, label: str, shape: tuple[int, ...]) -> None:
         self.label, self.shape = label, shape
 
-    def steps(self, function: str, *args: Any, **options: Any) -> list[Step]:
+    def steps(self, function: str, *args: Any, **options: Any) -> list[Node]:
         options.pop("inplace", None)
         if function in _PLAIN:
-            return [Apply(self.label, function)]
-        translate: Callable[..., list[Step]] | None = getattr(
+            return [Node(self.label, function)]
+        translate: Callable[..., list[Node]] | None = getattr(
             self, "_dropout" if function in DROPOUTS else f"_{function}", None
         )
         if translate is None:
@@ -48,14 +49,13 @@ class Call:
         except TypeError:
             raise UnsupportedError("with these arguments") from None
 
-    def _linear(self, weight: Any, bias: Any = None) -> list[Step]:
+    def _linear(self, weight: Any, bias: Any = None) -> list[Node]:
         matrix = weight_array(weight, self.label).T
         if matrix.ndim != 2 or len(matrix) != math.prod(self.shape[1:]):
             raise UnsupportedError("on a part of each row")
-        offset = np.zeros(matrix.shape[1]) if bias is None else weight_array(bias, self.label)
-        return [Linear(self.label, matrix, offset)]
+        return [dense(self.label, matrix, None if bias is None else weight_array(bias, self.label))]
 
-    def _matmul(self, other: Any) -> list[Step]:
+    def _matmul(self, other: Any) -> list[Node]:
         return self._linear(other.t())
 
     def _batch_norm(
@@ -67,68 +67,65 @@ class Call:
         training: bool = False,
         momentum: float = 0.1,
         eps: float = 1e-5,
-    ) -> list[Step]:
+    ) -> list[Node]:
         mean, variance = (weight_array(part, self.label) for part in (running_mean, running_var))
         gain, shift = (None if p is None else weight_array(p, self.label) for p in (weight, bias))
         norm = batch_norm(self.label, mean, variance, gain, shift, eps)
         pixels = math.prod(self.shape[2:])
-        return [Affine(self.label, norm.gain.repeat(pixels), norm.shift.repeat(pixels))]
+        return [affine(self.label, *(vector.repeat(pixels) for vector in norm.tensors.values()))]
 
-    def _dropout(self, p: float = 0.5, training: bool = True) -> list[Step]:
+    def _dropout(self, p: float = 0.5, training: bool = True) -> list[Node]:
         if training and p:
             raise UnsupportedError("that stays on in eval mode")
         return []
 
-    def _leaky_relu(self, negative_slope: float = 0.01) -> list[Step]:
-        return [Apply(self.label, "leaky_relu", negative_slope)]
+    def _leaky_relu(self, negative_slope: float = 0.01) -> list[Node]:
+        return [Node(self.label, "leaky_relu", (), {"alpha": float(negative_slope)})]
 
-    def _elu(self, alpha: float = 1.0) -> list[Step]:
-        return [Apply(self.label, "elu", alpha)]
+    def _elu(self, alpha: float = 1.0) -> list[Node]:
+        return [Node(self.label, "elu", (), {"alpha": float(alpha)})]
 
-    def _gelu(self, approximate: str = "none") -> list[Step]:
-        return [Apply(self.label, "gelu_tanh" if approximate == "tanh" else "gelu")]
+    def _gelu(self, approximate: str = "none") -> list[Node]:
+        return [Node(self.label, "gelu_tanh" if approximate == "tanh" else "gelu")]
 
-    def _softplus(self, beta: float = 1.0, threshold: float = 20.0) -> list[Step]:
+    def _softplus(self, beta: float = 1.0, threshold: float = 20.0) -> list[Node]:
         if beta != 1 or threshold < 20:
             raise UnsupportedError("with a beta or a threshold of its own")
-        return [Apply(self.label, "softplus")]
+        return [Node(self.label, "softplus")]
 
-    def _pow(self, exponent: Any) -> list[Step]:
+    def _pow(self, exponent: Any) -> list[Node]:
         if not isinstance(exponent, float) or exponent != 0.5:
             raise UnsupportedError
-        return [Apply(self.label, "sqrt")]
+        return [Node(self.label, "sqrt")]
 
-    def _clamp(self, min: Any = None, max: Any = None) -> list[Step]:
+    def _clamp(self, min: Any = None, max: Any = None) -> list[Node]:
         if any(np.ndim(end) for end in (min, max)):
             raise UnsupportedError("with limits that differ between columns")
         low, high = -math.inf if min is None else min, math.inf if max is None else max
-        return [Clip(self.label, float(low), float(high))]
+        return [Node(self.label, "clip", (), {"low": float(low), "high": float(high)})]
 
     _clip = _clamp_min = _clamp
 
-    def _clamp_max(self, max: Any) -> list[Step]:
+    def _clamp_max(self, max: Any) -> list[Node]:
         return self._clamp(None, max)
 
-    def _hardtanh(self, min_val: float = -1.0, max_val: float = 1.0) -> list[Step]:
+    def _hardtanh(self, min_val: float = -1.0, max_val: float = 1.0) -> list[Node]:
         return self._clamp(min_val, max_val)
 
-    def _mul(self, other: Any) -> list[Step]:
-        return self._affine(per_column(other, self.shape), 0.0)
+    def _mul(self, other: Any) -> list[Node]:
+        return [affine(self.label, per_column(other, self.shape), 0.0)]
 
-    def _div(self, other: Any) -> list[Step]:
-        return self._affine(1 / per_column(other, self.shape), 0.0)
+    def _div(self, other: Any) -> list[Node]:
+        return [affine(self.label, 1 / per_column(other, self.shape), 0.0)]
 
-    def _add(self, other: Any) -> list[Step]:
-        return self._affine(1.0, per_column(other, self.shape))
+    def _add(self, other: Any) -> list[Node]:
+        return [affine(self.label, 1.0, per_column(other, self.shape))]
 
-    def _sub(self, other: Any) -> list[Step]:
-        return self._affine(1.0, -per_column(other, self.shape))
+    def _sub(self, other: Any) -> list[Node]:
+        return [affine(self.label, 1.0, -per_column(other, self.shape))]
 
-    def _rsub(self, other: Any) -> list[Step]:
-        return self._affine(-1.0, per_column(other, self.shape))
+    def _rsub(self, other: Any) -> list[Node]:
+        return [affine(self.label, -1.0, per_column(other, self.shape))]
 
-    def _neg(self) -> list[Step]:
-        return self._affine(-1.0, 0.0)
-
-    def _affine(self, gain: Any, shift: Any) -> list[Step]:
-        return [Affine(self.label, np.asarray(gain), np.asarray(shift))]
+    def _neg(self) -> list[Node]:
+        return [affine(self.label, -1.0, 0.0)]

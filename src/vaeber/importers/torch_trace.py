@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from vaeber.importers.assembly import constant
-from vaeber.importers.steps import Apply, Select, Step
+from vaeber.importers.paths import constant
 from vaeber.importers.torch_steps import DROPOUTS, Call, UnsupportedError, per_column
+from vaeber.model.ops import Node
 
 # Calls that only move or convert values, and calls that read only their input's shape and type.
 _MOVES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze"}
@@ -24,15 +24,15 @@ _MIRRORED = {"add": "add", "mul": "mul", "sub": "rsub"}
 class Draw(NamedTuple):
     """z = mu + sigma * noise: the steps from x to mu and to sigma, and the values of all three."""
 
-    mean: tuple[Step, ...]
-    sigma: tuple[Step, ...]
+    mean: tuple[Node, ...]
+    sigma: tuple[Node, ...]
     values: tuple[Any, Any, Any]
 
 
 class Traced(NamedTuple):
     """A function of the input, or with `draw` of the z that was drawn."""
 
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Node, ...] = ()
     draw: Draw | None = None
 
 
@@ -40,7 +40,7 @@ class Noise(NamedTuple):
     """Standard normal draws, perhaps times a sigma. `cells` is a copy of them as they were made."""
 
     cells: Any
-    sigma: tuple[Step, ...] | None = None
+    sigma: tuple[Node, ...] | None = None
     value: Any = None
 
 
@@ -82,7 +82,7 @@ class Trace:
         """The names of the parameters that these tensors were computed from."""
         return frozenset().union(*(self.parameters.get(id(value), ()) for value in values))
 
-    def sigma_steps(self, sigma: Any, shape: tuple[int, ...]) -> tuple[Step, ...]:
+    def sigma_steps(self, sigma: Any, shape: tuple[int, ...]) -> tuple[Node, ...]:
         """The steps to a standard deviation, which may be a constant."""
         origin = self.origin(sigma)
         if isinstance(origin, Traced):
@@ -90,7 +90,7 @@ class Trace:
         values = per_column(sigma, shape)
         if origin is not None or (values <= 0).any():
             raise UnsupportedError("with this standard deviation")
-        return constant("sigma", np.log(values)), Apply("sigma", "exp")
+        return constant("sigma", np.log(values)), Node("sigma", "exp")
 
     def _record(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(call, "__name__", "")
@@ -169,7 +169,12 @@ class Trace:
             columns = order.reshape(self.rows, -1) - width * np.arange(self.rows)[:, None]
             if (columns != columns[0]).any():
                 raise UnsupportedError("across rows")
-            origins.append(Traced((*origin.steps, Select(label, columns[0])), origin.draw))
+            origins.append(
+                Traced(
+                    (*origin.steps, Node(label, "select", tensors={"columns": columns[0]})),
+                    origin.draw,
+                )
+            )
         return origins
 
     def _compute(self, function: str, label: str, args: Any, kwargs: Any, output: Any) -> Origin:

@@ -8,7 +8,8 @@ import numpy as np
 
 from vaeber.data import checks
 from vaeber.data.types import Array
-from vaeber.importers.steps import Affine, Linear, batch_norm, weight_array
+from vaeber.importers.paths import batch_norm, dense, weight_array
+from vaeber.model.ops import Node
 
 # DataParallel, torch.compile and Flax's collections put these in every key.
 _WRAPPERS = frozenset({"module", "_orig_mod", "params", "batch_stats"})
@@ -67,7 +68,7 @@ class Weights:
             self.used[key] = weight_array(self.values[key], repr(key))
         return self.used.get(key)
 
-    def linear(self, name: str) -> Linear:
+    def linear(self, name: str) -> Node:
         weight = self._part(name, "weight", "kernel", "w", "W")
         if weight is None:
             raise ValueError(
@@ -91,9 +92,9 @@ class Weights:
                 f"{name!r} has {weight.shape[1]} outputs under layout {self.layout or 'out_in'!r}, "
                 f"but its bias has shape {bias.shape}"
             )
-        return Linear(repr(name), weight, np.zeros(weight.shape[1]) if bias is None else bias)
+        return dense(repr(name), weight, bias)
 
-    def batch_norm(self, name: str, epsilon: Any) -> Affine:
+    def batch_norm(self, name: str, epsilon: Any) -> Node:
         mean = self._part(name, "running_mean", "moving_mean", "mean")
         variance = self._part(name, "running_var", "moving_variance", "var")
         if mean is None or variance is None:

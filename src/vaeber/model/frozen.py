@@ -1,8 +1,7 @@
 """Helpers for frozen dataclasses that clean their own fields."""
 
-import copy
 from dataclasses import fields
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,23 +11,21 @@ from vaeber.data.types import Array
 
 
 class Frozen:
-    """A frozen dataclass that is rebuilt through its checks when unpickled."""
+    """A frozen dataclass that compares by value. Unpickling runs its checks again."""
 
     def _set(self, **values: Any) -> None:
         self.__dict__.update(values)
 
-    def _unchecked_copy(self, **changes: Any) -> Self:
-        twin = copy.copy(self)
-        twin._set(**changes)
-        return twin
-
     def _fields(self: Any) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        twin._set(**self._fields())
-        return twin
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and all(
+            np.array_equal(value, vars(other)[name]) for name, value in self._fields().items()
+        )
+
+    def __hash__(self) -> int:
+        return hash(type(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(self._fields().values())

@@ -1,4 +1,4 @@
-"""Dense layers, and the heads that turn them into a diagonal Gaussian."""
+"""The pieces from which a plain model is written by hand."""
 
 import math
 from collections.abc import Sequence
@@ -8,26 +8,15 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from vaeber.data import checks
-from vaeber.data.types import Array
-from vaeber.model.frozen import Frozen, frozen_array, require_type
+from vaeber.data.types import Array, Floats
+from vaeber.model import elementwise
+from vaeber.model.frozen import Frozen, frozen_array, positive_array, require_type
 
-Activation: TypeAlias = Literal[
-    "identity",
-    "tanh",
-    "relu",
-    "leaky_relu",
-    "elu",
-    "softplus",
-    "sigmoid",
-    "gelu",
-    "gelu_tanh",
-    "silu",
-]
 ScaleKind: TypeAlias = Literal["logvar", "log_sigma", "softplus"]
 
-# The C core numbers both in this order.
-ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+ACTIVATIONS = ("identity", *elementwise.ACTIVATIONS)
 SCALE_KINDS: tuple[ScaleKind, ...] = get_args(ScaleKind)
+NO_CLIP = (-math.inf, math.inf)
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -40,14 +29,14 @@ class Dense(Frozen):
 
     weight: Array
     bias: Array
-    activation: Activation
+    activation: str
     alpha: float
 
     def __init__(
         self,
         weight: Any,
         bias: Any = None,
-        activation: Activation = "identity",
+        activation: str = "identity",
         alpha: float | None = None,
     ) -> None:
         weight = frozen_array(weight, "weight")
@@ -71,10 +60,6 @@ class Dense(Frozen):
     def outputs(self) -> int:
         return int(self.weight.shape[1])
 
-    @property
-    def n_parameters(self) -> int:
-        return self.weight.size + self.bias.size
-
     def __repr__(self) -> str:
         return f"Dense({self.inputs} -> {self.outputs}, {self.activation})"
 
@@ -88,7 +73,7 @@ class ScaleHead(Frozen):
 
     layer: Dense
     kind: ScaleKind
-    clip: tuple[float, float] = (-math.inf, math.inf)
+    clip: tuple[float, float] = NO_CLIP
 
     def __post_init__(self) -> None:
         require_type(self.layer, "a scale head's layer", Dense)
@@ -111,6 +96,24 @@ class Encoder(Frozen):
         self._set(hidden=as_layers(self.hidden, "the encoder's hidden layers"))
         require_type(self.mean, "the encoder's mean", Dense)
         require_type(self.scale, "the encoder's scale", ScaleHead)
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Scaler(Frozen):
+    """The networks see and model (x - shift) / scale; each is one number or one per feature."""
+
+    shift: Floats
+    scale: Floats
+
+    def __init__(self, shift: Any = 0.0, scale: Any = 1.0) -> None:
+        shift = frozen_array(shift, "scaler shift", np.float64)
+        self._set(shift=shift, scale=positive_array(scale, "scaler scale"))
+
+    def apply(self, x: Array) -> Floats:
+        return np.asarray((x - self.shift) / self.scale)
+
+    def invert(self, scaled: Array) -> Floats:
+        return np.asarray(scaled * self.scale + self.shift)
 
 
 def as_layers(layers: Sequence[Dense], name: str) -> tuple[Dense, ...]:

@@ -4,42 +4,48 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
-from itertools import count, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from vaeber.data import checks
 from vaeber.data.files import PathLike, atomic_path
 from vaeber.data.types import Array
-from vaeber.model import Bernoulli, Dense, Encoder, Gaussian, Network, Prior, ScaleHead, Scaler
+from vaeber.model import version1
+from vaeber.model.graph import Graph, frozen_nodes
+from vaeber.model.ops import Node
 
-VERSION = 1
+VERSION = 2
 _KEY = "vaeber"
 _EXTRA = "extra."
 _ZIP = b"PK\x03\x04"
 _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 
+Model = TypeVar("Model", bound=Graph)
+
 
 def write(
     path: PathLike,
-    network: Network,
+    model: Graph,
     extra_tensors: Mapping[str, Array] | None = None,
     extra_metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Replaces the file whole or not at all. The extras make it a checkpoint."""
     from safetensors.numpy import save
 
-    extras = {_EXTRA + name: array for name, array in (extra_tensors or {}).items()}
-    tensors = {name: np.asarray(a, order="C") for name, a in (_tensors(network) | extras).items()}
-    described = {"version": VERSION, **_describe(network), "extra": dict(extra_metadata or {})}
-    header = json.loads(json.dumps(described))  # as `read` will see it
-    header["sha256"] = _checksum(header, tensors)
+    described, tensors = contents(model)
+    tensors |= {_EXTRA + name: array for name, array in (extra_tensors or {}).items()}
+    tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    header = json.loads(
+        json.dumps(described | {"extra": extra_metadata or {}})
+    )  # as `read` sees it
+    header["sha256"] = digest(header, tensors)
     with atomic_path(path) as temporary:
         temporary.write_bytes(save(tensors, {_KEY: json.dumps(header)}))
 
 
-def read(path: PathLike) -> tuple[Network, dict[str, Array], dict[str, Any]]:
+def read(path: PathLike, kind: type[Model]) -> tuple[Model, dict[str, Array], dict[str, Any]]:
     """What `write` was given. Any other file raises a ValueError that names it."""
     from safetensors import SafetensorError, safe_open
 
@@ -62,7 +68,7 @@ def read(path: PathLike) -> tuple[Network, dict[str, Array], dict[str, Any]]:
                 )
             else:
                 names = file.keys()
-                return _contents(header, {name: file.get_tensor(name) for name in names})
+                return _model(kind, header, {name: file.get_tensor(name) for name in names})
     except KeyError as error:
         problem = f"is damaged: it lacks {error}"
     except (SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
@@ -70,86 +76,65 @@ def read(path: PathLike) -> tuple[Network, dict[str, Array], dict[str, Any]]:
     raise ValueError(f"{path} {problem}")
 
 
-def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Array]) -> str:
+def contents(model: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The description and the tensors that define a model. JSON has infinity only as text."""
+    nodes, tensors = [], dict[str, Array]()
+    for name, op, inputs, attributes, own in model.nodes:
+        written = {
+            k: value if math.isfinite(value) else str(value) for k, value in attributes.items()
+        }
+        nodes.append({"name": name, "op": op, "inputs": inputs, "attributes": written})
+        tensors |= {f"{name}.{key}": array for key, array in own.items()}
+    if model.weight_logvar is not None:
+        tensors["weight_logvar"] = model.weight_logvar
+    return {"version": VERSION, "graph": nodes, "feature_names": model.feature_names}, tensors
+
+
+def digest(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> str:
+    """The one hash of models, for files, checkpoints and jobs."""
     names = sorted(tensors)
     layout = [[name, tensors[name].dtype.name, tensors[name].shape] for name in names]
-    digest = hashlib.sha256(json.dumps([header, layout], sort_keys=True).encode())
+    running = hashlib.sha256(json.dumps([description, layout], sort_keys=True).encode())
     for name in names:
-        digest.update(np.ravel(tensors[name]).astype(tensors[name].dtype.newbyteorder("<")).data)
-    return digest.hexdigest()
+        running.update(np.ravel(tensors[name]).astype(tensors[name].dtype.newbyteorder("<")).data)
+    return running.hexdigest()
 
 
-def _tensors(network: Network) -> dict[str, Array]:
-    candidates = {
-        "likelihood.scale": getattr(network.likelihood, "scale", None),
-        "prior.mean": network.prior.mean,
-        "prior.sigma": network.prior.sigma,
-        "prior.weights": network.prior.weights,
-        "scaler.shift": network.scaler and network.scaler.shift,
-        "scaler.scale": network.scaler and network.scaler.scale,
-        "weight_logvar": network.weight_logvar,
-    }
-    return network.parameters | {k: v for k, v in candidates.items() if isinstance(v, np.ndarray)}
-
-
-def _describe(network: Network) -> dict[str, Any]:
-    layers: dict[str, dict[str, Any]] = {
-        name: {"activation": layer.activation, "alpha": layer.alpha}
-        for name, layer in network.layers.items()
-    }
-    encoder_head = network.encoder.scale if network.encoder else None
-    for name, head in (
-        ("encoder.scale", encoder_head),
-        ("decoder.scale", network.decoder_scale_head),
-    ):
-        if head is not None:
-            clip = [end if math.isfinite(end) else None for end in head.clip]  # JSON has no inf
-            layers[name] |= {"kind": head.kind, "clip": clip}
-    likelihood = "bernoulli" if network.is_bernoulli else "gaussian"
-    return {"layers": layers, "likelihood": likelihood, "feature_names": network.feature_names}
-
-
-def _contents(
-    header: dict[str, Any], tensors: dict[str, Array]
-) -> tuple[Network, dict[str, Array], dict[str, Any]]:
-    if header.pop("sha256") != _checksum(header, tensors):
+def _model(
+    kind: type[Model], header: dict[str, Any], tensors: dict[str, Array]
+) -> tuple[Model, dict[str, Array], dict[str, Any]]:
+    """Another program's file can carry a valid checksum, so nothing in it may go unread."""
+    if header.pop("sha256") != digest(header, tensors):
         raise ValueError("its checksum does not match its contents")
     extra_names = [name for name in tensors if name.startswith(_EXTRA)]
     extras = {name.removeprefix(_EXTRA): tensors.pop(name) for name in extra_names}
-    network = _network(header, tensors)
-    # Another program's file can carry a valid checksum: nothing in it may go unread.
-    rebuilt = {"version": VERSION, **_describe(network), "extra": dict(header["extra"])}
-    if _checksum(rebuilt, _tensors(network)) != _checksum(header, tensors):
-        raise ValueError("its description and its tensors do not make one model")
-    return network, extras, header["extra"]
+    for name in (name for name, array in tensors.items() if array.dtype.char not in "fd"):
+        raise ValueError(f"{name} is neither float32 nor float64")
+    weight_logvar = tensors.pop("weight_logvar", None)
+    nodes = {1: version1.migrate, 2: _nodes}[header["version"]](header, tensors)
+    for name in tensors:
+        raise ValueError(f"no node has the tensor {name!r:.60}")
+    return kind.of(nodes, header["feature_names"], weight_logvar), extras, {**header["extra"]}
 
 
-def _network(header: Mapping[str, Any], tensors: Mapping[str, Array]) -> Network:
-    layers = header["layers"]
+def _nodes(header: dict[str, Any], tensors: dict[str, Array]) -> list[Node]:
+    """Takes the nodes' tensors out of `tensors`."""
+    keys: dict[str, list[str]] = {}
+    for owner, _, key in (name.rpartition(".") for name in tensors):
+        keys.setdefault(owner, []).append(key)
 
-    def dense(name: str) -> Dense:
-        weight, bias = tensors[f"{name}.weight"], tensors[f"{name}.bias"]
-        if bias.shape != weight.shape[1:]:
-            raise ValueError(f"{name} has a weight of {weight.shape} and a bias of {bias.shape}")
-        return Dense(weight, bias, layers[name]["activation"], layers[name]["alpha"])
+    def node(name: str, op: str, inputs: list[str], attributes: dict[str, Any]) -> Node:
+        if not isinstance(inputs, list) or not all(isinstance(s, str) for s in (name, op, *inputs)):
+            raise ValueError("a node's name, op and inputs must be text")
+        numbers = {key: _number(value, f"{name} {key}") for key, value in attributes.items()}
+        own = {key: tensors.pop(f"{name}.{key}") for key in keys.pop(name, ())}
+        return Node(name, op, tuple(inputs), numbers, own)
 
-    def stack(part: str) -> list[Dense]:
-        return [dense(name) for name in takewhile(layers.get, (f"{part}.{i}" for i in count()))]
+    return list(frozen_nodes(node(**fields) for fields in header["graph"]))
 
-    def head(name: str) -> ScaleHead:
-        low, high = layers[name]["clip"]
-        clip = (-math.inf if low is None else low, math.inf if high is None else high)
-        return ScaleHead(dense(name), layers[name]["kind"], clip)
 
-    encoder, scaler = None, None
-    likelihood: Bernoulli | Gaussian = Bernoulli()
-    if "encoder.mean" in layers:
-        encoder = Encoder(stack("encoder"), dense("encoder.mean"), head("encoder.scale"))
-    if header["likelihood"] == "gaussian":
-        has_head = "decoder.scale" in layers
-        likelihood = Gaussian(head("decoder.scale") if has_head else tensors["likelihood.scale"])
-    if "scaler.shift" in tensors:
-        scaler = Scaler(tensors["scaler.shift"], tensors["scaler.scale"])
-    prior = Prior(tensors["prior.mean"], tensors["prior.sigma"], tensors["prior.weights"])
-    names, weight_logvar = header["feature_names"], tensors.get("weight_logvar")
-    return Network(encoder, stack("decoder"), likelihood, prior, scaler, names, weight_logvar)
+def _number(value: Any, name: str) -> float:
+    number = float(value) if value in ("inf", "-inf") else checks.real(value, name)
+    if math.isnan(number):
+        raise ValueError(f"{name} is NaN")
+    return value if type(value) is int and abs(value) < 2**31 else number

@@ -10,10 +10,11 @@ from vaeber import backends
 from vaeber.backends.protocol import Estimator
 from vaeber.data import checks
 from vaeber.data.files import PathLike
+from vaeber.data.input_steps import InputSteps, Preparer
 from vaeber.data.types import BackendName
-from vaeber.model import Prior, Scaler
 from vaeber.model.frozen import require_type
-from vaeber.model.layers import Activation
+from vaeber.model.layers import Scaler
+from vaeber.model.prior import Prior
 from vaeber.training.aevb import Aevb
 from vaeber.training.architecture import Architecture, going_on_from
 from vaeber.training.checkpoint import Checkpoint, earlier_inputs
@@ -43,7 +44,7 @@ def fit(
     x: Any,
     latent_dim: int | None = None,
     hidden: int | Sequence[int] | None = None,
-    likelihood: Literal["auto", "bernoulli", "gaussian"] = "auto",
+    likelihood: str = "auto",
     epochs: int | None = None,
     seed: int = 0,
     n_threads: int | None = None,
@@ -51,12 +52,13 @@ def fit(
     method: Literal["aevb", "wake-sleep", "mcem", "full-vb"] = "aevb",
     preset: Literal["paper"] | None = None,
     model: VAE | None = None,
-    activation: Activation | None = None,
-    output: Activation | None = None,
+    activation: str | None = None,
+    output: str | None = None,
     scale: Any = None,
     min_scale: float | None = None,
     init_std: float | None = None,
     scaler: Scaler | Literal["auto"] | None = "auto",
+    input_steps: InputSteps | None = None,
     prior: Prior | None = None,
     dtype: DTypeLike | None = None,
     feature_names: Sequence[str] | None = None,
@@ -103,6 +105,7 @@ def fit(
         min_scale: The floor of a learned scale, in scaled units; 0.1 by default.
         init_std: The standard deviation of the first weights; Glorot's by default.
         scaler: "auto" standardises the columns under a Gaussian likelihood; None never does.
+        input_steps: Prepare raw rows, here and wherever the model takes them later.
         prior: p(z), by default the standard normal.
         dtype: float32 (the default for a new model) or float64.
         feature_names: By default a data frame's column names. They also pick its columns.
@@ -138,6 +141,7 @@ def fit(
     if resume and checkpoint is None:
         raise ValueError("`resume=True` needs `checkpoint`, the file to go on from")
     require_type(scaler, "scaler", Scaler, str, type(None))
+    require_type(input_steps, "input_steps", InputSteps, type(None))
     if isinstance(feature_names, str):
         raise TypeError("feature_names must be a sequence of strings")
 
@@ -147,14 +151,18 @@ def fit(
     )  # fmt: skip
     options: dict[str, Any] = {"preset": preset}
     if model is None:
-        rows = as_rows(x, "x", None, architecture.feature_names)
+        rows = as_rows(
+            x, "x", None, architecture.feature_names, Preparer(input_steps) if input_steps else None
+        )
         columns = Columns(rows)
         architecture = architecture.completed(columns, paper, bool(binarize))
-        start = architecture.build(columns, paper, seed)
+        start = architecture.build(columns, paper, seed).with_input_steps(input_steps)
         options |= architecture._asdict()
     else:
+        if input_steps is not None:
+            raise ValueError("input_steps describes a new model, so it cannot be set beside model=")
         start = going_on_from(model, architecture)
-        rows = as_rows(x, "x", start.n_features, start.feature_names)
+        rows = as_rows(x, "x", start.n_features, start.feature_names, start.preparer("x"))
         columns = Columns(rows)
         options["model"] = start
     columns.require_support(start)
@@ -199,7 +207,9 @@ def _hold_out(
             raise ValueError(f"validation must be rows or a fraction below 1, got {fraction}")
         count = min(rows.n - 1, max(int(fraction > 0), round(fraction * rows.n)))
     else:
-        held_out = as_rows(validation, "validation", rows.d, model.feature_names)
+        held_out = as_rows(
+            validation, "validation", rows.d, model.feature_names, model.preparer("validation")
+        )
         Columns(held_out).require_support(model)
         return rows, held_out
     return rows.split(count, stream(seed, Purpose.SPLIT)) if count else (rows, None)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,7 +9,12 @@ import numpy as np
 
 from vaeber.data import checks
 from vaeber.data.types import Array
-from vaeber.model import Bernoulli, Dense, Encoder, Gaussian, Prior, ScaleHead, Scaler
+from vaeber.model.families import FAMILIES
+from vaeber.model.families.bernoulli import Bernoulli
+from vaeber.model.families.family import Family, ScaleFamily
+from vaeber.model.graph import require_model
+from vaeber.model.layers import Dense, Encoder, ScaleHead, Scaler
+from vaeber.model.prior import Prior
 from vaeber.training.columns import Columns
 from vaeber.training.randomness import Purpose, stream
 from vaeber.vae import VAE
@@ -42,15 +46,16 @@ class Architecture(NamedTuple):
 
     def completed(self, columns: Columns, paper: bool, binarize: bool) -> "Architecture":
         """Checked, and with every open choice made."""
-        likelihood = checks.choice(self.likelihood, "likelihood", ("auto", "bernoulli", "gaussian"))
-        gaussian_options = [key for key in self.chosen() if key in ("output", "scale", "min_scale")]
+        likelihood = checks.choice(self.likelihood, "likelihood", ("auto", *FAMILIES))
+        scale_options = [key for key in self.chosen() if key in ("output", "scale", "min_scale")]
         if likelihood == "auto":
             likelihood = "bernoulli" if columns.binary or binarize else "gaussian"
-        if likelihood == "bernoulli" and gaussian_options:
-            raise ValueError(f"{gaussian_options[0]} applies only with likelihood='gaussian'")
+        has_scale = issubclass(FAMILIES[likelihood], ScaleFamily)
+        if scale_options and not has_scale:
+            raise ValueError(f"{scale_options[0]} applies only with a likelihood like 'gaussian'")
         if self.min_scale is not None and not isinstance(self.scale, (str, type(None))):
             raise ValueError("min_scale is the floor of a learned scale, and this scale is fixed")
-        defaults = _defaults(columns.rows.d, likelihood == "gaussian", paper)
+        defaults = _defaults(columns.rows.d, has_scale, paper)
         defaults["feature_names"] = columns.rows.names
         filled = self._replace(
             likelihood=likelihood,
@@ -92,17 +97,17 @@ class Architecture(NamedTuple):
         spread = ScaleHead(dense(down[-1], m, gain=0.01), "logvar")
         encoder = Encoder(stack(down), dense(down[-1], m), spread)
         decoder = [*stack(up), dense(up[-1], d, self.output or "identity")]
-        likelihood: Bernoulli | Gaussian = Bernoulli()
+        family: Any = FAMILIES[self.likelihood]
+        scale = self.scale
         if isinstance(self.scale, str):
             kind = checks.choice(self.scale, "scale", ("feature", "head"))
             floor = checks.non_negative(self.min_scale, "min_scale")
             clip = (2 * math.log(floor) if floor else -math.inf, math.inf)
             layer = dense(up[-1] if kind == "head" else 0, d, gain=0.01)
-            likelihood = Gaussian(ScaleHead(layer, "logvar", clip))
-        elif self.scale is not None:
-            likelihood = Gaussian(self.scale)
+            scale = ScaleHead(layer, "logvar", clip)
+        likelihood = family() if scale is None else family(scale)
         model = VAE(encoder, decoder, likelihood, self.prior, self.scaler, self.feature_names)
-        if self.output == "sigmoid" and not columns.within_unit_range(model):
+        if self.output == "sigmoid" and not columns.within(model, 0, 1):
             raise ValueError(
                 "a sigmoid mean needs x in [0, 1]: scale pixels first, as in x / 255, "
                 "or pass output='identity'"
@@ -113,7 +118,7 @@ class Architecture(NamedTuple):
         if not isinstance(self.scaler, str):
             return self.scaler  # type: ignore[no-any-return]
         checks.choice(self.scaler, "scaler", ("auto",))
-        unbounded = self.likelihood == "gaussian" and self.output != "sigmoid"
+        unbounded = FAMILIES[self.likelihood].support == Family.support and self.output != "sigmoid"
         return columns.standardizer() if unbounded else None
 
 
@@ -121,7 +126,7 @@ def _is_open(value: object) -> bool:
     return value is None or (isinstance(value, str) and value == "auto")
 
 
-def _defaults(d: int, gaussian: bool, paper: bool) -> dict[str, Any]:
+def _defaults(d: int, has_scale: bool, paper: bool) -> dict[str, Any]:
     defaults: dict[str, Any] = {
         "latent_dim": min(20, max(2, math.ceil(d / 2))),
         "hidden": min(500, max(64, 4 * d)),
@@ -129,11 +134,11 @@ def _defaults(d: int, gaussian: bool, paper: bool) -> dict[str, Any]:
         "prior": Prior(),
         "dtype": "float32",
     }
-    if gaussian:
+    if has_scale:
         defaults |= {"output": "identity", "scale": "head", "min_scale": MIN_SCALE}
     if paper:
         defaults |= {"hidden": 500, "init_std": 0.01}
-    if paper and gaussian:
+    if paper and has_scale:
         defaults |= {"hidden": 200, "output": "sigmoid", "scale": "head", "min_scale": 0.0}
     return defaults
 
@@ -141,13 +146,11 @@ def _defaults(d: int, gaussian: bool, paper: bool) -> dict[str, Any]:
 def _centred(model: VAE, columns: Columns) -> VAE:
     """With output biases that already fit each column on its own."""
     scaler = model.scaler or Scaler()
-    mean = scaler.apply(columns.mean)
-    if model.is_bernoulli or model.decoder[-1].activation == "sigmoid":
-        n = columns.rows.n
-        share = (n * np.clip(mean, 0, 1) + 1) / (n + 2)  # Laplace's rule keeps the logit finite
-        mean = np.log(share / (1 - share))
-    biases: dict[str, Array] = {f"decoder.{len(model.decoder) - 1}.bias": mean}
-    if (head := model.decoder_scale_head) is not None:
+    # A sigmoid mean takes a logit, as a Bernoulli does.
+    family = Bernoulli if model.decoder[-1].activation == "sigmoid" else model.likelihood
+    bias = family.first_bias(scaler.apply(columns.mean), columns.rows.n)
+    biases: dict[str, Array] = {f"decoder.{len(model.decoder) - 1}.bias": bias}
+    if isinstance(head := getattr(model.likelihood, "scale", None), ScaleHead):
         # A clipped output has no gradient, so it starts above the floor.
         logvar = 2 * np.log(columns.spread / scaler.scale)
         biases["decoder.scale.bias"] = np.maximum(logvar, head.clip[0] + 1)
@@ -156,19 +159,18 @@ def _centred(model: VAE, columns: Columns) -> VAE:
 
 def going_on_from(model: VAE, architecture: Architecture) -> VAE:
     """The model, once it is clear that no option asks for another one."""
-    if not isinstance(model, VAE):
-        raise TypeError(f"model must be a VAE, not {type(model).__name__}")
+    require_model(model, "model")
     same: dict[str, Any] = {
         "latent_dim": model.latent_dim,
         "hidden": [layer.outputs for layer in model.decoder[-2::-1]],
-        "likelihood": type(model.likelihood).__name__.lower(),
+        "likelihood": model.terms.name,
     }
     for name in architecture.chosen():
         value = getattr(architecture, name)
         if name == "dtype":
             model = model.astype(value)
         elif name == "feature_names":
-            model = replace(model, feature_names=value)
+            model = model.changed(feature_names=value)
         elif name not in same or not np.array_equal(np.ravel(value), np.ravel(same[name])):
             raise ValueError(f"{name} describes a new model, so it cannot be set beside model=")
     return model

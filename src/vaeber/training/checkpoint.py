@@ -3,13 +3,14 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vaeber.data.files import PathLike
+from vaeber.data.types import Array
 from vaeber.model import storage
 from vaeber.training.method import Method
 from vaeber.training.rows import Rows
@@ -17,8 +18,9 @@ from vaeber.training.run import Record
 from vaeber.vae import VAE
 
 _MOST_UNSAVED_SECONDS = 30
-# No step depends on these, so a finished run can be extended.
-_FREE = ("epochs", "patience", "feature_names")
+# No step depends on the first three, so a finished run can be extended. The checkpoint's own model
+# holds the others.
+_UNRECORDED = ("epochs", "patience", "feature_names", "scaler", "prior", "scale")
 
 
 @dataclass
@@ -46,7 +48,7 @@ class Checkpoint:
                 f"checkpoint {path} exists: pass `resume=True` to go on from it, or delete it"
             )
         self.inputs = {
-            name: _describe(value) for name, value in inputs.items() if name not in _FREE
+            name: _describe(value) for name, value in inputs.items() if name not in _UNRECORDED
         }
 
     def is_due(self, at: Position) -> bool:
@@ -64,11 +66,12 @@ class Checkpoint:
 
     def load(self, method: Method) -> Position:
         """Puts the method back in its saved state, if data and options are the same."""
-        network, tensors, metadata = storage.read(self.path)
+        model, tensors, metadata = storage.read(self.path, VAE)
         if "inputs" not in metadata:
             raise ValueError(f"{self.path} is a model, not a checkpoint; pass it as model=")
-        for name, now in self.inputs.items():
-            if (then := metadata["inputs"].get(name, "None")) != now:
+        saved = metadata["inputs"] | _untrained(model)
+        for name, now in (self.inputs | _untrained(method.start)).items():
+            if (then := saved.get(name, "None")) not in (now, None):
                 raise ValueError(
                     f"cannot resume from {self.path}: {name} has changed from {then:.80} to "
                     f"{now:.80}; restore it, or use another checkpoint"
@@ -76,7 +79,7 @@ class Checkpoint:
         method.restore(tensors)
         best, total, self.saved_seconds = tensors["sums"].tolist()
         history = [Record(int(e), int(n), *rest) for e, n, *rest in tensors["history"].tolist()]
-        model = replace(VAE(**network._fields()), feature_names=method.start.feature_names)
+        model = method.start.holding(model.parameters).changed(weight_logvar=model.weight_logvar)
         epoch, step = metadata["epoch"], metadata["step"]
         return Position(model, epoch, best, step, total, self.saved_seconds, history)
 
@@ -84,25 +87,35 @@ class Checkpoint:
 def earlier_inputs(path: PathLike) -> Mapping[str, str]:
     """The descriptions of the data and options of the run in a checkpoint; none without one."""
     inputs: Mapping[str, str] = (
-        storage.read(path)[2].get("inputs", {}) if Path(path).exists() else {}
+        storage.read(path, VAE)[2].get("inputs", {}) if Path(path).exists() else {}
     )
     return inputs
 
 
 def _describe(value: Any) -> str:
-    """Text that differs whenever the value does: a plain value's own, or else a digest."""
-    digest = hashlib.sha256()
+    """Text that differs whenever the value does."""
     if isinstance(value, Rows):
+        digest = hashlib.sha256()
         for _, block in value.blocks():
             digest.update(block.astype("<f8", copy=False).data)
         return f"{value.n:,} x {value.d:,} values with digest {digest.hexdigest()[:16]}"
-    if isinstance(value, (list, tuple)):
-        return f"({', '.join(map(_describe, value))})"
-    if is_dataclass(value):
-        for part in fields(value):
-            digest.update(_describe(getattr(value, part.name)).encode())
-    elif np.ndim(value):
-        digest.update(np.asarray(value, "<f8").tobytes())
-    else:
-        return str(value)
-    return f"one with digest {digest.hexdigest()[:16]}"
+    if isinstance(value, VAE):
+        return _by_digest(*storage.contents(value))
+    return f"({', '.join(map(str, value))})" if isinstance(value, tuple) else str(value)
+
+
+def _untrained(model: VAE) -> dict[str, str]:
+    """Descriptions of all that training leaves as it is, but the input steps: x has had those."""
+    described, tensors = storage.contents(model.with_input_steps(None))
+    return {
+        option: _by_digest({}, {k: a for k, a in tensors.items() if k.startswith(f"{node}.")})
+        for option, node in {"scaler": "scaler", "prior": "z", "scale": "likelihood"}.items()
+    } | {
+        "the model's shape": _by_digest(
+            {"graph": described["graph"], "size": model.n_parameters}, {}
+        )
+    }
+
+
+def _by_digest(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> str:
+    return f"one with digest {storage.digest(description, tensors)[:16]}"

@@ -7,7 +7,9 @@ import numpy as np
 
 from vaeber.data.arrays import require_finite
 from vaeber.data.types import Floats
-from vaeber.model import Network, Scaler
+from vaeber.model.families.family import Family
+from vaeber.model.graph import Graph
+from vaeber.model.layers import Scaler
 from vaeber.training.rows import Rows
 
 _ROUNDING_ULPS = 4
@@ -56,15 +58,14 @@ class Columns:
     def standardizer(self) -> Scaler:
         return Scaler(self.mean, self.spread)
 
-    @np.errstate(over="ignore")
-    def within_unit_range(self, network: Network) -> bool:
-        """Whether the networks see only values in [0, 1]."""
-        ends = network.scaler.apply(self.ends) if network.scaler else [self.least, self.most]
-        seen = np.asarray(ends).astype(network.dtype)
-        return bool(seen.min() >= 0 and seen.max() <= 1)
+    def within(self, model: Graph, low: float, high: float) -> bool:
+        """Whether the networks see only values in [low, high]."""
+        seen = model.scaled(self.ends if model.scaler else np.array([self.least, self.most]))
+        return bool(seen.min() >= low and seen.max() <= high)
 
-    def require_support(self, network: Network) -> None:
+    def require_support(self, model: Graph) -> None:
         """Raises for the first cell that the likelihood cannot have."""
-        if network.is_bernoulli and not self.within_unit_range(network):
+        limited = {term.family.support for term in model.terms} - {Family.support}
+        if not all(self.within(model, *support) for support in limited):
             for start, block in self.rows.blocks():
-                network.require_support(block, self.rows.name, start)
+                model.require_support(block, self.rows.name, start)

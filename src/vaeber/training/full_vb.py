@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +25,7 @@ class FullVb(Method):
         if logvar is None:
             size = model.n_parameters - model.n_encoder_parameters
             logvar = np.full(size, 2 * math.log(_FIRST_SIGMA))
-        return replace(super().adopt(model), weight_logvar=logvar)
+        return super().adopt(model).changed(weight_logvar=logvar)
 
     def prepare(self) -> None:
         self.split, self.end = self.start.n_encoder_parameters, self.start.n_parameters
@@ -69,7 +68,7 @@ class FullVb(Method):
         model, logvar = self._holding(self.vector[: self.end]), 2 * self.vector[self.end :]
         if model is None or not np.isfinite(logvar).all():
             return None
-        return replace(model, weight_logvar=logvar)
+        return model.changed(weight_logvar=logvar)
 
 
 def draw_model(model: VAE, seed: int = 0) -> VAE:
@@ -78,7 +77,7 @@ def draw_model(model: VAE, seed: int = 0) -> VAE:
     sigma, weights = np.exp(_logvar(model) / 2), model.flatten()
     random = np.random.default_rng(checks.seed(seed))
     weights[model.n_encoder_parameters :] += sigma * random.standard_normal(len(sigma))
-    return replace(model.with_parameters(model.unflatten(weights)), weight_logvar=None)
+    return model.with_parameters(model.unflatten(weights)).changed(weight_logvar=None)
 
 
 def _logvar(model: VAE) -> Array:

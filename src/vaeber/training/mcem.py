@@ -1,7 +1,6 @@
 """Monte Carlo EM (Appendix E): HMC draws z from the true posterior, and the decoder fits it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -29,7 +28,7 @@ class MonteCarloEm(Method):
     cost = 8
 
     def adopt(self, model: VAE) -> VAE:
-        return replace(model, encoder=None, weight_logvar=None)
+        return model.without_encoder().changed(weight_logvar=None)
 
     def prepare(self) -> None:
         model, random = self.start, stream(self.recipe.seed, Purpose.CHAINS)
@@ -41,7 +40,7 @@ class MonteCarloEm(Method):
         for step, numbers in self._minibatches(steps):
             random = self._random(step)
             x = self._observed(self.rows.take(numbers), random)
-            density = hmc.posterior_density(learner, self.start.prior, x, self.threads)
+            density = hmc.posterior_density(learner, self.start.prior_density, x, self.threads)
             state = density(self.z[numbers, None])
             state, accepted = hmc.transition(density, state, self.step_size, LEAPFROG_STEPS, random)
             self.z[numbers] = z = np.ascontiguousarray(state.z[:, 0])
@@ -68,7 +67,7 @@ class MonteCarloEm(Method):
     def validate(self, model: VAE, rows: Rows) -> tuple[Floats, Floats]:
         """Without an encoder, a short annealed importance sampling gives the lower bound."""
         values = annealed_log_likelihood(
-            model,
+            model.with_input_steps(None),
             self._held_out(rows),
             n_steps=_TEMPERATURES,
             n_chains=2,

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import ClassVar, get_args
 
 import numpy as np
@@ -14,7 +13,7 @@ from vaeber.estimate.rule import choose_rule
 from vaeber.training.randomness import Purpose, stream
 from vaeber.training.recipe import Recipe
 from vaeber.training.rows import Rows
-from vaeber.vae import VAE, draw_rows
+from vaeber.vae import VAE
 
 _VALIDATION_DRAWS = 4
 
@@ -45,9 +44,9 @@ class Method(ABC):
 
     def adopt(self, model: VAE) -> VAE:
         """The model with only the parts that this method trains."""
-        if model.encoder is None:
+        if not model.has_encoder:
             raise ValueError("model has no encoder, so only method='mcem' can go on from it")
-        return replace(model, weight_logvar=None)
+        return model.changed(weight_logvar=None)
 
     def prepare(self) -> None:  # noqa: B027
         """Sets up any state beyond the learner's."""
@@ -102,11 +101,13 @@ class Method(ABC):
         return stream(self.recipe.seed, Purpose.STEP, step)
 
     def _observed(self, x: Array, random: "np.random.Generator") -> Array:
-        """The rows, freshly binarised if the recipe says so, in raw units."""
+        """The rows, freshly binarised if the recipe says so."""
         if not self.recipe.binarize:
             return x
-        p = self.start.scaler.apply(x) if self.start.scaler else x
-        return self.start._unscale(draw_rows(p.astype(np.float32, copy=False), None, random))
+        chance = (self.start.scaler.apply(x) if self.start.scaler else x).astype(
+            np.float32, copy=False
+        )
+        return self.start.unscaled((random.random(x.shape, np.float32) < chance).astype(np.float32))
 
     def _holding(self, parameters: Array) -> VAE | None:
         if not np.isfinite(parameters).all():

@@ -7,7 +7,7 @@ from vaeber.backends.protocol import Objective, Optimizer
 from vaeber.data import checks
 from vaeber.estimate.gradient import MAX_GRADIENT_DRAWS
 from vaeber.estimate.rule import choose_rule
-from vaeber.model import Network
+from vaeber.model.graph import Graph
 
 _WIDE_COLUMNS = 256
 _ADAGRAD_IDLE_STEPS = 100
@@ -36,12 +36,12 @@ class Recipe(NamedTuple):
     patience: Any
     report_every: Any
 
-    def completed(self, network: Network, n: int, paper: bool, validated: bool) -> "Recipe":
+    def completed(self, model: Graph, n: int, paper: bool, validated: bool) -> "Recipe":
         """Checked, and with every open choice made for n training rows."""
         for name, default in _AEVB_ONLY.items():
             if self.method != "aevb" and getattr(self, name) != default:
                 raise ValueError(f"{name} applies only with method='aevb'")
-        if self.binarize and not network.is_bernoulli:
+        if self.binarize and not model.terms.binary:
             raise ValueError("binarize applies only with likelihood='bernoulli'")
         if self.patience is not None and not validated:
             raise ValueError("patience needs validation: pass rows, or a fraction to hold out")
@@ -51,7 +51,7 @@ class Recipe(NamedTuple):
         def given(name: str, default: Any) -> tuple[Any, str]:
             return default if getattr(self, name) is None else getattr(self, name), name
 
-        rates = {"adam": _adam_rate(network), "adagrad": 0.02}
+        rates = {"adam": _adam_rate(model), "adagrad": 0.02}
         optimizer = checks.choice(*given("optimizer", "adagrad" if paper else "adam"), rates)
         n_samples = checks.count(self.n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
         patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / per_epoch))
@@ -62,8 +62,8 @@ class Recipe(NamedTuple):
             optimizer=optimizer,
             learning_rate=checks.positive(*given("learning_rate", rates[optimizer])),
             weight_decay=checks.non_negative(*given("weight_decay", 1 / n)),
-            binarize=bool(given("binarize", paper and network.is_bernoulli)[0]),
-            estimator=choose_rule(network, self.estimator, n_samples).estimator,
+            binarize=bool(given("binarize", paper and model.terms.binary)[0]),
+            estimator=choose_rule(model, self.estimator, n_samples).estimator,
             n_samples=n_samples,
             kl_weight=checks.non_negative(self.kl_weight, "kl_weight"),
             kl_warmup=checks.non_negative(self.kl_warmup, "kl_warmup"),
@@ -72,8 +72,8 @@ class Recipe(NamedTuple):
             report_every=checks.count(*given("report_every", report_every)),
         )
 
-    def objective(self, network: Network) -> Objective:
-        rule = choose_rule(network, self.estimator, self.n_samples, self.seed, replicates=1)
+    def objective(self, model: Graph) -> Objective:
+        rule = choose_rule(model, self.estimator, self.n_samples, self.seed, replicates=1)
         return Objective("bound", rule, self.kl_weight, self.binarize)
 
     def update_rule(self, paper: bool) -> Optimizer:
@@ -82,8 +82,8 @@ class Recipe(NamedTuple):
         return Optimizer(self.optimizer, self.learning_rate, self.weight_decay, idle)
 
 
-def _adam_rate(network: Network) -> float:
+def _adam_rate(model: Graph) -> float:
     """Lower for wide Gaussian rows: most of their minibatches hold some far-out cell, whose huge
     gradient throws the weights off in proportion to the rate."""
-    share = 1 if network.is_bernoulli else _WIDE_COLUMNS / network.n_features
+    share = 1 if model.terms.discrete else _WIDE_COLUMNS / model.n_features
     return 1e-3 * min(1, max(0.25, share))

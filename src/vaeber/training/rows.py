@@ -8,6 +8,7 @@ import numpy as np
 
 from vaeber.backends.keys import shuffled
 from vaeber.data.arrays import is_instance
+from vaeber.data.input_steps import Preparer
 from vaeber.data.tables import as_table, tables
 from vaeber.data.types import Array
 
@@ -63,11 +64,28 @@ class Rows:
 
 
 def as_rows(
-    value: object, name: str, width: int | None = None, columns: Sequence[str] | None = None
+    value: object,
+    name: str,
+    width: int | None = None,
+    columns: Sequence[str] | None = None,
+    prepare: Preparer | None = None,
 ) -> Rows:
-    """Arrays and sparse matrices stay where they are. Frames and chunks become one array."""
+    """Arrays and sparse matrices stay where they are. Frames and chunks become one array.
+
+    Rows are prepared as they are taken. A `Rows` counts as prepared already.
+    """
     if isinstance(value, Rows):
         return value
+    raw = _raw_rows(value, name, width, columns)
+    if prepare is None:
+        return raw
+    for _, block in raw.blocks():
+        prepare(block)
+    prepare.finish()
+    return replace(raw, take=lambda rows: prepare.steps.apply(raw.take(rows)), array=None)
+
+
+def _raw_rows(value: object, name: str, width: int | None, columns: Sequence[str] | None) -> Rows:
     parts = []
     for _, table in tables(value, name, width, columns):
         if table.array is None and (source := _indexable(value)) is not None:

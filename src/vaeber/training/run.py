@@ -39,7 +39,7 @@ class Run:
 
     @property
     def likelihood(self) -> str:
-        return "bernoulli" if self.model.is_bernoulli else "gaussian"
+        return self.model.terms.name
 
     def __repr__(self) -> str:
         bounds = "".join(

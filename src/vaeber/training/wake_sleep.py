@@ -3,10 +3,8 @@
 import numpy as np
 
 from vaeber.backends.protocol import Objective
-from vaeber.backends.python.passes import log_ratio
 from vaeber.data.types import Array
 from vaeber.training.method import Method
-from vaeber.vae import draw_rows
 
 
 class WakeSleep(Method):
@@ -27,16 +25,18 @@ class WakeSleep(Method):
         eps = random.standard_normal(mu.shape, mu.dtype)
         z = mu + np.exp(logvar / 2) * eps
         recon = self._update(x, Objective("decoder", z=z), step)
-        return recon - float(log_ratio(self.start.prior, z[:, None], eps[:, None], logvar)[0].sum())
+        return recon - float(self.start.prior.log_ratio(z[:, None], eps[:, None], logvar)[0].sum())
 
     def _sleep(self, n: int, step: int, random: "np.random.Generator") -> float:
         """Raises log q(z | x) at n pairs drawn from p(z) p(x | z)."""
         model = self.start
         z = model.prior.sample(n, model.latent_dim, random).astype(model.dtype)
-        output, logvar = self.learner.decode(z, self.threads)
-        # Bernoulli dreams go as probabilities, which the backend draws from faster than NumPy.
+        outputs, binary = self.learner.decode(z, self.threads), model.terms.binary
+        # Binary dreams go as probabilities, which the backend draws from faster than NumPy.
         dreams = (
-            (1 + np.tanh(output / 2)) / 2 if logvar is None else draw_rows(output, logvar, random)
+            (1 + np.tanh(np.hstack(outputs) / 2)) / 2
+            if binary
+            else model.terms.sample(outputs, random)
         )
-        objective = Objective("encoder", self.objective.rule, binarize=model.is_bernoulli, z=z)
-        return self._update(model._unscale(dreams), objective, step)
+        objective = Objective("encoder", self.objective.rule, binarize=binary, z=z)
+        return self._update(model.unscaled(dreams), objective, step)

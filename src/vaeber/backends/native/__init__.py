@@ -6,10 +6,11 @@ from typing import Any, Literal
 from vaeber.backends import sobol
 from vaeber.backends.native._core import Core, has_openmp, instruction_sets
 from vaeber.backends.native.quota import cpu_quota
-from vaeber.backends.protocol import Learner, LinearEngine, LinearModel
+from vaeber.backends.planner import Target, plan
+from vaeber.backends.protocol import Learner, LinearEngine, LinearModel, require_backward
 from vaeber.data import checks
 from vaeber.data.types import Floats
-from vaeber.model import Network
+from vaeber.model.graph import Graph
 
 
 class NativeBackend:
@@ -41,13 +42,12 @@ class NativeBackend:
         directions = sobol.directions(model.m) if model.stream == "sobol" else None
         return self.core.linear(model, directions, threads)
 
-    def engine(self, network: Network) -> Learner:
-        return self._network(network, trainable=False)
+    def engine(self, model: Graph) -> Learner:
+        return self.core.engine(plan(model, self.target(model), False), False)
 
-    def learner(self, network: Network) -> Learner:
-        return self._network(network, trainable=True)
+    def learner(self, model: Graph) -> Learner:
+        require_backward(model)
+        return self.core.engine(plan(model, self.target(model), True), True)
 
-    def _network(self, network: Network, trainable: bool) -> Learner:
-        m = network.latent_dim
-        directions = sobol.directions(m) if m <= sobol.MAX_DIMENSIONS else None
-        return self.core.engine(network, directions, trainable)
+    def target(self, model: Graph) -> Target:
+        return Target(*self.core.layout(model.dtype.itemsize), self.core.find_kernel)

@@ -10,7 +10,6 @@ from cpython.buffer cimport (
     PyBUF_C_CONTIGUOUS, PyBUF_RECORDS_RO, PyBUF_WRITABLE, PyBuffer_Release,
     PyObject_GetBuffer,
 )
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
 from libc.string cimport strchr, strlen
 
@@ -21,7 +20,6 @@ from threading import get_ident, main_thread
 import numpy as np
 
 from vaeber.backends.protocol import Proposal, Scores
-from vaeber.model import ACTIVATIONS, SCALE_KINDS
 
 cdef extern from "Python.h":
     int check_signals "PyErr_CheckSignals"()
@@ -34,7 +32,7 @@ ESTIMATORS = ("A", "B", "importance")
 OBJECTIVES = ("bound", "decoder", "encoder")
 
 cdef enum:
-    MAX_VIEWS = 10
+    MAX_VIEWS = 12
 
 
 def instruction_sets():
@@ -85,6 +83,11 @@ cdef class Views:
         if view.itemsize != size or view.len != count * size or <uintptr_t>view.buf % size:
             raise ValueError(f"the native core needs {count} aligned items of {size} bytes")
         return view.buf
+
+    cdef void *structs(self, bytes packed, size_t size) except NULL:
+        if len(packed) % size:
+            raise ValueError(f"the native core needs structs of {size} bytes")
+        return self.cells(np.frombuffer(packed, np.int64), len(packed) // 8, 8, False)
 
     cdef vb_matrix matrix(self, x, int64_t columns) except *:
         cdef vb_type kind
@@ -157,8 +160,15 @@ cdef class Core:
     def linear(self, model, directions, int threads):
         return Linear(self, model, directions, threads)
 
-    def engine(self, model, directions, bint trainable):
-        return Network(self, model, directions, trainable)
+    def engine(self, plan, bint trainable):
+        return Network(self, plan, trainable)
+
+    def layout(self, int itemsize):
+        variant = self.float32 if itemsize == 4 else self.float64
+        return variant.lanes, variant.strip_width
+
+    def find_kernel(self, str name):
+        return self.float64.find_kernel(name.encode())
 
 
 @cython.final
@@ -212,19 +222,6 @@ cdef class Linear:
         return self.running.kl, self.running.recon, self.running.analytic
 
 
-cdef vb_stack stack_of(layers, scale_head, vb_layer *table) except *:
-    """Describes hidden layers, a mean head and perhaps a scale head, listing them in `table`."""
-    cdef vb_stack stack = vb_stack(table, max(0, len(layers) - 1), min(1, len(layers)), 0, 0, 0)
-    if scale_head is not None:
-        layers = [*layers, scale_head.layer]
-        stack.heads, stack.scale_kind = 2, SCALE_KINDS.index(scale_head.kind)
-        stack.clip_low, stack.clip_high = scale_head.clip
-    for index, layer in enumerate(layers):
-        activation = ACTIVATIONS.index(layer.activation)
-        table[<int>index] = vb_layer(layer.inputs, layer.outputs, activation, layer.alpha)
-    return stack
-
-
 cdef vb_rule rule_of(rule) except *:
     estimator, n_samples, seed, noise, replicates = rule
     return vb_rule(ESTIMATORS.index(estimator), n_samples, seed, noise == "sobol", replicates)
@@ -237,46 +234,38 @@ cdef class Network:
     cdef Core core
     cdef const vb_variant *variant
     cdef vb_network *net
-    cdef object network, dtype
+    cdef object model, dtype, widths
     cdef int64_t d, m, n_parameters
     cdef int size
     cdef bint trainable
 
-    def __cinit__(self, Core core not None, network, directions, bint trainable):
+    def __cinit__(self, Core core not None, plan, bint trainable):
         cdef Views views = Views()
-        cdef vb_network_model c
-        self.core, self.network, self.dtype, self.trainable = core, network, network.dtype, trainable
-        self.d, self.m, self.n_parameters = network.n_features, network.latent_dim, network.n_parameters
-        self.size = self.dtype.itemsize
+        cdef vb_plan c
+        model = self.model = plan.graph
+        self.core, self.dtype, self.size = core, model.dtype, model.dtype.itemsize
         self.variant = core.float32 if self.size == 4 else core.float64
-
-        mean, logvar, log_norm = network.prior.tables(self.m, self.dtype)
-        c.components, c.log_constant, c.trainable = len(log_norm), network.log_constant, trainable
-        c.prior_mean = views.cells(mean, c.components * self.m, self.size, False)
-        c.prior_logvar = views.cells(logvar, c.components * self.m, self.size, False)
+        self.widths = [model.structure.widths[name] for name in model.terms.outputs]
+        self.n_parameters, c.log_constant = model.n_parameters, model.log_constant
+        self.d = c.d = model.n_features
+        self.m = c.m = model.latent_dim
+        self.trainable = c.trainable = trainable
+        c.stages = <vb_stage *>views.structs(plan.stages, sizeof(vb_stage))
+        c.programs = <vb_program *>views.structs(plan.programs, VB_PROGRAMS * sizeof(vb_program))
+        c.layers = <vb_layer *>views.structs(plan.layers, sizeof(vb_layer))
+        c.terms = <vb_term *>views.structs(plan.terms, sizeof(vb_term))
+        mean, logvar, log_norm = plan.prior
+        c.n_layers = len(plan.layers) // sizeof(vb_layer)
+        c.n_terms, c.components = len(model.terms), len(log_norm)
+        c.fixed = views.cells(plan.fixed, c.d, self.size, False)
+        c.shift = <double *>views.cells(plan.shift, c.d, 8, False)
+        c.divisor = <double *>views.cells(plan.divisor, c.d, 8, False)
+        c.prior_mean = views.cells(mean, c.components * c.m, self.size, False)
+        c.prior_logvar = views.cells(logvar, c.components * c.m, self.size, False)
         c.prior_log_norm = <double *>views.cells(log_norm, c.components, 8, False)
-        c.fixed_logvar = views.cells(network.fixed_logvar, self.d, self.size, False)
-        c.directions = <uint64_t *>views.cells(directions, VB_SOBOL_BITS * self.m, 8, False)
-        c.shift = c.scale = NULL
-        if network.scaler is not None:
-            c.shift = <double *>views.cells(np.full(self.d, network.scaler.shift), self.d, 8, False)
-            c.scale = <double *>views.cells(np.full(self.d, network.scaler.scale), self.d, 8, False)
-
-        table = <vb_layer *>PyMem_Calloc(len(network.layers), sizeof(vb_layer))
-        if table == NULL:
-            raise MemoryError()
-        try:
-            encoder = network.encoder
-            if encoder is None:
-                c.encoder = stack_of([], None, table)
-            else:
-                c.encoder = stack_of([*encoder.hidden, encoder.mean], encoder.scale, table)
-            rest = table + c.encoder.hidden + c.encoder.heads
-            c.decoder = stack_of(network.decoder, network.decoder_scale_head, rest)
-            finish(self.variant.create_network(&c, &self.net))
-        finally:
-            PyMem_Free(table)
-        self.variant.write(self.net, 0, self.flat(views, network.flatten(), False))
+        c.directions = <uint64_t *>views.cells(plan.directions, VB_SOBOL_BITS * c.m, 8, False)
+        finish(self.variant.create_network(&c, &self.net))
+        self.variant.write(self.net, 0, self.flat(views, model.flatten(), False))
 
     def __dealloc__(self):
         vb_release(self.net)
@@ -293,30 +282,29 @@ cdef class Network:
 
     def encode(self, x, int threads):
         cdef Views views = Views()
-        self.network.require_encoder()
+        self.model.require_encoder()
         matrix = views.matrix(x, self.d)
-        mu, logvar = np.empty((2, matrix.rows, self.m), self.dtype)
-        c_mu = self.latents(views, mu, matrix.rows, True)
-        c_logvar = self.latents(views, logvar, matrix.rows, True)
+        both = empty((2, matrix.rows, self.m), self.dtype)
+        outputs = self.latents(views, both, 2 * matrix.rows, True)
         call = self.core.call(threads)
         with nogil:
-            status = self.variant.encode(&call, self.net, &matrix, c_mu, c_logvar)
+            status = self.variant.encode(&call, self.net, &matrix, outputs)
         finish(status)
-        return Proposal(mu, logvar)
+        return Proposal(both[0], both[1])
 
     def decode(self, z, int threads):
         cdef Views views = Views()
         cdef int64_t n = len(z)
-        mean = np.empty((n, self.d), self.dtype)
-        logvar = None if self.network.is_bernoulli else np.empty_like(mean)
-        c_z = self.latents(views, z, n, False)
-        c_mean = views.cells(mean, n * self.d, self.size, True)
-        c_logvar = views.cells(logvar, n * self.d, self.size, True)
+        flat, matrices = empty(n * sum(self.widths), self.dtype), []
+        c_z, outputs = self.latents(views, z, n, False), views.cells(flat, len(flat), self.size, True)
         call = self.core.call(threads)
         with nogil:
-            status = self.variant.decode(&call, self.net, c_z, n, c_mean, c_logvar)
+            status = self.variant.decode(&call, self.net, c_z, n, outputs)
         finish(status)
-        return mean, logvar
+        for width in self.widths:
+            matrices.append(flat[: n * width].reshape(n, width))
+            flat = flat[n * width :]
+        return matrices
 
     def score(self, x, proposal, rule, int threads):
         cdef Views views = Views()
@@ -380,7 +368,7 @@ cdef class Network:
         kind, rule, kl_weight, binarize, z, weights = objective
         self.require_learner()
         if kind != "decoder":
-            self.network.require_encoder()
+            self.model.require_encoder()
         if (z is None) != (kind == "bound"):
             raise ValueError("z goes with the decoder's and the encoder's objective, and only them")
         return vb_objective(

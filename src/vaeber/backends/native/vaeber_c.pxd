@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 cdef extern from "vaeber.h" nogil:
     ctypedef bint c_bool "bool"
 
-    enum: VB_SOBOL_BITS, VB_BUCKETS, VB_MAX_CURVE
+    enum: VB_SOBOL_BITS, VB_BUCKETS, VB_MAX_CURVE, VB_PROGRAMS
 
     ctypedef enum vb_status:
         VB_OK, VB_NO_MEMORY, VB_INTERRUPTED
@@ -13,8 +13,6 @@ cdef extern from "vaeber.h" nogil:
 
     # Enumerations whose members are numbered in the order of the Python names.
     ctypedef int vb_function
-    ctypedef int vb_activation
-    ctypedef int vb_scale_kind
     ctypedef int vb_slot
     ctypedef int vb_estimator
     ctypedef int vb_objective_kind
@@ -47,24 +45,26 @@ cdef extern from "vaeber.h" nogil:
     ctypedef struct vb_linear_totals:
         double kl, recon, analytic
 
+    # The planner packs these.
+    ctypedef struct vb_stage:
+        pass
+    ctypedef struct vb_program:
+        pass
     ctypedef struct vb_layer:
-        int64_t inputs, outputs
-        vb_activation activation
-        double alpha
+        pass
+    ctypedef struct vb_term:
+        pass
 
-    ctypedef struct vb_stack:
+    ctypedef struct vb_plan:
+        int64_t d, m, n_layers, n_terms, components
+        const vb_stage *stages
+        const vb_program *programs
         const vb_layer *layers
-        int hidden, heads
-        vb_scale_kind scale_kind
-        double clip_low, clip_high
-
-    ctypedef struct vb_network_model:
-        vb_stack encoder, decoder
-        const void *fixed_logvar
+        const vb_term *terms
+        const void *fixed
         const double *shift
-        const double *scale
+        const double *divisor
         double log_constant
-        int64_t components
         const void *prior_mean
         const void *prior_logvar
         const double *prior_log_norm
@@ -118,12 +118,13 @@ cdef extern from "vaeber.h" nogil:
         vb_status (*create_linear)(const vb_call *, const vb_linear_model *, vb_linear **) nogil
         vb_status (*score_linear)(const vb_call *, const vb_linear *, const vb_matrix *,
                                   const vb_linear_rows *, vb_linear_totals *) nogil
-        vb_status (*create_network)(const vb_network_model *, vb_network **) nogil
+        int64_t lanes, strip_width
+        int (*find_kernel)(const char *)
+        vb_status (*create_network)(const vb_plan *, vb_network **) nogil
         void (*write)(vb_network *, vb_slot, const void *) nogil
         void (*read)(const vb_network *, vb_slot, void *) nogil
-        vb_status (*encode)(const vb_call *, const vb_network *, const vb_matrix *, void *, void *) nogil
-        vb_status (*decode)(const vb_call *, const vb_network *, const void *, int64_t, void *,
-                            void *) nogil
+        vb_status (*encode)(const vb_call *, const vb_network *, const vb_matrix *, void *) nogil
+        vb_status (*decode)(const vb_call *, const vb_network *, const void *, int64_t, void *) nogil
         vb_status (*score)(const vb_call *, const vb_network *, const vb_matrix *,
                            const vb_proposal *, const vb_rule *, const vb_scores *) nogil
         vb_status (*latent_gradient)(const vb_call *, const vb_network *, const vb_matrix *,

@@ -10,7 +10,7 @@ from vaeber.backends.python.engine import PythonEngine
 from vaeber.backends.python.learner import PythonLearner
 from vaeber.backends.python.linear import LiteralEngine
 from vaeber.data.types import Floats
-from vaeber.model import Network
+from vaeber.model.graph import Graph
 
 
 class PythonBackend:
@@ -30,8 +30,8 @@ class PythonBackend:
     def linear(self, model: LinearModel, threads: int) -> LiteralEngine:
         return LiteralEngine(model)
 
-    def engine(self, network: Network) -> PythonEngine:
-        return PythonEngine(network)
+    def engine(self, model: Graph) -> PythonEngine:
+        return PythonEngine(model)
 
-    def learner(self, network: Network) -> PythonLearner:
-        return PythonLearner(network)
+    def learner(self, model: Graph) -> PythonLearner:
+        return PythonLearner(model)

@@ -4,35 +4,34 @@ import numpy as np
 
 from vaeber.backends.protocol import BUCKETS, Proposal, Rule, Scores
 from vaeber.backends.python import noise, passes
-from vaeber.backends.python.functions import log_sum_exp
 from vaeber.data.bad_rows import Flag
 from vaeber.data.types import Array, Floats
-from vaeber.model import Network
+from vaeber.model.families.family import Outputs
+from vaeber.model.functions import log_sum_exp
+from vaeber.model.graph import Graph
 
 _BLOCK_CELLS = 2**18
 
 
 class PythonEngine:
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        widest = max(max(layer.weight.shape) for layer in network.layers.values())
-        widest = max(widest, network.prior.components * network.latent_dim)
+    def __init__(self, model: Graph) -> None:
+        self.model = model
+        widest = max(*model.structure.widths.values(), model.prior.components * model.latent_dim)
         self.block = max(1, _BLOCK_CELLS // widest)
 
     @np.errstate(all="ignore")
     def encode(self, x: Array, threads: int) -> Proposal:
-        mu, logvar = np.empty((2, len(x), self.network.latent_dim), self.network.dtype)
+        mu, logvar = np.empty((2, len(x), self.model.latent_dim), self.model.dtype)
         for start in range(0, len(x), self.block):
             rows = slice(start, start + self.block)
-            encoded = passes.encode(self.network, passes.scaled(self.network, x[rows]))
+            encoded = passes.encode(self.model, self.model.scaled(x[rows]))
             finite = np.isfinite(x[rows]).all(axis=1, keepdims=True)
-            mu[rows], logvar[rows] = np.where(finite, [encoded.mean, encoded.logvar], np.nan)
+            mu[rows], logvar[rows] = np.where(finite, encoded.outputs, np.nan)
         return Proposal(mu, logvar)
 
     @np.errstate(all="ignore")
-    def decode(self, z: Array, threads: int) -> tuple[Array, Array | None]:
-        decoded = passes.decode(self.network, z)
-        return decoded.mean, None if self.network.is_bernoulli else decoded.logvar
+    def decode(self, z: Array, threads: int) -> Outputs:
+        return passes.decode(self.model, z).outputs
 
     @np.errstate(all="ignore")
     def score(self, x: Array, proposal: Proposal, rule: Rule, threads: int) -> Scores:
@@ -51,20 +50,20 @@ class PythonEngine:
     def _draw(self, x: Array, mu: Array, logvar: Array, eps: Array) -> tuple[Floats, Floats]:
         """log p(x | z) and log q(z | x) - log p(z), rows x draws."""
         z = mu[:, None] + np.exp(logvar / 2)[:, None] * eps
-        decoded = passes.decode(self.network, z.reshape(-1, z.shape[-1]))
-        inputs = np.repeat(passes.scaled(self.network, x), z.shape[1], axis=0)
-        recon = passes.log_likelihood(self.network, inputs, decoded)[0]
-        return recon.reshape(z.shape[:2]), passes.log_ratio(self.network.prior, z, eps, logvar)[0]
+        decoded = passes.decode(self.model, z.reshape(-1, z.shape[-1]))
+        inputs = np.repeat(self.model.scaled(x), z.shape[1], axis=0)
+        recon = passes.log_likelihood(self.model, inputs, decoded)
+        return recon.reshape(z.shape[:2]), self.model.prior.log_ratio(z, eps, logvar)[0]
 
     def _score_rows(self, x: Array, mu: Array, logvar: Array, rule: Rule) -> Scores:
-        prior, (n, m) = self.network.prior, mu.shape
+        prior, (n, m) = self.model.prior, mu.shape
         total, replicates = rule.n_samples, rule.replicates
         weighted = rule.estimator == "importance"
         stops = rule.curve_draws
         keys = noise.row_keys(x, rule.seed)
         latent_kl = np.zeros((n, m))
         if prior.components == 1:
-            latent_kl += passes.closed_kl(prior, mu, logvar)[0]
+            latent_kl += prior.closed_kl(mu, logvar)[0]
 
         # Weights are summed as logarithms, and ELBO terms as they are.
         add, empty = (np.logaddexp, -np.inf) if weighted else (np.add, 0.0)
@@ -90,7 +89,7 @@ class PythonEngine:
         value = curve[:, -1].copy() if weighted else recon - kl
         ess = np.exp(2 * (value + np.log(total)) - log_squares)
 
-        flags = self.network.screen(x)
+        flags = self.model.screen(x)
         kept = flags & Flag.UNSCORED == 0
         kl[~np.isfinite(kl) | ~np.isfinite(np.exp(logvar)).all(axis=1)] = np.inf
         overflowed = kept & ~np.isfinite(recon - kl)

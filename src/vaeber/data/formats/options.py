@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vaeber.data import checks
+from vaeber.data.input_steps import InputSteps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +15,7 @@ class ReadOptions:
     Args:
         ids: Columns that are no features, and are passed through to the output.
         ignore: Columns that are no features.
-        scale: Divides every value, as 255 does for pixels.
+        scale: Divides every value, as 255 does for pixels. This and the next replace a model's own.
         binarize: After scaling, values above this become 1 and the others 0.
         header: Whether a text file has a header. By default it is detected.
         skip_rows: Lines to pass over at the top of a text file.
@@ -42,10 +43,8 @@ class ReadOptions:
             given = getattr(self, name)
             columns = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
             object.__setattr__(self, name, columns)
-        if self.scale is not None:
-            object.__setattr__(self, "scale", checks.positive(self.scale, "scale"))
-        if self.binarize is not None:
-            object.__setattr__(self, "binarize", checks.non_negative(self.binarize, "binarize"))
+        for name, value in self.steps.given.items():
+            object.__setattr__(self, name, value)
         object.__setattr__(self, "skip_rows", checks.count(self.skip_rows, "skip_rows", 0, 10**6))
         mark = self.delimiter
         if mark is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'):
@@ -58,3 +57,7 @@ class ReadOptions:
             "".encode(self.encoding)
         except LookupError:
             raise ValueError(f"encoding {self.encoding!r} is unknown") from None
+
+    @property
+    def steps(self) -> InputSteps:
+        return InputSteps(self.scale, self.binarize)

@@ -16,6 +16,7 @@ from vaeber.data.formats.folder import Keys
 from vaeber.data.formats.numbers import NumberReader
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import Source
+from vaeber.data.tables import in_own_type
 from vaeber.data.types import Array
 
 _SAMPLE_ROWS = 64
@@ -62,7 +63,10 @@ class ParquetSource(Source):
                 x = np.empty((len(fields), batch.num_rows), dtype)
                 for values, field in zip(x, fields, strict=True):
                     values[:] = _values(batch.column(field.name), field.name, numbers, first_row)
-                yield x.T, [_id(batch.column(name), name) for name in passed]
+                yield (
+                    in_own_type(x.T, (field.type for field in fields)),
+                    [_id(batch.column(name), name) for name in passed],
+                )
                 first_row += batch.num_rows
 
     @contextmanager

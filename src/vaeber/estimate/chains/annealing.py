@@ -13,7 +13,6 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from vaeber.backends.protocol import Scores
-from vaeber.backends.python.functions import log_sum_exp
 from vaeber.data import checks
 from vaeber.data.bad_rows import Flag
 from vaeber.data.types import Array, BackendName, Floats, NanPolicy
@@ -21,7 +20,8 @@ from vaeber.estimate.chains import hmc
 from vaeber.estimate.chains.explorer import Explorer
 from vaeber.estimate.chains.results import MarginalResult, jackknife_variance, marginal_fields
 from vaeber.estimate.driver import Part
-from vaeber.vae import VAE
+from vaeber.model.functions import log_sum_exp
+from vaeber.model.graph import Graph
 
 MAX_CHAINS = 2**12
 AVERAGED = ("value", "acceptance", "ess")
@@ -133,7 +133,7 @@ class Annealing:
         explorer, model, count = self.explorer, self.explorer.model, self.n_chains + 1
         if self.start == "encoder":
             return explorer.encoder_draws(x, count)
-        prior = hmc.prior_density(model.prior, model.latent_dim, model.dtype)
+        prior = hmc.states(model.prior_density)
         return prior(explorer.prior_draws(len(x), count)), prior, explorer.prior_width()
 
     def _beta(self, index: int) -> float:
@@ -142,7 +142,7 @@ class Annealing:
 
 
 def annealed_log_likelihood(
-    model: VAE,
+    model: Graph,
     x: Any,
     n_steps: int = 500,
     n_chains: int = 16,

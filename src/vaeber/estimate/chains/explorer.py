@@ -13,8 +13,8 @@ from vaeber.data.bad_rows import Flag
 from vaeber.data.types import Array, BackendName, NanPolicy
 from vaeber.estimate.chains import hmc
 from vaeber.estimate.driver import Part, Task, blank, checked_policy, run
-from vaeber.model.frozen import require_type
-from vaeber.vae import VAE
+from vaeber.model.graph import Graph, require_model
+from vaeber.model.prior import normal_density
 
 _BLOCK_CELLS = 2**22
 _BLOCK_CHAINS = 2**13  # keeps the chains' own arrays in cache
@@ -23,8 +23,8 @@ _BLOCK_CHAINS = 2**13  # keeps the chains' own arrays in cache
 class Explorer:
     """A model ready to differentiate, its random stream and its thread count."""
 
-    def __init__(self, model: VAE, seed: Any, backend: BackendName, n_threads: Any) -> None:
-        require_type(model, "model", VAE)
+    def __init__(self, model: Graph, seed: Any, backend: BackendName, n_threads: Any) -> None:
+        require_model(model, "model")
         self.model = backends.precise(model, backend)
         self.seed, self.threads = checks.seed(seed), checks.threads(n_threads)
         self.backend = backends.select(backend)
@@ -32,11 +32,11 @@ class Explorer:
         self.random = np.random.default_rng(self.seed)
 
     def require_encoder(self, purpose: str) -> None:
-        if self.model.encoder is None:
+        if not self.model.has_encoder:
             raise ValueError(f"{purpose} needs an encoder, and this model has no encoder")
 
     def posterior(self, x: Array) -> hmc.LogDensity:
-        return hmc.posterior_density(self.learner, self.model.prior, x, self.threads)
+        return hmc.posterior_density(self.learner, self.model.prior_density, x, self.threads)
 
     def prior_draws(self, *shape: int) -> Array:
         m = self.model.latent_dim
@@ -46,7 +46,7 @@ class Explorer:
     def encoder_draws(self, x: Array, count: int) -> tuple[hmc.State, hmc.LogDensity, Array]:
         """`count` draws for each row from q(z | x), that density, and its sigma."""
         mu, logvar = (part[:, None] for part in self.learner.encode(x, self.threads))
-        sigma, density = np.exp(logvar / 2), hmc.normal_density(mu, logvar)
+        sigma, density = np.exp(logvar / 2), hmc.states(normal_density(mu, logvar))
         eps = self.random.standard_normal((len(x), count, mu.shape[-1]), mu.dtype)
         return density(mu + sigma * eps), density, sigma
 
@@ -58,7 +58,8 @@ class Explorer:
     def block_rows(self, chains: int, cells_per_chain: int = 0) -> int:
         """How many rows fit at once, if each chain keeps some cells beside its activations."""
         model = self.model
-        cells = sum(layer.outputs for layer in model.decoder) + cells_per_chain
+        decoder, widths = model.structure.decoder, model.structure.widths
+        cells = sum(widths[node.name] for node in decoder if node.tensors) + cells_per_chain
         cells += model.prior.components * model.latent_dim
         return max(1, min(_BLOCK_CHAINS, _BLOCK_CELLS // cells) // chains)
 

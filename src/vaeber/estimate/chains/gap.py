@@ -9,7 +9,7 @@ from vaeber.data.types import Array, BackendName, Floats, NanPolicy
 from vaeber.estimate.chains.annealing import AVERAGED, AnnealedResult, Annealing, Start
 from vaeber.estimate.chains.explorer import Explorer
 from vaeber.estimate.rule import choose_rule
-from vaeber.vae import VAE
+from vaeber.model.graph import Graph
 
 
 class GapResult(Result):
@@ -35,7 +35,7 @@ class GapResult(Result):
 
 
 def inference_gap(
-    model: VAE,
+    model: Graph,
     x: Any,
     n_steps: int = 500,
     n_chains: int = 16,

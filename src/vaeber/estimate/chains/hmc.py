@@ -6,15 +6,14 @@ pass of the decoder over all of it.
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from vaeber.backends.protocol import Learner
-from vaeber.backends.python.functions import LOG_2PI, log_sum_exp
 from vaeber.data.types import Array, Floats
-from vaeber.model import Prior
+from vaeber.model.functions import dot
+from vaeber.model.prior import Density
 
 
 class State(NamedTuple):
@@ -31,50 +30,17 @@ LogDensity: TypeAlias = Callable[[Array], State]
 """`log_density(z)` is the state from which chains at z start."""
 
 
-def dot(left: Array, right: Array) -> Array:
-    """Inner products over the latents."""
-    return np.asarray(np.einsum("...i,...i->...", left, right))
+def states(density: Density) -> LogDensity:
+    return lambda z: State(z, *density(z))
 
 
-def normal_density(mean: Array, logvar: Array) -> LogDensity:
-    """A diagonal normal whose parameters broadcast against z."""
-    precision = np.exp(-logvar)
-    constant = -(logvar.sum(axis=-1, dtype=np.float64) + logvar.shape[-1] * LOG_2PI) / 2
-
-    def log_density(z: Array) -> State:
-        offset = mean - z
-        gradient = offset * precision
-        return State(z, constant - dot(gradient, offset) / 2, gradient)
-
-    return log_density
-
-
-@lru_cache(maxsize=4)
-def prior_density(prior: Prior, m: int, dtype: np.dtype[np.generic]) -> LogDensity:
-    """log p(z), constants included."""
-    mean, logvar, _ = prior.tables(m, dtype)
-    components = normal_density(mean, logvar)
-    if prior.components == 1:
-        return components
-    log_weights = np.log(prior.weights / prior.weights.sum())
-
-    def log_density(z: Array) -> State:
-        each = components(z[:, :, None])
-        log_each = each.log_p + log_weights
-        log_p = log_sum_exp(log_each)
-        shares = np.exp(log_each - log_p[..., None]).astype(z.dtype)
-        return State(z, log_p, np.einsum("nck,nckm->ncm", shares, each.gradient))
-
-    return log_density
-
-
-def posterior_density(learner: Learner, prior: Prior, x: Array, threads: int = 0) -> LogDensity:
+def posterior_density(learner: Learner, prior: Density, x: Array, threads: int = 0) -> LogDensity:
     """log p(x, z) for each row of x, under the learner's parameters at the time of each call."""
 
     def log_density(z: Array) -> State:
-        base = prior_density(prior, z.shape[-1], z.dtype)(z)
+        log_prior, pull = prior(z)
         recon, gradient = learner.latent_gradient(x, z, threads)
-        return State(z, recon + base.log_p, gradient + base.gradient)
+        return State(z, recon + log_prior, gradient + pull)
 
     return log_density
 

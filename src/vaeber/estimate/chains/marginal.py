@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from vaeber.backends.protocol import Scores
-from vaeber.backends.python.functions import log_sum_exp
 from vaeber.data import checks
 from vaeber.data.bad_rows import Flag
 from vaeber.data.types import Array, BackendName, Floats, NanPolicy
@@ -23,7 +22,8 @@ from vaeber.estimate.chains.explorer import Explorer
 from vaeber.estimate.chains.results import MarginalResult, jackknife_variance, marginal_fields
 from vaeber.estimate.chains.sampler import MAX_DRAWS, MIN_WARMUP, Sampler, Trace
 from vaeber.estimate.chains.search import likely_draws
-from vaeber.vae import VAE
+from vaeber.model.functions import log_sum_exp
+from vaeber.model.graph import Graph
 
 MAX_LATENTS = 5
 _MAX_CHAINS = 32
@@ -31,7 +31,7 @@ _FIRST_STEP = 0.1  # in widths of the prior
 
 
 def marginal_log_likelihood(
-    model: VAE,
+    model: Graph,
     x: Any,
     n_samples: int = 50,
     n_chains: int = 4,

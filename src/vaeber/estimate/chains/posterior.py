@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from vaeber.backends.protocol import Scores
-from vaeber.backends.python.functions import log_sum_exp
 from vaeber.data import checks
 from vaeber.data.bad_rows import Flag
 from vaeber.data.result import Result
@@ -14,7 +13,8 @@ from vaeber.estimate.chains.annealing import MAX_CHAINS, Annealing, Particles, S
 from vaeber.estimate.chains.explorer import Explorer
 from vaeber.estimate.chains.sampler import MAX_DRAWS, MIN_WARMUP, Sampler
 from vaeber.estimate.summary import student_t
-from vaeber.vae import VAE
+from vaeber.model.functions import log_sum_exp
+from vaeber.model.graph import Graph
 
 _PARTICLES_PER_CHAIN = 4
 _STRAY = 5  # standard deviations from the draws, past which a particle is in another mode
@@ -48,7 +48,7 @@ class PosteriorResult(Result):
 
 
 def sample_posterior(
-    model: VAE,
+    model: Graph,
     x: Any,
     n_samples: int = 200,
     n_chains: int = 16,

@@ -61,7 +61,7 @@ def marginal_fields(
         "log_likelihood_per_point": columns["value"],
         "mc_error_per_point": student_t(n_chains - 1) * np.sqrt(columns["variance"]),
         "acceptance_per_point": columns["acceptance"],
-        "binary": not summary.fractional if model.is_bernoulli else None,
+        "binary": not summary.fractional if model.terms.discrete else None,
         **summary.counts,
         "n_chains": n_chains,
         "n_leapfrog": n_leapfrog,

@@ -1,16 +1,19 @@
 """Finds where chains should start when there are few latents and the posterior has many modes.
 
-Both likelihoods are linear in statistics of x. So one decoded pool of prior draws serves every
-row, and scoring a draw for a row costs a dot product instead of a pass through the decoder.
+One decoded pool of prior draws serves every row, so a draw costs a row no pass of the decoder.
 """
+
+from typing import Any
 
 import numpy as np
 
-from vaeber.backends.python import passes
-from vaeber.backends.python.functions import softplus
 from vaeber.data.types import Array
 from vaeber.estimate.chains.explorer import Explorer
-from vaeber.model import Bernoulli, Dense, Network
+from vaeber.model import plain
+from vaeber.model.families.bernoulli import Bernoulli
+from vaeber.model.graph import Graph
+from vaeber.model.layers import Dense
+from vaeber.model.prior import Prior
 
 _POOL = 4096  # draws for each chain
 _SLICE = 512
@@ -21,15 +24,11 @@ def likely_draws(explorer: Explorer, x: Array, n_chains: int) -> Array:
 
     The pick is random (the Gumbel-max trick), or every chain would start in the highest mode.
     """
-    model = explorer.model
-    statistics = np.ascontiguousarray(passes.scaled(model, x))
-    if not model.is_bernoulli:
-        wide = statistics.astype(np.float64)  # the expanded square cancels
-        statistics = np.hstack([wide, wide**2])
+    scaled = explorer.model.scaled(x)
     starts, best = explorer.prior_draws(len(x), n_chains), np.full((len(x), n_chains), -np.inf)
     for index in range(n_chains * _POOL // _SLICE):
         chain, z = index % n_chains, explorer.prior_draws(_SLICE)
-        merit = _log_likelihoods(explorer, statistics, z) + explorer.random.gumbel(
+        merit = _log_likelihoods(explorer, scaled, z) + explorer.random.gumbel(
             size=(len(x), _SLICE)
         )
         highest = merit.max(axis=1)
@@ -38,16 +37,17 @@ def likely_draws(explorer: Explorer, x: Array, n_chains: int) -> Array:
     return starts
 
 
-def _log_likelihoods(explorer: Explorer, statistics: Array, z: Array) -> Array:
+def _log_likelihoods(explorer: Explorer, x: Array, z: Array) -> Any:
     """log p(x | z) up to a constant, rows x draws."""
-    output, logvar = explorer.learner.decode(z, explorer.threads)
-    if logvar is None:
-        slopes, offset = output, -softplus(output).sum(axis=1)
-    else:
-        precision = np.exp(-logvar.astype(np.float64))
-        slopes = np.hstack([output * precision, -precision / 2])
-        offset = -(logvar + output * precision * output).sum(axis=1) / 2
-    # As a one-layer network, the product runs on the backend, within its thread count.
-    layer = Dense(np.nan_to_num(slopes.T), np.nan_to_num(offset, nan=np.finfo(offset.dtype).min))
-    product = explorer.backend.engine(Network(None, [layer], Bernoulli()))
-    return product.decode(statistics, explorer.threads)[0]
+
+    def product(rows: Array, slopes: Array, offset: Array) -> Array:
+        """As a one-layer network, it runs on the backend and within its thread count."""
+        lowest = np.finfo(offset.dtype).min
+        layer = Dense(np.nan_to_num(slopes.T), np.nan_to_num(offset, nan=lowest))
+        graph = Graph(plain.write(plain.Plain(None, [layer], Bernoulli()), Prior()))
+        return explorer.backend.engine(graph).decode(np.ascontiguousarray(rows), explorer.threads)[
+            0
+        ]
+
+    terms = explorer.model.terms.each(explorer.learner.decode(z, explorer.threads))
+    return sum(term.family.pairwise(x[:, term.columns], own, product) for term, own in terms)

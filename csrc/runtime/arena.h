@@ -2,10 +2,10 @@
  *
  * A function that carves its arrays from an arena runs twice: first on an empty arena, which only
  * measures, and then on the memory that vb_reserve() or vb_reserve_scratch() provides. */
-#ifndef VB_ARENA_H
-#define VB_ARENA_H
+#ifndef VB_RUNTIME_ARENA_H
+#define VB_RUNTIME_ARENA_H
 
-#include "parallel.h"
+#include "runtime/parallel.h"
 
 #include <stddef.h>
 

@@ -1,15 +1,15 @@
 /* The fused kernel of evaluation. A block of (row, draw) pairs goes through noise, AS 241,
  * reparameterisation, the decoder and the likelihood without leaving the core's cache, and only
  * log p(x | z) and log q - log p of each pair are stored. */
-#ifndef VB_NEURAL_DRAWS_H
-#define VB_NEURAL_DRAWS_H
+#ifndef VB_NEURAL_PAIRS_H
+#define VB_NEURAL_PAIRS_H
 
 #include "neural/input.h"
-#include "neural/latent.h"
-#include "neural/likelihood.h"
+#include "neural/program.h"
+#include "neural/proposal.h"
+#include "neural/rule.h"
 
-/* Some draws of some rows. Pair p is draw first_draw + p % n_draws of row first_row + p / n_draws.
- */
+/* Pair p of a wave is draw first_draw + p % n_draws of row first_row + p / n_draws. */
 typedef struct {
     const vb_network *net;
     const vb_matrix *x;
@@ -24,57 +24,49 @@ typedef struct {
 } wave;
 
 typedef struct {
-    tape tape; /* with heads only one strip wide */
+    tape tape;
     real *x, *eps;
     uint32_t *words, *latest;
-    lane_terms *terms;
-} draw_block;
+    lane_totals *totals;
+} pair_block;
 
 /* The pairs of a block that belong to one row. */
 typedef struct {
     int64_t row; /* in the wave */
     int64_t draw, offset, count;
-} span;
+} row_pairs;
 
-static int64_t strip_width(const vb_network *net) {
-    return smaller(FEATURE_STRIP, padded(net->d));
-}
-
-static int64_t strip_tape_stride(const vb_network *net) {
-    return tape_stride(mean_head(&net->decoder)->column + net->decoder.heads * strip_width(net));
-}
-
-static draw_block carve_draws(vb_arena *arena, const wave *w) {
+static pair_block carve_pairs(vb_arena *arena, const wave *w) {
     const vb_network *net = w->net;
     int64_t rows = smaller(w->block, w->block / w->rule->n_samples + 2);
-    draw_block b;
-    b.tape = carve_tape(arena, strip_tape_stride(net), w->block, false);
+    pair_block b;
+    b.tape = carve_tape(arena, net->programs[VB_SCORE].stride, w->block, false);
     b.tape.helpers = w->helpers;
-    b.x = vb_carve(arena, rows, padded(net->d), sizeof(real));
+    b.x = vb_carve(arena, rows, net->row_cells, sizeof(real));
     b.eps = vb_carve(arena, 1, padded(w->block * net->m), sizeof(real));
     b.words = vb_carve(arena, 1, w->block * net->m + LANES, sizeof(uint32_t));
     b.latest = vb_carve(arena, w->rule->replicates, padded(net->m), sizeof(uint32_t));
-    b.terms = vb_carve(arena, 1, w->block, sizeof(lane_terms));
+    b.totals = vb_carve(arena, 1, w->block, sizeof(lane_totals));
     return b;
 }
 
-INLINE span first_span(const wave *w, int64_t first_pair, int64_t pairs) {
+INLINE row_pairs first_row_pairs(const wave *w, int64_t first_pair, int64_t pairs) {
     int64_t draw = first_pair % w->n_draws;
-    return (span){first_pair / w->n_draws, draw, 0, smaller(pairs, w->n_draws - draw)};
+    return (row_pairs){first_pair / w->n_draws, draw, 0, smaller(pairs, w->n_draws - draw)};
 }
 
-INLINE span next_span(const wave *w, span s, int64_t pairs) {
+INLINE row_pairs next_row_pairs(const wave *w, row_pairs s, int64_t pairs) {
     int64_t offset = s.offset + s.count;
-    return (span){s.row + 1, 0, offset, smaller(pairs - offset, w->n_draws)};
+    return (row_pairs){s.row + 1, 0, offset, smaller(pairs - offset, w->n_draws)};
 }
 
 /* Loads the block's rows, and leaves z on the tape. */
-static void draw_latents(const wave *w, draw_block b, int64_t first_pair) {
+static void draw_latents(const wave *w, pair_block b, int64_t first_pair) {
     const vb_network *net = w->net;
     const int64_t m = net->m, pairs = b.tape.rows, stride = b.tape.stride;
-    const span start = first_span(w, first_pair, pairs);
-    for (span s = start; s.count; s = next_span(w, s, pairs)) {
-        real *x = b.x + (s.row - start.row) * padded(net->d);
+    const row_pairs start = first_row_pairs(w, first_pair, pairs);
+    for (row_pairs s = start; s.count; s = next_row_pairs(w, s, pairs)) {
+        real *x = b.x + (s.row - start.row) * net->row_cells;
         row_facts facts = load_row(net, w->x, w->first_row + s.row, true, x);
         if (s.draw == 0) {
             w->facts[s.row] = facts;
@@ -84,7 +76,7 @@ static void draw_latents(const wave *w, draw_block b, int64_t first_pair) {
     }
     *(words *)(b.words + pairs * m) = (words){0};
     normals_from(b.words, b.eps, pairs * m);
-    for (span s = start; s.count; s = next_span(w, s, pairs)) {
+    for (row_pairs s = start; s.count; s = next_row_pairs(w, s, pairs)) {
         const real *mu = w->mu + (w->first_row + s.row) * m;
         const real *logvar = w->logvar + (w->first_row + s.row) * m;
         reparameterise(m, mu, logvar, b.eps + s.offset * m, s.count,
@@ -96,37 +88,27 @@ static void draw_latents(const wave *w, draw_block b, int64_t first_pair) {
     }
 }
 
-/* Decodes features first .. first + count - 1, and adds their log-likelihood to each pair's. */
-static void add_strip(const wave *w, draw_block b, int64_t first_pair, int64_t first,
-                      int64_t count) {
+/* Decodes the strip of a term that starts at its column `first`, and adds its log-likelihood to
+ * each pair's. */
+static void add_strip(const wave *w, pair_block b, int64_t first_pair, const vb_term *term,
+                      const vb_stage *outputs, int64_t first) {
     const vb_network *net = w->net;
-    const stack *decoder = &net->decoder;
-    const int64_t mean_at = mean_head(decoder)->column, scale_at = mean_at + strip_width(net);
     const int64_t pairs = b.tape.rows, stride = b.tape.stride;
-    const bool bernoulli = is_bernoulli(net), has_head = scale_head(decoder);
-    forward_part(mean_head(decoder), b.tape, first, count, mean_at);
-    if (has_head) {
-        forward_scale(decoder, b.tape, first, count, scale_at);
+    for (int k = 0; k < term->outputs; k++) {
+        run_stage(net, &outputs[k], b.tape, first, smaller(STRIP_WIDTH, term->width - first));
     }
-    const span start = first_span(w, first_pair, pairs);
-    for (span s = start; s.count; s = next_span(w, s, pairs)) {
-        const real *x = b.x + (s.row - start.row) * padded(net->d) + first;
-        for (int64_t i = s.offset; i < s.offset + s.count; i++) {
-            const real *row = b.tape.value + i * stride;
-            if (bernoulli) {
-                b.terms[i] = bernoulli_strip(x, row + mean_at, count, NULL);
-            } else {
-                const real *logvar = has_head ? row + scale_at : net->fixed_logvar + first;
-                b.terms[i].linear = gaussian_strip(x, row + mean_at, logvar, count, NULL, NULL);
-            }
-        }
+    const row_pairs start = first_row_pairs(w, first_pair, pairs);
+    for (row_pairs s = start; s.count; s = next_row_pairs(w, s, pairs)) {
+        const real *x = b.x + (s.row - start.row) * net->row_cells;
+        strip cells =
+            strip_of(net, term, outputs, x, first, b.tape.value + s.offset * stride, stride);
+        FAMILIES[term->family].values(&cells, s.count, b.totals + s.offset);
     }
     /* Summing the lanes of many pairs at once takes a fraction of the shuffles. */
     for (int64_t i = 0; i < pairs; i += LANES) {
         vec square[LANES];
         for (int k = 0; k < LANES; k++) {
-            const lane_terms *terms = &b.terms[smaller(i + k, pairs - 1)];
-            square[k] = bernoulli ? lane_values(*terms) : terms->linear;
+            square[k] = lane_values(b.totals[smaller(i + k, pairs - 1)]);
         }
         real sums[LANES];
         store(sums, lane_sums(square));
@@ -136,20 +118,25 @@ static void add_strip(const wave *w, draw_block b, int64_t first_pair, int64_t f
     }
 }
 
-static void draws_task(void *context, int64_t task, int thread) {
+static void pairs_task(void *context, int64_t task, int thread) {
     const wave *w = context;
     const vb_network *net = w->net;
     vb_arena arena = vb_scratch_of(w->scratch, thread);
-    draw_block b = carve_draws(&arena, w);
+    pair_block b = carve_pairs(&arena, w);
     int64_t first_pair = task * w->block;
     b.tape.rows = smaller(w->block, w->rows * w->n_draws - first_pair);
     draw_latents(w, b, first_pair);
-    forward_layers(&net->decoder, b.tape, net->decoder.hidden);
+    const program *decoder = &net->programs[VB_SCORE];
+    run_stages(net, decoder->stages, decoder->outputs, b.tape);
     for (int64_t i = 0; i < b.tape.rows; i++) {
         w->log_p[first_pair + i] = net->log_constant;
     }
-    for (int64_t first = 0; first < net->d; first += FEATURE_STRIP) {
-        add_strip(w, b, first_pair, first, smaller(FEATURE_STRIP, net->d - first));
+    const vb_stage *outputs = decoder->outputs;
+    for (const vb_term *term = net->terms; term < net->terms + net->n_terms; term++) {
+        for (int64_t first = 0; first < term->width; first += STRIP_WIDTH) {
+            add_strip(w, b, first_pair, term, outputs, first);
+        }
+        outputs += term->outputs;
     }
 }
 

@@ -1,20 +1,8 @@
-/* The latent variables of one row: reparameterised draws, the KL, and its one-draw estimate. */
-#ifndef VB_NEURAL_LATENT_H
-#define VB_NEURAL_LATENT_H
+/* The prior, a mixture of diagonal normals: its density, its gradient and the KL from it. */
+#ifndef VB_NEURAL_PRIOR_H
+#define VB_NEURAL_PRIOR_H
 
 #include "neural/network.h"
-
-/* z = mu + sigma eps for `count` draws of m numbers, into padded rows that are `stride` apart. */
-static void reparameterise(int64_t m, const real *mu, const real *logvar, const real *eps,
-                           int64_t count, real *z, int64_t stride) {
-    for (int64_t j = 0; j < m; j += LANES) {
-        vec mean = load_some(mu + j, m - j);
-        vec sigma = keep_first(exp_vec(load_some(logvar + j, m - j) * 0.5f), m - j, 0);
-        for (int64_t l = 0; l < count; l++) {
-            store(z + l * stride + j, fmadd(sigma, load_some(eps + l * m + j, m - j), mean));
-        }
-    }
-}
 
 /* KL(q || prior) of latents j .. j + LANES - 1, for a prior of one component. Zero past m. */
 INLINE vec latent_kl(const vb_network *net, const real *mu, const real *logvar, int64_t j) {
@@ -67,16 +55,6 @@ INLINE double log_prior(const vb_network *net, const real *z) {
         add_log_term(&terms, log_component(net, component, z));
     }
     return log_mean(terms, 1);
-}
-
-/* log q(z | x) - log p(z) for the padded z that eps gave. */
-INLINE double log_ratio(const vb_network *net, const real *logvar, const real *eps, const real *z) {
-    vec sum = splat(0);
-    for (int64_t j = 0; j < net->m; j += LANES) {
-        vec noise = load_some(eps + j, net->m - j);
-        sum += fmadd(noise, noise, load_some(logvar + j, net->m - j));
-    }
-    return -0.5 * lane_sum(sum) - log_prior(net, z);
 }
 
 /* Adds `weight` times the gradient of log p(z) to a padded d_z. */

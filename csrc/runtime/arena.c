@@ -1,5 +1,5 @@
 #define _DEFAULT_SOURCE
-#include "arena.h"
+#include "runtime/arena.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>

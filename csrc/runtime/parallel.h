@@ -1,6 +1,6 @@
 /* Runs numbered tasks on a team of threads. All use of OpenMP is behind this header. */
-#ifndef VB_PARALLEL_H
-#define VB_PARALLEL_H
+#ifndef VB_RUNTIME_PARALLEL_H
+#define VB_RUNTIME_PARALLEL_H
 
 #include "vaeber.h"
 

@@ -1,9 +1,8 @@
 /* Columns of a tape times packed weights: blocking for the caches, around the tile's product. */
-#ifndef VB_NEURAL_PRODUCT_H
-#define VB_NEURAL_PRODUCT_H
+#ifndef VB_OPS_PRODUCT_H
+#define VB_OPS_PRODUCT_H
 
-#include "neural/network.h"
-#include "neural/tape.h"
+#include "ops/tape.h"
 #include "simd/sparse.h"
 
 /* Longer products are cut into runs, so that a run's weights and inputs stay in the L2 cache. */

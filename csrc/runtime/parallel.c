@@ -1,5 +1,5 @@
 #define _GNU_SOURCE
-#include "parallel.h"
+#include "runtime/parallel.h"
 
 #include <math.h>
 #include <stdalign.h>

@@ -1,0 +1,14 @@
+/* x l - max(l, 0) - log(1 + e^-|l|), for a logit l. */
+#ifndef VB_FAMILIES_BERNOULLI_H
+#define VB_FAMILIES_BERNOULLI_H
+
+#include "families/family.h"
+
+FAMILY(bernoulli) {
+    vec logit = outputs[0], small = exp_of_negative(-magnitude(logit));
+    sum->linear += fmadd(x, logit, -at_least(logit, 0));
+    sum->excess = fmadd(sum->excess, small, sum->excess + small);
+    derivatives[0] = x - sigmoid_from(logit, small).value;
+}
+
+#endif

@@ -1,0 +1,59 @@
+/* A rule's standard normal points for one row, first as 32-bit words and then through AS 241. */
+#ifndef VB_NEURAL_RULE_H
+#define VB_NEURAL_RULE_H
+
+#include "neural/network.h"
+#include "neural/noise.h"
+#include "simd/ndtri.h"
+
+/* Sobol' point `index`: the XOR of the network's steps at the set bits of its Gray code. */
+INLINE words sobol_point(const vb_network *net, uint32_t index, int64_t first) {
+    words point = {0};
+    for (uint32_t gray = index ^ index >> 1; gray; gray &= gray - 1) {
+        point ^= *(const words *)(net->sobol_steps + __builtin_ctz(gray) * padded(net->m) + first);
+    }
+    return point;
+}
+
+/* The words of a row's draws first .. first + count - 1, as count x m, overrunning by less than a
+ * vector. Draw l is Sobol' point l / replicates under the shift of replicate l % replicates, or
+ * else random. `latest` is scratch for replicates x padded(m). */
+static void draw_words(const vb_network *net, const vb_rule *rule, uint64_t key, int64_t first,
+                       int64_t count, uint32_t *latest, uint32_t *out) {
+    const int64_t m = net->m, stride = padded(m), replicates = rule->replicates;
+    int64_t replicate = first % replicates;
+    uint32_t point = (uint32_t)(first / replicates);
+    for (int64_t l = 0; l < count; l++, out += m) {
+        uint32_t *state = latest + replicate * stride;
+        if (rule->sobol && l >= replicates) {
+            const uint32_t *step = net->sobol_steps + __builtin_ctz(point) * stride;
+            for (int64_t j = 0; j < m; j += LANES) {
+                *(words *)(out + j) = *(words *)(state + j) ^= *(const words *)(step + j);
+            }
+        } else {
+            uint64_t shift = derive(key, (uint64_t)(rule->sobol ? replicate : first + l));
+            for (int64_t j = 0; j < m; j += LANES) {
+                words word = random_words(shift, j) ^ sobol_point(net, rule->sobol ? point : 0, j);
+                *(words *)(out + j) = *(words *)(state + j) = word;
+            }
+        }
+        if (++replicate == replicates) {
+            replicate = 0;
+            point++;
+        }
+    }
+}
+
+/* AS 241 of (word + 1/2) / 2^32. The centre and the tail are each formed from the integer, so
+ * float32 loses nothing at either end. Both arrays are padded to whole vectors. */
+static void normals_from(const uint32_t *from, real *eps, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        words word = *(const words *)(from + i);
+        words folded = word ^ (words)((signed_words)word >> 31);
+        vec q = fmadd(as_reals(word ^ UINT32_C(0x80000000)), splat(0x1p-32f), splat(0x1p-33f));
+        vec tail = fmadd(as_reals(folded), splat(0x1p-32f), splat(0x1p-33f));
+        store(eps + i, normal_quantile(q, tail));
+    }
+}
+
+#endif

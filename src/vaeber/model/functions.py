@@ -1,0 +1,34 @@
+"""Elementary functions that keep their digits."""
+
+import math
+
+import numpy as np
+
+from vaeber.data.types import Array
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def softplus(u: Array) -> Array:
+    return np.asarray(np.maximum(u, 0) + np.log1p(np.exp(-np.abs(u))))
+
+
+def sigmoid(u: Array) -> Array:
+    small = np.exp(-np.abs(u))
+    return np.asarray(np.where(u < 0, small, 1) / (1 + small))
+
+
+def exp_excess(v: Array) -> Array:
+    """e^v - 1 - v, from its series where the subtraction would cancel."""
+    wide = v.astype(np.float64)
+    series = wide * wide * np.polyval([1 / math.factorial(k) for k in range(9, 1, -1)], wide)
+    return np.where(np.abs(wide) < 0.02, series, np.expm1(wide) - wide).astype(v.dtype)
+
+
+def log_sum_exp(terms: Array, axis: int = -1) -> Array:
+    return np.asarray(np.logaddexp.reduce(terms, axis=axis))
+
+
+def dot(left: Array, right: Array) -> Array:
+    """Inner products over the last axis."""
+    return np.asarray(np.einsum("...i,...i->...", left, right))

@@ -1,0 +1,137 @@
+"""A plain graph is two stacks of dense layers. This writes one from its layers, and reads it back.
+
+A layer NAME is a dense node of that name, and then NAME.activation, NAME.clip and NAME.logvar where
+it needs them.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import count, takewhile
+from typing import Any, NamedTuple
+
+from vaeber.data.input_steps import InputSteps
+from vaeber.model.families import FAMILIES
+from vaeber.model.families.family import Family, ScaleFamily
+from vaeber.model.frozen import require_type
+from vaeber.model.layers import NO_CLIP, Dense, Encoder, ScaleHead, Scaler, as_layers
+from vaeber.model.ops import OPS, Node
+from vaeber.model.prior import Prior
+
+
+class Plain(NamedTuple):
+    encoder: Encoder | None
+    decoder: Sequence[Dense]
+    likelihood: Family
+
+
+def write(
+    plain: Plain, prior: Prior, scaler: Scaler | None = None, steps: InputSteps | None = None
+) -> list[Node]:
+    encoder, decoder, likelihood = plain
+    require_type(encoder, "encoder", Encoder, type(None))
+    require_type(likelihood, "likelihood", *FAMILIES.values())
+    require_type(prior, "prior", Prior)
+    require_type(scaler, "scaler", Scaler, type(None))
+    require_type(steps, "input_steps", InputSteps, type(None))
+    if not as_layers(decoder, "the decoder's layers") or not decoder[0].inputs:
+        raise ValueError("decoder needs at least one layer, and at least one latent")
+    if not isinstance(likelihood, ScaleFamily) and decoder[-1].activation != "identity":
+        raise ValueError(
+            f"a {type(likelihood).__name__} decoder must end in {likelihood.location}: "
+            "drop its last activation"
+        )
+    nodes, posterior = input_nodes(decoder[-1].outputs, steps, scaler), ()
+    if encoder is not None:
+        names = [*(f"encoder.{i}" for i in range(len(encoder.hidden))), "encoder.mean"]
+        posterior = _stack(nodes, names, [*encoder.hidden, encoder.mean], encoder.scale)
+    nodes.append(Node("z", "latent", posterior, {"width": decoder[0].inputs}, prior._fields()))
+    scale = getattr(likelihood, "scale", None)
+    head, fixed = (scale, {}) if isinstance(scale, ScaleHead) else (None, likelihood._fields())
+    outputs = _stack(nodes, [f"decoder.{i}" for i in range(len(decoder))], decoder, head)
+    return [*nodes, Node("likelihood", likelihood.name, outputs, {}, fixed)]
+
+
+def input_nodes(width: int, steps: InputSteps | None, scaler: Scaler | None) -> list[Node]:
+    nodes = [Node("x", "input", (), {"width": width})]
+    for key, value in steps.given.items() if steps else ():
+        op = "divide" if key == "scale" else key
+        nodes.append(Node(f"x.{op}", op, (nodes[-1].name,), {key: value}))
+    if scaler:
+        nodes.append(Node("scaler", "standardize", (nodes[-1].name,), {}, scaler._fields()))
+    return nodes
+
+
+def _stack(
+    nodes: list[Node], names: list[str], layers: Sequence[Dense], head: ScaleHead | None
+) -> Any:
+    """Adds layers, and a head beside the last of them. Gives the names of their outputs."""
+
+    def then(name: str, op: str, **attributes: float) -> None:
+        nodes.append(
+            Node(name, op, (nodes[-1].name,), {k: attributes[k] for k in OPS[op].attributes})
+        )
+
+    def add(name: str, layer: Dense, inputs: tuple[str, ...]) -> None:
+        nodes.append(Node(name, "dense", inputs, {}, {"weight": layer.weight, "bias": layer.bias}))
+        if layer.activation != "identity":
+            then(f"{name}.activation", layer.activation, alpha=layer.alpha)
+
+    for name, layer in zip(names, layers, strict=True):
+        hidden = (nodes[-1].name,)
+        add(name, layer, hidden)
+    if head is None:
+        return (nodes[-1].name,)
+    mean, name = nodes[-1].name, name.partition(".")[0] + ".scale"
+    add(name, head.layer, hidden if head.layer.inputs else ())
+    if head.clip != NO_CLIP:
+        then(f"{name}.clip", "clip", low=head.clip[0], high=head.clip[1])
+    if head.kind != "logvar":
+        then(f"{name}.logvar", f"{head.kind}_to_logvar")
+    return mean, nodes[-1].name
+
+
+def read(nodes: Sequence[Node]) -> Plain:
+    """Raises unless `write` could have given these nodes."""
+
+    try:
+        plain = layers_by_name({node.name: node for node in nodes})
+        if _networks(write(plain, Prior())) == _networks(nodes):
+            return plain
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise ValueError("this model is not two plain stacks of dense layers")
+
+
+def layers_by_name(nodes: Mapping[str, Node]) -> Plain:
+    """The layers that these nodes are named for, however they are wired."""
+
+    def dense(name: str) -> Dense:
+        then = nodes.get(f"{name}.activation", Node("", "identity"))
+        return Dense(**{**nodes[name].tensors, **then.attributes}, activation=then.op)
+
+    def stack(network: str) -> list[Dense]:
+        return [dense(name) for name in takewhile(nodes.get, (f"{network}.{i}" for i in count()))]
+
+    def head(name: str) -> ScaleHead:
+        kind: Any = nodes.get(f"{name}.logvar", Node("", "logvar")).op.removesuffix("_to_logvar")
+        ends = nodes.get(f"{name}.clip", Node("", "clip")).attributes
+        return ScaleHead(
+            dense(name), kind, (ends.get("low", -math.inf), ends.get("high", math.inf))
+        )
+
+    encoder, term = None, nodes["likelihood"]
+    if "encoder.mean" in nodes:
+        encoder = Encoder(stack("encoder"), dense("encoder.mean"), head("encoder.scale"))
+    scale: Any = {"scale": head("decoder.scale")} if "decoder.scale" in nodes else term.tensors
+    return Plain(encoder, stack("decoder"), FAMILIES[term.op](**scale))
+
+
+def _networks(nodes: Sequence[Node]) -> list[Any]:
+    """The wiring of the nodes that follow the input steps."""
+    inner = [
+        node
+        for node in nodes
+        if node.name != "x" and node.op not in ("divide", "binarize", "standardize")
+    ]
+    names = {node.name for node in inner}
+    return [(n.name, n.op, [name if name in names else "x" for name in n.inputs]) for n in inner]
