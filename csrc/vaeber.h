@@ -85,7 +85,7 @@ typedef struct {
 typedef struct {
     double *mu, *logvar; /* n x m; inputs unless the encoder is the default */
     double *elbo, *kl, *recon;
-    uint8_t *flags; /* start at zero */
+    uint8_t *flags;
 } vb_linear_rows;
 
 typedef struct {
@@ -177,7 +177,7 @@ typedef struct {
 typedef struct {
     double *value, *recon, *kl, *ess;
     uint8_t *flags;
-    /* Added to: 3 x m latent sums, VB_MAX_CURVE curve sums, VB_BUCKETS x replicates. */
+    /* 3 x m latent sums, VB_MAX_CURVE curve sums, VB_BUCKETS x replicates. */
     double *sums;
 } vb_scores;
 

@@ -19,10 +19,6 @@ typedef struct {
 #define FAMILY(name)                                                                               \
     INLINE void name##_cells(vec x, const vec *outputs, lane_totals *sum, vec *derivatives)
 
-INLINE vec lane_values(lane_totals sum) {
-    return any(WHERE(sum.excess != 0)) ? sum.linear - log1p_vec(sum.excess) : sum.linear;
-}
-
 /* `count` cells of a row, and the decoder's outputs for them under the first of some draws. The
  * next draw's are `strides` further on. Each array can be read to the end of its last vector. */
 typedef struct {
@@ -32,9 +28,9 @@ typedef struct {
 
 typedef void family_cells(vec x, const vec *outputs, lane_totals *, vec *derivatives);
 
-/* One draw. `deltas`, or any one of them, may be NULL. */
-INLINE lane_totals sum_strip(family_cells *cells, int n_outputs, const strip *s, int64_t draw,
-                             real *const *deltas) {
+/* Each lane's log-density under one draw. `deltas`, or any one of them, may be NULL. */
+INLINE vec sum_strip(family_cells *cells, int n_outputs, const strip *s, int64_t draw,
+                     real *const *deltas) {
     lane_totals sum = {splat(0), splat(0)};
     for (int64_t j = 0, left = s->count; left > 0; j += LANES, left -= LANES) {
         vec outputs[VB_MAX_OUTPUTS], derivatives[VB_MAX_OUTPUTS];
@@ -56,7 +52,7 @@ INLINE lane_totals sum_strip(family_cells *cells, int n_outputs, const strip *s,
             }
         }
     }
-    return sum;
+    return any(WHERE(sum.excess != 0)) ? sum.linear - log1p_vec(sum.excess) : sum.linear;
 }
 
 #endif

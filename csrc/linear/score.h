@@ -60,6 +60,7 @@ static void finish_block(const linear_job *job, block *b, vb_linear_totals *tota
     const vb_linear *plan = b->plan;
     const vb_linear_rows out = *job->out;
     const int64_t m = plan->m, first = b->first, rows = b->rows;
+    memset(out.flags + first, 0, (size_t)rows);
     vec kl_sum = splat(0), recon_sum = splat(0), analytic_sum = splat(0);
     for (int lane = 0; lane < rows; lane += LANES) {
         int64_t count = smaller(LANES, rows - lane);

@@ -184,6 +184,7 @@ static vb_status score(const vb_call *call, const vb_network *net, const vb_matr
     *w = (wave){.net = net, .x = x, .mu = proposal->mu, .logvar = proposal->logvar, .rule = rule};
     job.group_rows = larger(1, smaller(GROUP_ROWS, GROUP_PAIRS / count));
     job.n_totals = 3 * net->m + VB_MAX_CURVE + VB_BUCKETS * rule->replicates;
+    memset(out->sums, 0, (size_t)job.n_totals * sizeof *out->sums);
     job.partial_stride = job.n_totals + VB_CACHE_LINE / sizeof(double); /* no shared lines */
 
     int64_t capacity = larger(WAVE_PAIRS, team.size * GROUP_PAIRS);

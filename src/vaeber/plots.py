@@ -134,19 +134,31 @@ def kl_per_latent(result: Estimate, *, ax: "Axes | None" = None) -> "Figure":
     require_type(result, "result", Estimate)
     if result.kl_per_latent is None:
         raise ValueError("a mixture prior has no KL per latent")
-    order = np.argsort(-result.kl_per_latent, kind="stable")
-    active = result.mu_variance[order] > ACTIVE_VARIANCE
-    ax = _axes(ax)
+    return latent_bars(result.kl_per_latent, result.mu_variance, "KL (nats per row)", ax)
+
+
+def latent_bars(heights: Array, mu_variance: Array, label: str, ax: "Axes | None") -> "Figure":
+    """Shared with the report, as `histogram` is."""
+    order = np.argsort(-heights, kind="stable")
+    active, ax = mu_variance[order] > ACTIVE_VARIANCE, _axes(ax)
     for chosen, name, colour in ((active, "active", "C0"), (~active, "collapsed", "C3")):
-        heights = result.kl_per_latent[order][chosen]
-        ax.bar(np.flatnonzero(chosen), heights, color=colour)
+        bars = np.flatnonzero(chosen), heights[order][chosen]
+        ax.bar(*bars, color=colour)
         # A collapsed latent's bar has no height to see, so every bar gets a marker.
-        label = f"{name} ({chosen.sum()})"
-        ax.plot(np.flatnonzero(chosen), heights, ".", color=colour, label=label, clip_on=False)
+        ax.plot(*bars, ".", color=colour, label=f"{name} ({chosen.sum()})", clip_on=False)
     ticks = np.arange(0, len(order), math.ceil(len(order) / 20))
     ax.set_xticks(ticks, order[ticks].astype(str), fontsize="small")
-    ax.set(xlabel="latent, by falling KL", ylabel="KL (nats per row)")
+    ax.set(xlabel="latent, largest first", ylabel=label)
     ax.legend()
+    return _figure(ax)
+
+
+def histogram(edges: Array, counts: Array, ax: "Axes | None") -> "Figure":
+    """The count's axis is logarithmic above 10, so that a single odd row shows."""
+    ax = _axes(ax)
+    ax.stairs(counts, edges, fill=True)
+    ax.set_yscale("symlog", linthresh=10)
+    ax.set(xlabel="ELBO of a row (nats)", ylabel="rows")
     return _figure(ax)
 
 

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -35,9 +33,17 @@ from vaeber.model.prior import Prior
 
 _DECODED_CELLS = 2**20
 _STANDARD = Prior()
-_FROM_PLAIN: dict[str, Any] = {
-    key: property(attrgetter(f"_plain.{key}")) for key in plain.Plain._fields
-}
+
+
+def _read_back(name: str) -> Any:
+    """A field that is read from the graph, if that is a plain one."""
+
+    def read(model: Graph) -> Any:
+        if "plain" not in model.cache:
+            model.cache["plain"] = plain.read(model.nodes)
+        return getattr(model.cache["plain"], name)
+
+    return property(read)
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -62,10 +68,9 @@ class VAE(Graph):
     feature_names: Sequence[str] | None
     weight_logvar: Array | None
     input_steps: InputSteps | None
-    # These three are read back from the graph, if it is a plain one.
-    encoder: Encoder | None = _FROM_PLAIN["encoder"]
-    decoder: Sequence[Dense] = _FROM_PLAIN["decoder"]
-    likelihood: Family = _FROM_PLAIN["likelihood"]
+    encoder: Encoder | None = _read_back("encoder")  # noqa: RUF009
+    decoder: Sequence[Dense] = _read_back("decoder")
+    likelihood: Family = _read_back("likelihood")  # noqa: RUF009
 
     from_state_dict: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(from_state_dict)
     from_torch: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(from_torch)
@@ -84,20 +89,14 @@ class VAE(Graph):
         nodes = plain.write(plain.Plain(encoder, decoder, likelihood), prior, scaler, input_steps)
         super().__init__(nodes, feature_names, weight_logvar)
 
-    @cached_property
-    def _plain(self) -> plain.Plain:
-        return plain.read(self.nodes)
-
     def save(self, path: PathLike) -> None:
         """Writes one safetensors file, whole or not at all, for `vaeber.load`."""
         storage.write(path, self)
 
     def __repr__(self) -> str:
-        layers = [n for n in self.structure.decoder if n.tensors and n.name != "decoder.scale"]
-        widths = "-".join(
-            map(str, [self.latent_dim, *(self.structure.widths[n.name] for n in layers)])
-        )
-        notes = [f"{self.n_parameters:,} parameters", *(["no encoder"] * (not self.has_encoder))]
+        layers = [n.name for n in self.decoder_nodes if n.tensors and n.name != "decoder.scale"]
+        widths = "-".join(str(self.widths[name]) for name in ["z", *layers])
+        notes = [f"{self.n_parameters:,} parameters", *(["no encoder"] * (not self.posterior))]
         notes += [repr(self.input_steps)] * bool(self.input_steps)
         return f"VAE(decoder {widths}, {self.terms.name.title()}, {self.dtype}, {', '.join(notes)})"
 

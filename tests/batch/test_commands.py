@@ -204,7 +204,7 @@ def test_report(cli, x):
     assert "svg" in page.tags
     assert not {"script", "img", "b", "link"} & page.tags
     assert not {"src", "href"} & page.attributes
-    for words in [f"{result.elbo:.7g}", "in orange: 1.", "<script>", "<img src=x> = 300"]:
+    for words in [f"{result.elbo:.7g}", "Collapsed: 1.", "<script>", "<img src=x> = 300"]:
         assert words in page.text
 
 
@@ -257,12 +257,14 @@ def test_arrays_need_no_extras():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["pyarrow", "duckdb", "tqdm", "dask", "pandas", "scipy"]))
+sys.modules["matplotlib"] = None
 from vaeber.cli import main
 lines = ["info", "score m.safetensors x.npy -o s.csv", "report m.safetensors x.npy -o r.html"]
 sys.exit(sum(main(line.split()) for line in lines))
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
     assert len(Path("s.csv").read_text().splitlines()) == 51
+    assert "needs vaeber's 'plot' extra" in Page("r.html").text
 
 
 @pytest.mark.usefixtures("model", "x")

@@ -179,7 +179,7 @@ def test_empty_rows_keep_their_place_except_at_the_end(header, full, empty):
     for policy, expected in {None: kept, "keep": [*kept, NAN], "skip": [1, 1]}.items():
         inputs = Inputs("e.csv", ReadOptions(empty_rows=policy))
         np.testing.assert_array_equal(np.vstack([b.x for b in inputs.blocks()])[:, 0], expected)
-        assert inputs.empty_rows_skipped == 604 - len(expected)
+        assert inputs.notes["empty_rows_skipped"] == 604 - len(expected)
 
 
 def test_columns_are_matched_by_name(parse):

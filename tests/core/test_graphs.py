@@ -29,7 +29,15 @@ def random_graph(seed, foldable=False):
     m, nodes, widths = choose.choice(WIDTHS[:5]), [], {}
 
     def add(op, inputs, width, attributes=(), **tensors):
-        nodes.append(Node(f"n{len(nodes)}", op, inputs, dict(attributes), tensors))
+        nodes.append(
+            Node(
+                {"input": "x", "latent": "z"}.get(op, f"n{len(nodes)}"),
+                op,
+                inputs,
+                dict(attributes),
+                tensors,
+            )
+        )
         widths[nodes[-1].name] = width
         return nodes[-1].name
 
@@ -149,18 +157,18 @@ def test_what_has_no_backward_pass_says_so(backend):
 
 def test_evaluation_reuses_columns_and_takes_outputs_by_strips():
     model = random_model(1000, (64,) * 6, 8)
-    _, _, latent, decoder, _, widths, _ = model.structure
-    inner, outputs = planner.fuse(decoder, model.terms.outputs, widths)
+    inner, outputs = planner.fuse(model.decoder_nodes, model.terms.outputs, model.widths)
     assert [len(stage.functions) for stage in (*inner, *outputs)] == [1] * 6 + [0]
 
     def columns(strip, kept):
-        return planner.place(latent.name, 8, inner, outputs, 8, strip, kept)[1]
+        return planner.place(planner.Stage("z", Node("", ""), 8), inner, outputs, 8, strip, kept)[1]
 
-    assert columns(None, True) == 8 + 6 * 64 + 1000
+    assert columns(0, True) == 8 + 6 * 64 + 1000
     assert columns(256, False) <= 8 + 2 * 64 + 256
 
 
 @pytest.mark.parametrize("name", [*ELEMENTWISE, *FAMILIES, "dense"])
 def test_every_twin_has_a_kernel(native, name):
-    assert native.core.find_kernel(name) >= 0
-    assert native.core.find_kernel(name + "?") == -1
+    assert native.find_kernel(name) >= 0
+    with pytest.raises(ValueError, match="no kernel"):
+        native.find_kernel(name + "?")

@@ -97,7 +97,7 @@ def activate(native, name, u):
 )
 def test_elementary_functions(native, name, bound, dtype):
     x, *exact = reference(name, dtype)
-    assert errors(native.core.apply(name, x, 1), *exact).max() <= bound
+    assert errors(native.apply(name, x, 1), *exact).max() <= bound
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -129,10 +129,10 @@ def test_python_ndtri():
 def test_limits(native, dtype):
     x = np.array([-np.inf, -1e30, -800, 0, 800, 1e30, np.inf, np.nan], dtype)
     inf, nan = np.inf, np.nan
-    np.testing.assert_equal(native.core.apply("exp", x, 1), [0, 0, 0, 1, inf, inf, inf, nan])
-    np.testing.assert_equal(native.core.apply("expm1", x, 1), [-1, -1, -1, 0, inf, inf, inf, nan])
+    np.testing.assert_equal(native.apply("exp", x, 1), [0, 0, 0, 1, inf, inf, inf, nan])
+    np.testing.assert_equal(native.apply("expm1", x, 1), [-1, -1, -1, 0, inf, inf, inf, nan])
     np.testing.assert_equal(
-        native.core.apply("exp_excess", x, 1)[:6], np.array([inf, 1e30, 799, 0, inf, inf], dtype)
+        native.apply("exp_excess", x, 1)[:6], np.array([inf, 1e30, 799, 0, inf, inf], dtype)
     )
     np.testing.assert_equal(activate(native, "tanh", x), [-1, -1, -1, 0, 1, 1, 1, nan])
     for name in ("relu", "softplus", "silu", "gelu", "gelu_tanh"):

@@ -17,7 +17,7 @@ from builders import random_model, random_rows
 
 from vaeber import backends
 from vaeber.backends import sobol
-from vaeber.backends.planner import Target, plan
+from vaeber.backends.planner import plan
 from vaeber.backends.protocol import Objective, Optimizer, Rule, Schedule
 from vaeber.linear.arguments import linear_model, posterior_tables
 from vaeber.model.layers import ACTIVATIONS
@@ -75,9 +75,8 @@ def test_neural_kernels(activation, dtype):
     model = random_model(261, (35,), 5, likelihood, activation=activation, dtype=dtype)
     x, theta = random_rows(model, 23), model.flatten()
     lanes, strip_width = np.frombuffer(run("layout", dtype, x)[0], np.int64).tolist()
-    target = Target(lanes, strip_width, backends.select("native").core.find_kernel)
-    planned = plan(model, target, trainable=True)
-    structs = [np.frombuffer(packed, np.uint8) for packed in planned[1:5]]
+    planned = plan(model, True, lanes, strip_width, backends.select("native").find_kernel)
+    structs = [np.frombuffer(packed, np.uint8) for packed in planned]
     constants = 5, len(model.parameters) // 2, model.log_constant, sobol.directions(5), theta.nbytes
     scores, trained = run("neural", dtype, x, *structs, *constants, theta)
 

@@ -1,6 +1,5 @@
 """Chooses between the native backend and its twin in Python, and readies models to run on them."""
 
-from copy import copy
 from functools import cache
 from typing import Any
 
@@ -31,7 +30,7 @@ def engine(model: Graph, name: BackendName) -> Engine:
     backend = select(name)
     if backend.name not in model.cache:
         # Given a copy, the engine is in no cycle, and its memory goes when the model does.
-        model.cache[backend.name] = backend.engine(copy(model))
+        model.cache[backend.name] = backend.engine(model.holding({}))
     ready: Engine = model.cache[backend.name]
     return ready
 

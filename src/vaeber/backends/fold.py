@@ -35,9 +35,10 @@ def _folded(node: Node, made: dict[str, Node]) -> Node:
     if before is None:
         return node
     if (before.op, node.op) == ("affine", "dense"):
-        weight, (gain, shift) = (
+        weight, gain, shift = (
             node.tensors["weight"],
-            map(before.tensors.__getitem__, ("gain", "shift")),
+            before.tensors["gain"],
+            before.tensors["shift"],
         )
         bias = node.tensors["bias"] + np.broadcast_to(shift, len(weight)) @ weight
         tensors = {"weight": gain.reshape(-1, 1) * weight, "bias": bias}

@@ -1,7 +1,7 @@
 """Turns a graph into the programs that the C core runs. csrc/vaeber.h defines their terms.
 
-It folds what it can into dense layers, fuses element-wise functions to the op before them, and
-gives each stage its columns on the tape, reusing those of values that are no longer needed.
+After `fold`, it fuses element-wise functions to the op before them, and gives each stage its
+columns on the tape, reusing those of values that are no longer needed.
 """
 
 from collections import Counter
@@ -9,13 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from struct import pack
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from vaeber.backends import sobol
-from vaeber.backends.fold import FOLDED, fold
-from vaeber.data.types import Array
 from vaeber.model.elementwise import ELEMENTWISE
-from vaeber.model.graph import Graph, frozen_nodes
+from vaeber.model.graph import Graph
 from vaeber.model.ops import OPS, Node
 
 # As in csrc/vaeber.h.
@@ -23,84 +18,62 @@ _MAX_INPUTS, _MAX_FUNCTIONS, _MAX_ATTRIBUTES = 2, 4, 2
 _SKIP, _SET, _ADD = range(3)
 
 
-class Target(NamedTuple):
-    """What the kernels of one instruction set and dtype ask of a plan."""
-
-    lanes: int
-    strip_width: int
-    find_kernel: Callable[[str], int]
-
-
 class Stage(NamedTuple):
-    name: str
-    """Of the node whose value it ends with."""
+    name: Any
+    """Of the node whose value it ends with, or an output's number."""
     op: Node
     width: int
     functions: tuple[Node, ...] = ()
 
 
-class Plan(NamedTuple):
-    """The fields of a vb_plan. Each bytes holds an array of structs."""
+def plan(
+    graph: Graph, trainable: bool, lanes: int, strip_width: int, kernel: Callable[[str], int]
+) -> tuple[bytes, ...]:
+    """The stages, programs, layers and terms of a vb_plan, as arrays of its structs."""
 
-    graph: Graph
-    stages: bytes
-    programs: bytes
-    layers: bytes
-    terms: bytes
-    fixed: Array
-    shift: Array | None
-    divisor: Array | None
-    prior: tuple[Array, Array, Array]
-    directions: Array | None
+    def with_attributes(node: Node) -> bytes:
+        values = [node.attributes[key] for key in OPS[node.op].attributes] if node.name else []
+        return pack(
+            f"q{len(values)}d{8 * (_MAX_ATTRIBUTES - len(values))}x", kernel(node.op), *values
+        )
 
-
-def plan(graph: Graph, target: Target, trainable: bool) -> Plan:
-    if any(node.op in FOLDED for node in graph.nodes):
-        graph = Graph(frozen_nodes(fold(graph.nodes), graph.dtype))
-    inputs, encoder, latent, decoder, _, widths, dtype = graph.structure
-    x, z, d, m = inputs[-1].name, latent.name, graph.n_features, graph.latent_dim
-    weighted = [node for node in (*encoder, *decoder) if OPS[node.op].parameters]
+    weighted = [n for n in (*graph.encoder_nodes, *graph.decoder_nodes) if OPS[n.op].parameters]
     layers = {node.name: index for index, node in enumerate(weighted)}
-    encoding = x, *fuse(encoder, latent.inputs, widths)
-    decoding = z, *fuse(decoder, graph.terms.outputs, widths)
-
-    stages, programs = list[bytes](), b""
-    kinds = [
-        (encoding, None, False),
-        (decoding, None, False),
-        (decoding, target.strip_width, False),
+    encoding = "x", *fuse(graph.encoder_nodes, graph.posterior, graph.widths)
+    decoding = "z", *fuse(graph.decoder_nodes, graph.terms.outputs, graph.widths)
+    kinds = [(*encoding, 0, False), (*decoding, 0, False), (*decoding, strip_width, False)]
+    kinds += [
+        (*each, 0, True) if trainable else ("z", [], [], 0, True) for each in (encoding, decoding)
     ]
-    for (source, inner, outputs), strip, kept in [
-        *kinds,
-        (encoding, None, True),
-        (decoding, None, True),
-    ]:
-        inner, outputs = (inner, outputs) if trainable or not kept else ([], [])
-        columns, size = place(source, widths[source], inner, outputs, target.lanes, strip, kept)
-        programs += pack("4q", len(stages), len(inner) + len(outputs), len(outputs), size)
-        stages += _encoded([*inner, *outputs], columns, layers, x, target)
-
-    fixed, terms, scaler = np.zeros(d, dtype), b"", graph.scaler
-    for family, span, names, logvar in graph.terms:
-        fixed[span] = 0 if logvar is None else logvar
-        fields = _kernel(family.name, target), span.start, span.stop - span.start, len(names)
-        terms += pack("5q2d", *fields, family.discrete, *family.support)
-    shapes = (
-        pack("3q", *node.tensors["weight"].shape, trainable and node.inputs not in ((), (x,)))
-        for node in weighted
+    packed, programs = list[bytes](), b""
+    for source, inner, outputs, strip, kept in kinds:
+        columns, size = place(
+            Stage(source, Node("", ""), graph.widths[source]), inner, outputs, lanes, strip, kept
+        )
+        stages = [*inner, *outputs]
+        programs += pack("4q", len(packed), len(stages), len(outputs), size)
+        # Going backwards, a value's last reader comes first and sets its delta. The others add.
+        last = {name: (stage.name, k) for stage in stages for k, name in enumerate(stage.op.inputs)}
+        for name, op, width, functions in stages:
+            operands = [0] * 2 * _MAX_INPUTS
+            for k, read in enumerate(op.inputs):
+                delta = _SKIP if read == "x" else _SET if last[read] == (name, k) else _ADD
+                operands[2 * k : 2 * k + 2] = columns[read], delta
+            fields = layers.get(op.name, -1), columns[name], width, *operands, len(functions)
+            head, tail = with_attributes(op), b"".join(map(with_attributes, functions))
+            packed.append(
+                head + pack(f"{len(fields)}q{_MAX_FUNCTIONS * len(head)}s", *fields, tail)
+            )
+    shapes = [
+        (*n.tensors["weight"].shape, trainable and n.inputs not in ((), ("x",))) for n in weighted
+    ]
+    terms = b"".join(
+        pack(
+            "5q2d", kernel(f.name), at.start, at.stop - at.start, len(reads), f.discrete, *f.support
+        )
+        for f, at, reads, _ in graph.terms
     )
-    return Plan(
-        graph,
-        b"".join(stages),
-        programs,
-        b"".join(shapes),
-        terms,
-        fixed,
-        np.full(d, scaler.shift) if scaler else None,
-        np.full(d, scaler.scale) if scaler else None,
-        graph.prior.tables(m, dtype),
-        sobol.directions(m) if m <= sobol.MAX_DIMENSIONS else None,
-    )
+    return b"".join(packed), programs, b"".join(pack("3q", *shape) for shape in shapes), terms
 
 
 def fuse(
@@ -114,7 +87,7 @@ def fuse(
     readers = Counter([*outputs, *(name for node in nodes for name in node.inputs)])
     stages: dict[str, Stage] = {}
 
-    def own(name: str, reader: str, room: int) -> Stage:
+    def own(name: str, reader: Any, room: int) -> Stage:
         """The stage of a value, to go on from, or a copy if the value is needed as it is."""
         if name in stages and readers[name] == 1 and len(stages[name].functions) <= room:
             return stages.pop(name)._replace(name=reader)
@@ -126,71 +99,27 @@ def fuse(
             stages[node.name] = stage._replace(functions=(*stage.functions, node))
         else:
             stages[node.name] = Stage(node.name, node, widths[node.name])
-    last = [own(name, "", _MAX_FUNCTIONS) for name in outputs]
+    last = [own(name, index, _MAX_FUNCTIONS) for index, name in enumerate(outputs)]
     return list(stages.values()), last
 
 
 def place(
-    source: str,
-    width: int,
-    inner: Sequence[Stage],
-    outputs: Sequence[Stage],
-    lanes: int,
-    strip: int | None,
-    kept: bool,
-) -> tuple[list[tuple[int, list[int]]], int]:
-    """The first column of each stage and of its inputs, and the columns of the whole tape."""
-    stages = [*inner, *outputs]
+    source: Stage, inner: list[Stage], outputs: list[Stage], lanes: int, strip: int, kept: bool
+) -> tuple[dict[str, int], int]:
+    """Each stage's first column, in the first gap that holds it, and the columns of the tape."""
+    outputs = [stage._replace(width=min(stage.width, strip or stage.width)) for stage in outputs]
+    stages = [source, *inner, *outputs]
     last_reader = {name: index for index, stage in enumerate(stages) for name in stage.op.inputs}
-    live: dict[Any, tuple[int, int]] = {source: (0, -(-width // lanes) * lanes)}
-    columns, end = [], live[source][1]
+    columns, live, end = dict[str, int](), dict[str, tuple[int, int]](), 0
     for index, stage in enumerate(stages):
-        is_inner, start = index < len(inner), 0
-        size = (
-            -(-(stage.width if is_inner else min(stage.width, strip or stage.width)) // lanes)
-            * lanes
-        )
+        start, size = 0, -(-stage.width // lanes) * lanes
         for taken, stop in sorted(live.values()):
             if taken - start >= size:
                 break
             start = stop
-        columns.append((start, [live[name][0] for name in stage.op.inputs]))
-        live[stage.name if is_inner else index], end = (start, start + size), max(end, start + size)
-        for name in stage.op.inputs if is_inner and not kept else ():
-            if last_reader[name] == index:
+        columns[stage.name], live[stage.name] = start, (start, start + size)
+        end = max(end, start + size)
+        for name in stage.op.inputs:  # an output reads its input again for each strip
+            if last_reader[name] == index <= len(inner) and not kept:
                 live.pop(name, None)
     return columns, end
-
-
-def _encoded(
-    stages: Sequence[Stage],
-    columns: Sequence[tuple[int, list[int]]],
-    layers: Mapping[str, int],
-    x: str,
-    target: Target,
-) -> list[bytes]:
-    """Each as a vb_stage. Going backwards, a value's first reader sets its delta and others add."""
-    reached, encoded = set(), []
-    for stage, (column, sources) in zip(stages[::-1], columns[::-1], strict=True):
-        operands = []
-        for name, source in zip(stage.op.inputs, sources, strict=True):
-            operands += [source, _SKIP if name == x else _ADD if name in reached else _SET]
-            reached.add(name)
-        operands += [0] * (2 * _MAX_INPUTS - len(operands))
-        fields = layers.get(stage.op.name, -1), column, stage.width, *operands, len(stage.functions)
-        op, *functions = (_with_attributes(node, target) for node in (stage.op, *stage.functions))
-        tail = b"".join(functions).ljust(_MAX_FUNCTIONS * len(op), b"\0")
-        encoded.append(op + pack(f"{len(fields)}q", *fields) + tail)
-    return encoded[::-1]
-
-
-def _with_attributes(node: Node, target: Target) -> bytes:
-    values = [node.attributes[key] for key in OPS[node.op].attributes] if node.attributes else []
-    values += [0] * (_MAX_ATTRIBUTES - len(values))
-    return pack(f"q{_MAX_ATTRIBUTES}d", _kernel(node.op, target), *values)
-
-
-def _kernel(name: str, target: Target) -> int:
-    if (index := target.find_kernel(name)) < 0:
-        raise ValueError(f"the native backend has no kernel for {name!r}")
-    return index

@@ -48,8 +48,8 @@ class Scores(NamedTuple):
 
 
 class LinearEngine(Protocol):
-    def score(self, x: Array, mu: Array | None = None, logvar: Array | None = None) -> Scores:
-        """The columns "mu", "logvar", "elbo", "kl" and "recon", which are NaN in a missing row."""
+    def score(self, x: Array, *given: Array) -> Scores:
+        """The columns "mu", "logvar", "elbo", "kl" and "recon". The first two may be `given`."""
 
     def totals(self) -> tuple[float, float, float]:
         """The sums of kl, recon and analytic recon so far, in one order however x is cut."""
@@ -210,6 +210,6 @@ class Backend(Protocol):
 
 def require_backward(model: Graph) -> None:
     """Raises unless a learner can be made for it."""
-    for node in (*model.structure.encoder, *model.structure.decoder):
+    for node in (*model.encoder_nodes, *model.decoder_nodes):
         if OPS[node.op].backward is None:
             raise ValueError(f"{node.name} has no gradient: {node.op!r} has no backward pass")

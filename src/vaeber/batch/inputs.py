@@ -115,8 +115,10 @@ class Inputs:
             _require_stamp(source.path, expected)
 
     @property
-    def empty_rows_skipped(self) -> int:
-        return sum(source.empty_rows_skipped for source in self.sources)
+    def notes(self) -> dict[str, Any]:
+        """What a result should say about how its rows were read."""
+        skipped = sum(source.empty_rows_skipped for source in self.sources)
+        return {"preparation": self.steps.given, "empty_rows_skipped": skipped}
 
     def _read(self, selection: _Selection, expected: Stamp, most: int) -> Iterator[Block]:
         source, features, ids = selection

@@ -74,7 +74,7 @@ def score_files(
         model = load(model)
     rules = job_rules(model, n_samples, log_likelihood_samples, seed)
     source = Inputs(inputs, read, model, nan_policy == "raise")
-    job = Job(model, rules, source, top, scheduler, backend, n_threads, progress)
+    job = Job(model, rules, source, top, backend, n_threads, progress, scheduler)
     if output is None and resume:
         raise ValueError("`resume=True` needs the output of the job that it completes")
     return job.run() if output is None else job.write(Path(output), resume, overwrite)
@@ -86,10 +86,10 @@ class Job:
     rules: list[Rule]
     inputs: Inputs
     top: int
-    scheduler: Any
     backend: BackendName
     n_threads: int | None
     progress: bool
+    scheduler: Any = None
 
     def __post_init__(self) -> None:
         self.top = checks.count(self.top, "top", 0, MAX_TOP)
@@ -120,14 +120,9 @@ class Job:
                 resumed += 0 if is_new else len(block.x)
                 advance(len(block.x))
         inputs.require_unchanged()
+        top = worst.explain(self.model, inputs.labels, self.backend)
         return job_summary(
-            self.model,
-            self.rules,
-            summary,
-            n_resumed=resumed,
-            preparation=inputs.steps.given,
-            empty_rows_skipped=inputs.empty_rows_skipped,
-            top=worst.explain(self.model, inputs.labels, self.backend),
+            self.model, self.rules, summary, n_resumed=resumed, top=top, **inputs.notes
         )
 
     def write(self, output: Path, resume: bool, overwrite: bool) -> ScoreSummary:

@@ -21,19 +21,9 @@ def add_data(parser: ArgumentParser) -> None:
     parser.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
     add = parser.add_argument_group("reading data").add_argument
     repeated: dict[str, Any] = {"action": "append", "default": [], "metavar": "COLUMN"}
-    add(
-        "--id",
-        dest="ids",
-        help="a column that names rows, and is no feature; repeatable",
-        **repeated,
-    )
+    add("--id", dest="ids", help="a column that names rows; repeatable", **repeated)
     add("--ignore", help="another column that is no feature; repeatable", **repeated)
-    add(
-        "--scale",
-        type=float,
-        metavar="S",
-        help="divide every value by S, such as 255 for pixels; a model remembers this and the next",
-    )
+    add("--scale", type=float, metavar="S", help="divide every value by S, such as 255 for pixels")
     add("--binarize", type=float, metavar="T", help="then make values above T 1, and the rest 0")
     add(
         "--nan-policy",
@@ -55,7 +45,7 @@ def add_data(parser: ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("running").add_argument
-    add("--threads", type=int, metavar="N", help="default: all that this process may use")
+    add("--threads", dest="n_threads", type=int, metavar="N", help="default: all available")
     add("--backend", choices=("auto", "native", "python"), default="auto", help="default: auto")
     add("--no-progress", action="store_true", help="show no progress bar on a terminal")
 
@@ -85,6 +75,11 @@ def add_output(parser: ArgumentParser, metavar: str, text: str, required: bool =
 def log_likelihood_samples(arguments: Namespace) -> int | None:
     count: int | None = arguments.log_likelihood_samples
     return 5000 if count is None and arguments.log_likelihood else count
+
+
+def picked(arguments: Namespace, names: str) -> dict[str, Any]:
+    """The named flags, and those of every command, as keyword arguments."""
+    return {name: getattr(arguments, name) for name in [*names.split(), "backend", "n_threads"]}
 
 
 def read_options(arguments: Namespace) -> ReadOptions:

@@ -30,24 +30,12 @@ def run(arguments: Namespace) -> dict[str, Any]:
     inputs = shared.open_inputs(arguments, a if b.feature_names else b)
     if steps_for(a, inputs.options) == steps_for(b, inputs.options):  # or else `compare` refuses
         a, b = a.with_input_steps(None), b.with_input_steps(None)  # the inputs apply the steps
-    weighted = shared.log_likelihood_samples(arguments)
-    result = compare(
-        a,
-        b,
-        shared.chunks(inputs, arguments),
-        arguments.n_samples if weighted is None else weighted,
-        arguments.seed,
-        metric="elbo" if weighted is None else "log_likelihood",
-        nan_policy=arguments.nan_policy,
-        backend=arguments.backend,
-        n_threads=arguments.threads,
-    )
-    return {
-        **{key: value for key, value in result.items() if key != "difference_per_point"},
-        "models": [arguments.a, arguments.b],
-        "preparation": inputs.steps.given,
-        "empty_rows_skipped": inputs.empty_rows_skipped,
-    }
+    options = shared.picked(arguments, "n_samples seed nan_policy")
+    if (weighted := shared.log_likelihood_samples(arguments)) is not None:
+        options |= {"n_samples": weighted, "metric": "log_likelihood"}
+    result = compare(a, b, shared.chunks(inputs, arguments), **options)
+    fields = {key: value for key, value in result.items() if key != "difference_per_point"}
+    return fields | inputs.notes | {"models": [arguments.a, arguments.b]}
 
 
 def describe(result: dict[str, Any]) -> Iterator[str]:
@@ -56,7 +44,7 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
     interval = f"95% interval {number(low, 4)} to {number(high, 4)}"
     table = [["A", number(result["a"]), a], ["B", number(result["b"]), b]]
     table.append(["A - B", number(result["difference"]), interval])
-    yield from ("  " + line for line in aligned(table))
+    yield from aligned(table)
     yield from cautions(result)
     if low > 0 or high < 0:
         yield f"{a if low > 0 else b} scores higher."

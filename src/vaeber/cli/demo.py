@@ -44,7 +44,7 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
     table = [["draws", "elbo", "elbo_analytic", "mc_error"]]
     for row in result["convergence"]:
         table.append([f"{row['n_samples']:,}", *(f"{row[key]:.5f}" for key in table[0][1:])])
-    yield from ("   " + line for line in aligned(table))
+    yield from aligned(table, "   ")
 
     yield from ["", "2. The same call at 64 draws, on one thread"]
     if speed := result["speed"]:
@@ -64,7 +64,7 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
         ["their log-likelihood (biased low)", f"{run['log_likelihood']:.2f}"],
         ["ELBO of the same digits upside down", f"{run['elbo_upside_down']:.2f}"],
     ]
-    yield from ("   " + line for line in aligned(table))
+    yield from aligned(table, "   ")
     yield f"   {run['share_lower']:.0%} of the digits score lower upside down."
     yield from ["", "Scores are nats per row, and higher is better. Next: vaeber fit --help"]
 

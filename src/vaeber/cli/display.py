@@ -5,27 +5,21 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
 from typing import Any
-
-import numpy as np
 
 from vaeber.batch import ReadOptions
 from vaeber.data.input_steps import InputSteps
+from vaeber.data.result import plain
 
-_FLAGS = [
-    *(field.name for field in fields(ReadOptions)),
-    "checkpoint",
-    "nan_policy",
-    "overwrite",
-    "resume",
-]
+_FLAGS = [*vars(ReadOptions()), "checkpoint", "nan_policy", "overwrite", "resume"]
 _ARGUMENT = re.compile(rf"`({'|'.join(_FLAGS)})(?:=([^`]+))?`")
 
 
 def as_json(result: Mapping[str, Any]) -> str:
     """Strict JSON: a value that is not finite is null."""
-    return json.dumps(_plain(result), default=str, allow_nan=False)
+    return json.dumps(
+        json.loads(json.dumps(plain(result), default=str), parse_constant=lambda _: None)
+    )
 
 
 def with_flags(message: str) -> str:
@@ -53,10 +47,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
     """Rows of cells as lines with straight columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def cautions(result: Mapping[str, Any]) -> Iterator[str]:
@@ -86,13 +80,3 @@ def worst_rows(top: Sequence[Mapping[str, Any]], separator: str = "; ") -> list[
         place = [row["file"]] * several_files + [row["row"], *row["ids"].values()]
         table.append([*map(str, place), number(row["elbo"], 6), number(row["kl"], 4), features])
     return table
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, (np.ndarray, np.generic)):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {key: _plain(entry) for key, entry in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_plain(entry) for entry in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -41,25 +41,14 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> dict[str, Any]:
     inputs = shared.open_inputs(arguments)
-    result = Vaeber(
-        shared.chunks(inputs, arguments),
-        _arrays(arguments.encoder),
-        _arrays(arguments.decoder),
-        arguments.latent_dim,
-        arguments.n_samples,
-        arguments.decoder_scale,
-        arguments.skip,
-        stream=arguments.stream,
-        nan_policy=arguments.nan_policy,
-        backend=arguments.backend,
-        n_threads=arguments.threads,
-        check=arguments.check,
-    )
+    options = "latent_dim n_samples decoder_scale skip stream nan_policy check"
+    weights = _arrays(arguments.encoder), _arrays(arguments.decoder)
+    result = Vaeber(shared.chunks(inputs, arguments), *weights, **shared.picked(arguments, options))
     return {
         **{key: v for key, v in result.items() if arguments.per_point or not np.ndim(v)},
         "untrained": [part for part in ("encoder", "decoder") if getattr(arguments, part) is None],
         "n_missing": int(np.isnan(result.kl_per_point).sum()),
-        "empty_rows_skipped": inputs.empty_rows_skipped,
+        **inputs.notes,
     }
 
 
@@ -74,7 +63,7 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
         "kl": "",
     }
     table = [[name, number(result[name]), remark] for name, remark in remarks.items()]
-    yield from ("  " + line for line in aligned(table))
+    yield from aligned(table)
     yield from cautions(result)
     if parts := result["untrained"]:
         flags = " and ".join(f"--{part}" for part in parts)

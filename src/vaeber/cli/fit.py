@@ -64,15 +64,9 @@ def run(arguments: Namespace) -> dict[str, Any]:
     inputs = shared.open_inputs(arguments)
     given = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
     with complete_rows(inputs, Path(arguments.output).resolve().parent) as (x, missing):
-        run = vaeber.fit(
-            as_rows(x, f"{inputs} (less its incomplete rows)" if missing else str(inputs)),
-            input_steps=inputs.steps,
-            feature_names=inputs.names,
-            n_threads=arguments.threads,
-            backend=arguments.backend,
-            progress=shared.shows_progress(arguments),
-            **given,
-        )
+        rows = as_rows(x, f"{inputs} (less its incomplete rows)" if missing else str(inputs))
+        given |= shared.picked(arguments, "") | {"progress": shared.shows_progress(arguments)}
+        run = vaeber.fit(rows, input_steps=inputs.steps, feature_names=inputs.names, **given)
     check_output(arguments.output, arguments.data, arguments.overwrite)  # it may exist by now
     run.model.save(arguments.output)
     return {
@@ -83,7 +77,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
         "n_features": run.model.n_features,
         "n": len(x) + missing,
         "n_missing": missing,
-        "empty_rows_skipped": inputs.empty_rows_skipped,
+        **inputs.notes,
         "epoch": run.epoch,
         "stopped_by": run.stopped_by,
         "history": [record._asdict() for record in run.history],

@@ -39,7 +39,7 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
     threads = f"{result['threads']} ({'with' if result['openmp'] else 'without'} OpenMP)"
     table = [["backend", result["backend"]], ["instruction set", sets], ["threads", threads]]
     table += [[f"check: {name}", outcome] for name, outcome in result["self_check"].items()]
-    yield from ("  " + line for line in aligned(table))
+    yield from aligned(table)
 
 
 def _outcome(check: Callable[[], tuple[float, float]]) -> str:

@@ -1,17 +1,19 @@
 """The report as HTML with inline SVG. It has no script and fetches nothing."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
+from importlib.util import find_spec
+from io import StringIO
 from typing import Any
 
 import numpy as np
 
 import vaeber
-from vaeber.cli.charts import Bar, bar_chart
+from vaeber import plots
 from vaeber.cli.display import cautions, counted, number, worst_rows
 from vaeber.estimate.results import ACTIVE_VARIANCE
 
+_NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -29,10 +31,7 @@ p { margin: .5em 0; overflow-wrap: anywhere; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; vertical-align: top; padding: .3em 1em .3em 0; white-space: pre;
   border-bottom: 1px solid #8884; }
-svg { width: 100%; font-size: 13px; fill: currentColor; }
-svg line { stroke: #8885; }
-rect { fill: #3b7dd8; }
-rect.marked { fill: #d9730d; }
+svg { max-width: 100%; height: auto; }
 </style>
 <h1>vaeber report</h1>"""
 
@@ -74,42 +73,36 @@ def _bound(result: Mapping[str, Any]) -> list[str]:
 
 def _scores(histogram: Mapping[str, Any]) -> list[str]:
     edges, below = histogram["edges"], histogram["below"]
-    bars = [
-        Bar(count, f"{counted(count, 'row')} from {low:.5g} to {high:.5g}")
-        for count, low, high in zip(histogram["counts"].tolist(), edges, edges[1:], strict=False)
+    far = [
+        _text(f"Left out of the chart: {counted(below, 'row')} below {edges[0]:.5g}.", "caution")
     ]
-    shift = 2 if below else 0
-    digits = 3 + max(0, int(math.log10(abs(edges).max() / (edges[-1] - edges[0]))))
-    ticks = {float(shift + i): number(edges[i], digits) for i in range(0, len(edges), 10)}
-    html = ["<h2>Scores</h2>"]
-    if below:
-        far = f"{counted(below, 'row')} below {edges[0]:.5g}"
-        bars[:0] = [Bar(below, far, marked=True), Bar(0, "")]
-        html.append(_text(f"The orange bar holds the {far}.", "note"))
-    return [*html, bar_chart(bars, ticks, "ELBO of a row", "rows")]
+    return [
+        "<h2>Scores</h2>",
+        *far * bool(below),
+        _chart(plots.histogram, edges, histogram["counts"]),
+    ]
 
 
 def _latents(result: Mapping[str, Any]) -> list[str]:
     variance, kl = result["mu_variance"], result["kl_per_latent"]
-    heights, label = (variance, "variance of the mean") if kl is None else (kl, "KL, nats")
+    heights, label = (variance, "variance of the mean") if kl is None else (kl, "KL (nats per row)")
     if not np.isfinite([heights, variance]).all():
         return ["<h2>Latents</h2>", _text("Rows that overflowed hide the latents' statistics.")]
-    collapsed = np.flatnonzero(variance <= ACTIVE_VARIANCE).tolist()
-    bars = [
-        Bar(height, f"latent {j}: {height:.3g}", j in collapsed) for j, height in enumerate(heights)
-    ]
-    ticks = {j + 0.5: str(j) for j in range(0, len(bars), 1 + len(bars) // 25)}
-    verdict = f"Collapsed, in orange: {', '.join(map(str, collapsed))}." if collapsed else ""
+    collapsed = ", ".join(map(str, np.flatnonzero(variance <= ACTIVE_VARIANCE))) or "none"
     note = (
         f"A latent has collapsed when the variance of its posterior mean over these rows is at "
         f"most {ACTIVE_VARIANCE}: it tells the decoder next to nothing about a row."
     )
-    return [
-        "<h2>Latents</h2>",
-        _text(f"Active: {result['active_units']} of {len(bars)}. {verdict}"),
-        _text(note, "note"),
-        bar_chart(bars, ticks, "latent", label),
-    ]
+    counts = _text(f"Active: {result['active_units']} of {len(heights)}. Collapsed: {collapsed}.")
+    chart = _chart(plots.latent_bars, heights, variance, label)
+    return ["<h2>Latents</h2>", counts, _text(note, "note"), chart]
+
+
+def _chart(draw: Callable[..., Any], *values: Any) -> str:
+    if find_spec("matplotlib") is None:
+        return _text("This chart needs vaeber's 'plot' extra.", "note")
+    draw(*values, None).savefig(svg := StringIO(), format="svg", metadata=_NO_METADATA)
+    return svg.getvalue()[svg.getvalue().index("<svg") :]
 
 
 def _worst(top: Sequence[Mapping[str, Any]]) -> list[str]:

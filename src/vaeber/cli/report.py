@@ -42,13 +42,8 @@ def run(arguments: Namespace) -> dict[str, Any]:
     check_output(arguments.output, [arguments.model, *arguments.data], arguments.overwrite)
     model, weighted = load(arguments.model), shared.log_likelihood_samples(arguments)
     rules = job_rules(model, arguments.n_samples, weighted, arguments.seed)
-    inputs, progress = (
-        shared.open_inputs(arguments, model),
-        shared.shows_progress(arguments),
-    )
-    job = Job(
-        model, rules, inputs, arguments.top, None, arguments.backend, arguments.threads, progress
-    )
+    inputs, progress = shared.open_inputs(arguments, model), shared.shows_progress(arguments)
+    job = Job(model, rules, inputs, progress=progress, **shared.picked(arguments, "top"))
     with tempfile.TemporaryFile(dir=Path(arguments.output).resolve().parent) as file:
         summary = job.run(lambda block, part, is_new: file.write(part.columns["elbo"].data))
         file.flush()

@@ -35,17 +35,9 @@ def run(arguments: Namespace) -> dict[str, Any]:
         arguments.data,
         arguments.output,
         read=shared.read_options(arguments),
-        n_samples=arguments.n_samples,
         log_likelihood_samples=shared.log_likelihood_samples(arguments),
-        seed=arguments.seed,
-        top=arguments.top,
-        nan_policy=arguments.nan_policy,
-        resume=arguments.resume,
-        overwrite=arguments.overwrite,
-        scheduler=arguments.scheduler,
-        backend=arguments.backend,
-        n_threads=arguments.threads,
         progress=shared.shows_progress(arguments),
+        **shared.picked(arguments, "n_samples seed top nan_policy resume overwrite scheduler"),
     )
     return {**summary, "output": arguments.output}
 
@@ -58,12 +50,12 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
     if "log_likelihood" in result:
         remark = f"mc_error {number(result['log_likelihood_mc_error'], 2)}, biased low"
         table.append(["log_likelihood", number(result["log_likelihood"]), remark])
-    yield from ("  " + line for line in aligned(table))
+    yield from aligned(table)
     yield from cautions(result)
     if result["n_resumed"]:
         yield f"Kept from the earlier run: {counted(result['n_resumed'], 'row')}."
     if result["top"]:
         yield from ["", "Lowest-scoring rows, counting from 0:"]
-        yield from ("  " + line for line in aligned(worst_rows(result["top"])))
+        yield from aligned(worst_rows(result["top"]))
     if result["output"]:
         yield f"Wrote {result['output']}"

@@ -41,13 +41,13 @@ class Result(Mapping[str, Any]):
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain numbers, strings and lists, ready for `json.dumps`."""
-        return {key: _plain(value) for key, value in self.items()}
+        return dict(plain(self))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(entry) for key, entry in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray) else value
+        return {key: plain(entry) for key, entry in value.items()}
+    return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
 
 
 def _same(left: Any, right: Any) -> bool:

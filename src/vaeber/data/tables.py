@@ -99,6 +99,12 @@ def tables(
 
     An iterator of two-dimensional chunks gives one table a chunk, and anything else gives one.
     """
+    if is_readable(value) and value.ndim == 2 and value.size and width in (None, value.shape[1]):
+        return iter([(0, array_table(value, name))])  # the usual case, kept quick for tiny calls
+    return _tables(value, name, width, columns)
+
+
+def _tables(value: Any, name: str, width: int | None, columns: Any) -> Iterator[tuple[int, Table]]:
     first_row = 0
     columns = columns or (() if width else None)
     shape, names = (0, 0), columns

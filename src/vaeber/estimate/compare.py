@@ -119,7 +119,7 @@ def _paired(rule: Rule, left: Work, right: Work, x: Array) -> Scores:
 def _require_comparable(a: Graph, b: Graph) -> None:
     for name, model in ("a", a), ("b", b):
         require_model(model, name)
-        if not model.has_encoder:
+        if not model.posterior:
             raise ValueError(f"{name} has no encoder, and compare needs one for each model")
     if a.n_features != b.n_features:
         raise ValueError(f"a has {a.n_features} features, but b has {b.n_features}")
@@ -161,7 +161,7 @@ def _in_order_of(a: Graph, b: Graph) -> Graph:
     order = [position[name] for name in a.feature_names]
     encoder, decoder, _ = plain.read(b.nodes)
     readers = ["encoder.0"] if encoder and encoder.hidden else ["encoder.mean", "encoder.scale"]
-    writers = [f"decoder.{len(decoder) - 1}", "decoder.scale", "scaler", "likelihood"]
+    writers = [f"decoder.{len(decoder) - 1}", "decoder.scale", "x", "likelihood"]
     moved = {}
     for node in b.nodes:
         for key, array in node.tensors.items():

@@ -119,7 +119,7 @@ def run_tables(
     return Part(columns if len(pieces) == 1 else _joined(pieces), summary)
 
 
-def _run_block(task: Task, x: Array, first_row: int, name: str, given: Sequence[Table]) -> Part:
+def _run_block(task: Task, x: Array, first_row: int, name: str, given: Sequence[Table]) -> Any:
     inputs = [x]
     for table in given:
         inputs.append(table.read(first_row, first_row + len(x)))
@@ -134,8 +134,8 @@ def _run_block(task: Task, x: Array, first_row: int, name: str, given: Sequence[
     if task.averaged and scores.columns:
         summary.add_columns(scores.columns, scored, task.averaged, task.with_error)
     if task.kept is None:
-        return Part(scores.columns, summary)
-    return Part({key: scores.columns[key] for key in task.kept}, summary)
+        return scores.columns, summary
+    return {key: scores.columns[key] for key in task.kept}, summary
 
 
 def _refuse(task: Task, flags: Array, inputs: list[Array], first: int, names: list[str]) -> None:

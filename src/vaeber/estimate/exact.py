@@ -66,7 +66,7 @@ def exact(
     require_model(model, "model")
     model, threads = model.astype(np.float64), checks.threads(n_threads)
     solved, engine = _LinearGaussian(model), backends.engine(model, backend)
-    has_q = model.has_encoder or mu is not None or logvar is not None
+    has_q = bool(model.posterior) or mu is not None or logvar is not None
     keys = _METRICS if has_q else _METRICS[:1]
 
     def work(block: Array, *given: Array) -> Scores:

@@ -141,7 +141,7 @@ def gradient_variance(
     with np.errstate(all="ignore"):  # a decoder that ignores z leaves estimator B no variance
         ratio = float(totals[0] / totals[1])
         relative = math.sqrt((by_pair.var(axis=1, ddof=1) / totals**2).sum() / pairs)
-    encoder = {node.name for node in model.structure.encoder}
+    encoder = {node.name for node in model.encoder_nodes}
     named = [
         {k: part for k, part in model.unflatten(flat).items() if k.rpartition(".")[0] in encoder}
         for flat in by_parameter / n**2

@@ -302,7 +302,7 @@ def _check(network: Graph, rows: Any, values: dict[str, Any], precision: Any) ->
     output, *logvar = engine.decode(latents, 0)
     ours = {"output": output, "probability": sigmoid(output)}
     ours |= dict(zip(["decoder's sigma"], logvar, strict=False))
-    if network.has_encoder:
+    if network.posterior:
         ours["mu"], ours["sigma"] = engine.encode(matrix(rows).reshape(len(rows), -1), 0)
     for name, tensor in values.items():
         expected, actual = matrix(tensor), np.asarray(ours[name])

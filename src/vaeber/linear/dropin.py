@@ -92,21 +92,7 @@ def vae_elbo(
     check: bool = False,
 ) -> ElboDict:
     """`Vaeber`, as a dict of floats and lists. `stream="interleaved"` gives morie's numbers."""
-    result = Vaeber(
-        x,
-        encoder,
-        decoder,
-        latent_dim,
-        n_samples,
-        decoder_scale,
-        skip,
-        stream=stream,
-        nan_policy=nan_policy,
-        backend=backend,
-        n_threads=n_threads,
-        check=check,
-    )
-    fields = ElboDict(vars(result))
+    fields = ElboDict(vars(Vaeber(**locals())))
     # Millions of new lists hold no cycles, but would set off collections that triple the time.
     collecting = gc.isenabled()
     try:

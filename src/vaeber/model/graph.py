@@ -1,24 +1,24 @@
 """A model as a flat list of nodes, checked to fit together.
 
-The list has five parts: x and its input steps; the encoder; z, which holds the prior and reads the
-encoder's mu and logvar; the decoder; and the likelihood's terms, which cover x's columns in order.
+The list has five parts: the input and its steps, which end in x; the encoder; z, which holds the
+prior and reads mu and logvar; the decoder; and the likelihood's terms, over x's columns in order.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 
 from vaeber.data.bad_rows import Flag
 from vaeber.data.input_steps import InputSteps, Preparer
 from vaeber.data.types import Array
-from vaeber.model.frozen import frozen_array, require_type
+from vaeber.model.frozen import frozen_array
 from vaeber.model.layers import Scaler
 from vaeber.model.ops import OPS, Node
 from vaeber.model.plain import input_nodes
 from vaeber.model.prior import Density, Prior
-from vaeber.model.structure import Structure, structure_of
+from vaeber.model.structure import structure_of
 from vaeber.model.terms import Terms
 
 _FOR_PREPARED_ROWS = "score prepared ones with model.with_input_steps(None)"
@@ -28,102 +28,95 @@ class Graph:
     """Immutable. It takes its nodes' tensors as they are, so they must be finite and read-only."""
 
     nodes: tuple[Node, ...]
+    widths: dict[str, int]
     feature_names: Sequence[str] | None
     weight_logvar: Array | None
     """Under full variational Bayes, the posterior logvar of each decoder parameter, flat."""
-    structure: Structure
     n_features: int
     latent_dim: int
     dtype: np.dtype[Any]
     input_steps: InputSteps | None
     scaler: Scaler | None
+    posterior: tuple[str, ...]
+    """The names of mu and logvar; none without an encoder."""
     prior: Prior
     terms: Terms
     cache: dict[str, Any]
-    """For the backends."""
+    plans: dict[Any, Any]
+    """Both are for the backends. Models that differ only in their parameters share `plans`."""
+    _encoder: slice
+    _decoder: slice
 
-    def __init__(
-        self, nodes: Iterable[Node], feature_names: Any = None, weight_logvar: Any = None
-    ) -> None:
+    def __init__(self, nodes: Iterable[Node], names: Any = None, logvar: Any = None) -> None:
         nodes = tuple(nodes)
-        structure = structure_of(nodes)
-        framing = {node.op: node for node in structure.inputs}
-        steps = {
-            key: value for node in structure.inputs[1:] for key, value in node.attributes.items()
-        }
-        d = structure.widths[nodes[0].name]
-        vars(self).update(
-            nodes=nodes,
-            feature_names=None if feature_names is None else _clean_names(feature_names, d),
-            weight_logvar=None,
-            structure=structure,
-            n_features=d,
-            latent_dim=structure.widths[structure.latent.name],
-            dtype=structure.dtype,
-            input_steps=InputSteps(**steps) if steps else None,
-            scaler=Scaler(**framing["standardize"].tensors) if "standardize" in framing else None,
-            prior=Prior(**structure.latent.tensors),
-            terms=Terms.of(structure.terms, structure.widths, structure.dtype),
-            cache={},
+        encoder, decoder, widths = structure_of(nodes)
+        x, z = nodes[encoder.start - 1], nodes[encoder.stop]
+        steps = {k: v for node in nodes[1 : encoder.start] for k, v in node.attributes.items()}
+        self._set(
+            nodes=nodes, widths=widths, _encoder=encoder, _decoder=decoder, cache={}, plans={}
         )
-        if weight_logvar is not None:
-            logvar = vars(self)["weight_logvar"] = frozen_array(
-                weight_logvar, "weight_logvar", self.dtype
-            )
-            size = self.n_parameters - self.n_encoder_parameters
-            if logvar.shape != (size,):
-                raise ValueError(f"weight_logvar must have shape ({size},), got {logvar.shape}")
+        self._set(n_features=widths["x"], latent_dim=widths["z"], dtype=_dtype(self.parameters))
+        self._set(
+            input_steps=InputSteps(**steps) or None,
+            scaler=Scaler(**x.tensors) if x.tensors else None,
+        )
+        self._set(posterior=z.inputs, prior=Prior(**z.tensors))
+        self._set(terms=Terms.of(nodes[decoder.stop :], widths, self.dtype))
+        self._set(feature_names=None if names is None else _clean_names(names, self.n_features))
+        if logvar is not None:
+            logvar = frozen_array(logvar, "weight_logvar", self.dtype)
+            if logvar.shape != (shape := (self.n_parameters - self.n_encoder_parameters,)):
+                raise ValueError(f"weight_logvar must have shape {shape}, got {logvar.shape}")
+        self._set(weight_logvar=logvar)
 
     @classmethod
-    def of(
-        cls, nodes: Iterable[Node], feature_names: Any = None, weight_logvar: Any = None
-    ) -> Self:
+    def of(cls, nodes: Iterable[Node], names: Any = None, logvar: Any = None) -> Self:
         """The constructor of `Graph`, for a subclass that has another."""
         graph = object.__new__(cls)
-        Graph.__init__(graph, nodes, feature_names, weight_logvar)
+        Graph.__init__(graph, nodes, names, logvar)
         return graph
 
     def changed(self, **changes: Any) -> Self:
-        """A model with other `nodes`, `feature_names` or `weight_logvar`."""
-        same = {key: getattr(self, key) for key in ("nodes", "feature_names", "weight_logvar")}
-        return self.of(**same | changes)
+        """A model with other `nodes`, `feature_names` or `weight_logvar`, checked afresh."""
+        keys = ("nodes", "feature_names", "weight_logvar")
+        return self.of(*(changes.get(key, getattr(self, key)) for key in keys))
 
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise AttributeError(f"{type(self).__name__} is read-only")
-
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), cache={})
+    def holding(self, arrays: Mapping[str, Array]) -> Self:
+        """A model with these very arrays, unchecked, in place of the parameters of those names."""
+        twin, nodes = object.__new__(type(self)), []
+        for node in self.nodes:
+            tensors = {k: arrays.get(f"{node.name}.{k}", a) for k, a in node.tensors.items()}
+            nodes.append(Node(*node[:-1], tensors) if tensors else node)
+        twin._set(**vars(self) | {"nodes": tuple(nodes), "cache": {}})
         return twin
+
+    def _set(self, **values: Any) -> None:
+        vars(self).update(values)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (type(self), self.nodes, self.feature_names, self.weight_logvar)
 
     @property
-    def has_encoder(self) -> bool:
-        return bool(self.structure.latent.inputs)
+    def encoder_nodes(self) -> Sequence[Node]:
+        return self.nodes[self._encoder]
+
+    @property
+    def decoder_nodes(self) -> Sequence[Node]:
+        return self.nodes[self._decoder]
 
     def require_encoder(self) -> None:
-        if not self.has_encoder:
+        if not self.posterior:
             raise ValueError(
                 "this model has no encoder: pass mu and logvar, or estimate log p(x) with "
                 "vaeber.annealed_log_likelihood, which needs none"
             )
 
-    def without_encoder(self) -> Self:
-        inputs, _, latent, decoder, terms, *_ = self.structure
-        return self.changed(nodes=[*inputs, latent._replace(inputs=()), *decoder, *terms])
-
     def with_input_steps(self, steps: InputSteps | None) -> Self:
         """This model with other input steps. With None, it takes rows that are already prepared."""
-        require_type(steps, "steps", InputSteps, type(None))
-        if (steps or None) == self.input_steps:
+        if steps == self.input_steps:
             return self
-        old, new = self.structure.inputs, input_nodes(self.n_features, steps, self.scaler)
-        renamed = {old[-1].name: new[-1].name}
-        rest = self.nodes[len(old) :]
-        rest = tuple(n._replace(inputs=tuple(renamed.get(i, i) for i in n.inputs)) for n in rest)
-        return self.changed(nodes=[*new, *rest])
+        inputs = input_nodes(self.n_features, steps, self.scaler)
+        return self.changed(nodes=[*inputs, *self.nodes[self._encoder.start :]])
 
     def preparer(self, name: str, advice: str = _FOR_PREPARED_ROWS) -> Preparer | None:
         """What applies the input steps to one input, if there are any."""
@@ -135,7 +128,7 @@ class Graph:
     @property
     def parameters(self) -> dict[str, Array]:
         """Read-only weights (inputs x outputs) and biases, as "decoder.0.weight" and so on."""
-        return _parameters([*self.structure.encoder, *self.structure.decoder])
+        return _parameters((*self.encoder_nodes, *self.decoder_nodes))
 
     @cached_property
     def n_parameters(self) -> int:
@@ -144,7 +137,7 @@ class Graph:
     @cached_property
     def n_encoder_parameters(self) -> int:
         """Where the decoder starts in the flat vector."""
-        return sum(array.size for array in _parameters(self.structure.encoder).values())
+        return sum(array.size for array in _parameters(self.encoder_nodes).values())
 
     def flatten(self) -> Array:
         """All parameters in one new vector."""
@@ -173,18 +166,7 @@ class Graph:
         """This model in float32 or float64."""
         if np.dtype(dtype) not in (np.float32, np.float64):
             raise ValueError(f"dtype must be float32 or float64, got {dtype}")
-        return self.holding({k: frozen_array(a, k, dtype) for k, a in self.parameters.items()})
-
-    def holding(self, arrays: Mapping[str, Array]) -> Self:
-        """A model with these very arrays, unchecked, in place of the tensors of those names."""
-        return self.changed(
-            nodes=(
-                node._replace(
-                    tensors={k: arrays.get(f"{node.name}.{k}", a) for k, a in node.tensors.items()}
-                )
-                for node in self.nodes
-            )
-        )
+        return self.changed(nodes=frozen_nodes(self.nodes, dtype))
 
     @cached_property
     def prior_density(self) -> Density:
@@ -211,11 +193,8 @@ class Graph:
     def screen(self, x: Array) -> Array:
         """The flags that prepared rows get for their cells alone."""
         scaled = self.scaled(x)
-        flags = np.where(
-            self.terms.outside(scaled).any(axis=1),
-            Flag.OUTSIDE,
-            self.terms.fractional(scaled) * Flag.FRACTIONAL,
-        )
+        outside, fractional = self.terms.outside(scaled).any(axis=1), self.terms.fractional(scaled)
+        flags = np.where(outside, Flag.OUTSIDE, fractional * Flag.FRACTIONAL)
         return np.where(np.isfinite(x).all(axis=1), flags, Flag.MISSING).astype(np.uint8)
 
     def require_support(self, x: Array, name: str, first_row: int) -> None:
@@ -238,14 +217,10 @@ def require_model(value: object, name: str) -> None:
 def frozen_nodes(nodes: Iterable[Node], dtype: Any = None) -> Iterable[Node]:
     """With finite, read-only copies of their tensors, and with parameters in `dtype`."""
     for node in nodes:
-        parameters = OPS[node.op].parameters if node.op in OPS else ()
+        dtypes = dict.fromkeys(OPS[node.op].parameters if node.op in OPS else (), dtype)
+        named = ((k, a, f"{node.name} {k}") for k, a in node.tensors.items())
         yield node._replace(
-            tensors={
-                key: frozen_array(
-                    array, f"{node.name} {key}", dtype if key in parameters else float
-                )
-                for key, array in node.tensors.items()
-            }
+            tensors={k: frozen_array(a, n, dtypes.get(k, float)) for k, a, n in named}
         )
 
 
@@ -255,6 +230,14 @@ def _unpickled(kind: type[Graph], nodes: Iterable[Node], *others: Any) -> Graph:
 
 def _parameters(nodes: Iterable[Node]) -> dict[str, Array]:
     return {f"{n.name}.{key}": n.tensors[key] for n in nodes for key in OPS[n.op].parameters}
+
+
+def _dtype(parameters: Mapping[str, Array]) -> np.dtype[Any]:
+    found = {array.dtype: name for name, array in parameters.items()}
+    if len(found) != 1:
+        listed = " and ".join(f"{name} is {dtype}" for dtype, name in found.items())
+        raise ValueError(f"a model needs weights, all of one dtype, but {listed or 'it has none'}")
+    return np.dtype(next(iter(found)))
 
 
 def _clean_names(names: Sequence[str], count: int) -> tuple[str, ...]:

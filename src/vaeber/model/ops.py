@@ -98,7 +98,9 @@ OPS = {
     "input": Op(_stated_width, [0], ["width"]),
     "divide": Op(_same_width, attributes=["scale"]),
     "binarize": Op(_same_width, attributes=["binarize"]),
-    "standardize": Op(_same_width, constants=["shift", "scale"]),
+    "standardize": Op(
+        lambda node, d: _same_width(node._replace(name="scaler"), d), constants=["shift", "scale"]
+    ),
     "latent": Op(_stated_width, [0, 2], ["width"], constants=["mean", "sigma", "weights"]),
     "dense": Op(
         _dense_width,

@@ -4,9 +4,10 @@ A layer NAME is a dense node of that name, and then NAME.activation, NAME.clip a
 it needs them.
 """
 
-import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import count, takewhile
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from vaeber.data.input_steps import InputSteps
@@ -31,8 +32,6 @@ def write(
     require_type(encoder, "encoder", Encoder, type(None))
     require_type(likelihood, "likelihood", *FAMILIES.values())
     require_type(prior, "prior", Prior)
-    require_type(scaler, "scaler", Scaler, type(None))
-    require_type(steps, "input_steps", InputSteps, type(None))
     if not as_layers(decoder, "the decoder's layers") or not decoder[0].inputs:
         raise ValueError("decoder needs at least one layer, and at least one latent")
     if not isinstance(likelihood, ScaleFamily) and decoder[-1].activation != "identity":
@@ -52,13 +51,16 @@ def write(
 
 
 def input_nodes(width: int, steps: InputSteps | None, scaler: Scaler | None) -> list[Node]:
-    nodes = [Node("x", "input", (), {"width": width})]
+    require_type(scaler, "scaler", Scaler, type(None))
+    require_type(steps, "input_steps", InputSteps, type(None))
+    nodes = [Node("raw", "input", (), {"width": width})]
     for key, value in steps.given.items() if steps else ():
-        op = "divide" if key == "scale" else key
-        nodes.append(Node(f"x.{op}", op, (nodes[-1].name,), {key: value}))
+        nodes.append(
+            Node(key, "divide" if key == "scale" else key, (nodes[-1].name,), {key: value})
+        )
     if scaler:
-        nodes.append(Node("scaler", "standardize", (nodes[-1].name,), {}, scaler._fields()))
-    return nodes
+        nodes.append(Node("x", "standardize", (nodes[-1].name,), {}, scaler._fields()))
+    return [*nodes[:-1], nodes[-1]._replace(name="x")]
 
 
 def _stack(
@@ -67,9 +69,8 @@ def _stack(
     """Adds layers, and a head beside the last of them. Gives the names of their outputs."""
 
     def then(name: str, op: str, **attributes: float) -> None:
-        nodes.append(
-            Node(name, op, (nodes[-1].name,), {k: attributes[k] for k in OPS[op].attributes})
-        )
+        wanted = {key: attributes[key] for key in OPS[op].attributes}
+        nodes.append(Node(name, op, (nodes[-1].name,), wanted))
 
     def add(name: str, layer: Dense, inputs: tuple[str, ...]) -> None:
         nodes.append(Node(name, "dense", inputs, {}, {"weight": layer.weight, "bias": layer.bias}))
@@ -92,13 +93,11 @@ def _stack(
 
 def read(nodes: Sequence[Node]) -> Plain:
     """Raises unless `write` could have given these nodes."""
-
-    try:
+    with suppress(KeyError, TypeError, ValueError):
         plain = layers_by_name({node.name: node for node in nodes})
-        if _networks(write(plain, Prior())) == _networks(nodes):
+        first = 1 + [node.name for node in nodes].index("x")
+        if [node[:3] for node in write(plain, Prior())[1:]] == [node[:3] for node in nodes[first:]]:
             return plain
-    except (KeyError, TypeError, ValueError):
-        pass
     raise ValueError("this model is not two plain stacks of dense layers")
 
 
@@ -114,9 +113,9 @@ def layers_by_name(nodes: Mapping[str, Node]) -> Plain:
 
     def head(name: str) -> ScaleHead:
         kind: Any = nodes.get(f"{name}.logvar", Node("", "logvar")).op.removesuffix("_to_logvar")
-        ends = nodes.get(f"{name}.clip", Node("", "clip")).attributes
+        clip = nodes.get(f"{name}.clip")
         return ScaleHead(
-            dense(name), kind, (ends.get("low", -math.inf), ends.get("high", math.inf))
+            dense(name), kind, itemgetter("low", "high")(clip.attributes) if clip else NO_CLIP
         )
 
     encoder, term = None, nodes["likelihood"]
@@ -124,14 +123,3 @@ def layers_by_name(nodes: Mapping[str, Node]) -> Plain:
         encoder = Encoder(stack("encoder"), dense("encoder.mean"), head("encoder.scale"))
     scale: Any = {"scale": head("decoder.scale")} if "decoder.scale" in nodes else term.tensors
     return Plain(encoder, stack("decoder"), FAMILIES[term.op](**scale))
-
-
-def _networks(nodes: Sequence[Node]) -> list[Any]:
-    """The wiring of the nodes that follow the input steps."""
-    inner = [
-        node
-        for node in nodes
-        if node.name != "x" and node.op not in ("divide", "binarize", "standardize")
-    ]
-    names = {node.name for node in inner}
-    return [(n.name, n.op, [name if name in names else "x" for name in n.inputs]) for n in inner]

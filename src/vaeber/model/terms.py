@@ -64,6 +64,13 @@ class Terms(tuple[Term, ...]):
         """Whether every cell is 0 or 1, with a logit for its location."""
         return self.discrete and all(term.family.support == (0, 1) for term in self)
 
+    def fixed(self, dtype: DTypeLike) -> Array:
+        """The fixed logvar of every column, or 0."""
+        logvars = np.zeros(self[-1].columns.stop, dtype)
+        for term in self:
+            logvars[term.columns] = 0 if term.fixed is None else term.fixed
+        return logvars
+
     def each(self, outputs: Outputs) -> Iterator[tuple[Term, Outputs]]:
         """Each term with its family's outputs, a fixed one included."""
         remaining = iter(outputs)

@@ -109,7 +109,7 @@ def _untrained(model: VAE) -> dict[str, str]:
     described, tensors = storage.contents(model.with_input_steps(None))
     return {
         option: _by_digest({}, {k: a for k, a in tensors.items() if k.startswith(f"{node}.")})
-        for option, node in {"scaler": "scaler", "prior": "z", "scale": "likelihood"}.items()
+        for option, node in {"scaler": "x", "prior": "z", "scale": "likelihood"}.items()
     } | {
         "the model's shape": _by_digest(
             {"graph": described["graph"], "size": model.n_parameters}, {}

@@ -44,9 +44,9 @@ class Method(ABC):
 
     def adopt(self, model: VAE) -> VAE:
         """The model with only the parts that this method trains."""
-        if not model.has_encoder:
+        if not model.posterior:
             raise ValueError("model has no encoder, so only method='mcem' can go on from it")
-        return model.changed(weight_logvar=None)
+        return model if model.weight_logvar is None else model.changed(weight_logvar=None)
 
     def prepare(self) -> None:  # noqa: B027
         """Sets up any state beyond the learner's."""

@@ -19,12 +19,13 @@ from threading import get_ident, main_thread
 
 import numpy as np
 
+from vaeber.backends import sobol
 from vaeber.backends.protocol import Proposal, Scores
 
 cdef extern from "Python.h":
     int check_signals "PyErr_CheckSignals"()
 
-cdef object empty = np.empty
+cdef object empty = np.empty, BYTE = np.dtype(np.uint8)
 
 FUNCTIONS = ("ndtri", "exp", "expm1", "exp_excess", "log", "log1p")
 SLOTS = ("parameters", "first_moment", "second_moment")
@@ -52,18 +53,20 @@ cdef c_bool interrupted() noexcept nogil:
         return check_signals() != 0
 
 
-cdef int finish(vb_status status) except -1:
-    if status == VB_NO_MEMORY:
-        raise MemoryError("vaeber cannot allocate the memory that these sizes need")
-    return -1 if status == VB_INTERRUPTED else 0
+cdef int raise_pending(int failed) except -1:
+    return failed
 
 
 @cython.final
 cdef class Views:
-    """The buffers of one call, held until it ends."""
+    """The buffers of one call, held until it ends, and the arrays that it has `made`."""
 
     cdef Py_buffer held[MAX_VIEWS]
     cdef int count
+    cdef list made
+
+    def __cinit__(self):
+        self.made = []
 
     def __dealloc__(self):
         for index in range(self.count):
@@ -75,11 +78,11 @@ cdef class Views:
         self.count += 1
         return &self.held[self.count - 1]
 
-    cdef void *cells(self, array, int64_t count, int size, bint writable) except? NULL:
+    cdef void *cells(self, array, int64_t count, int size=8) except? NULL:
         """`count` contiguous items of `size` bytes, or NULL for None."""
         if array is None:
             return NULL
-        view = self.hold(array, PyBUF_C_CONTIGUOUS | (PyBUF_WRITABLE if writable else 0))
+        view = self.hold(array, PyBUF_C_CONTIGUOUS)
         if view.itemsize != size or view.len != count * size or <uintptr_t>view.buf % size:
             raise ValueError(f"the native core needs {count} aligned items of {size} bytes")
         return view.buf
@@ -87,7 +90,18 @@ cdef class Views:
     cdef void *structs(self, bytes packed, size_t size) except NULL:
         if len(packed) % size:
             raise ValueError(f"the native core needs structs of {size} bytes")
-        return self.cells(np.frombuffer(packed, np.int64), len(packed) // 8, 8, False)
+        return self.cells(np.frombuffer(packed, np.int64), len(packed) // 8)
+
+    cdef void *new(self, shape, dtype=None) except? NULL:
+        """An array for the core to fill, by default of float64."""
+        self.made.append(empty(shape, dtype))
+        return self.hold(self.made[-1], PyBUF_WRITABLE).buf
+
+    cdef list finish(self, vb_status status):
+        if status == VB_NO_MEMORY:
+            raise MemoryError("vaeber cannot allocate the memory that these sizes need")
+        raise_pending(-1 if status == VB_INTERRUPTED else 0)
+        return self.made
 
     cdef vb_matrix matrix(self, x, int64_t columns) except *:
         cdef vb_type kind
@@ -108,7 +122,6 @@ cdef class Views:
         )
 
 
-@cython.final
 cdef class Core:
     """The kernels of one instruction set, under a CPU quota (0 for none)."""
 
@@ -116,7 +129,7 @@ cdef class Core:
     cdef const vb_variant *float64
     cdef int cpu_quota
 
-    def __cinit__(self, str instruction_set, int cpu_quota):
+    def __init__(self, str instruction_set, int cpu_quota):
         index = instruction_sets().index(instruction_set)
         self.float32, self.float64 = vb_variant_for(index, False), vb_variant_for(index, True)
         self.cpu_quota = cpu_quota
@@ -132,43 +145,41 @@ cdef class Core:
         call = self.call(0)
         return vb_threads(&call)
 
+    def ndtri(self, p, int threads):
+        return self.apply("ndtri", p, threads)
+
     def apply(self, str function, values, int threads):
         cdef Views views = Views()
         cdef vb_function which = FUNCTIONS.index(function)
         cdef int64_t count = len(values)
         cdef int size = 4 if values.dtype == np.float32 else 8
-        variant = self.float32 if size == 4 else self.float64
-        out = np.empty_like(values)
-        source = views.cells(values, count, size, False)
-        target = views.cells(out, count, size, True)
-        call = self.call(threads)
+        variant, call = self.float32 if size == 4 else self.float64, self.call(threads)
+        source, target = views.cells(values, count, size), views.new(count, values.dtype)
         with nogil:
             status = variant.apply(&call, which, source, target, count)
-        finish(status)
-        return out
+        return views.finish(status)[0]
 
     def normal_stream(self, int64_t start, int64_t count, int threads):
         cdef Views views = Views()
-        out = np.empty(count)
-        target = <double *>views.cells(out, count, 8, True)
-        call = self.call(threads)
+        target, call = <double *>views.new(count), self.call(threads)
         with nogil:
             status = self.float64.normal_stream(&call, start, target, count)
-        finish(status)
-        return out
+        return views.finish(status)[0]
 
-    def linear(self, model, directions, int threads):
-        return Linear(self, model, directions, threads)
+    def linear(self, model, int threads):
+        return Linear(self, model, threads)
 
-    def engine(self, plan, bint trainable):
-        return Network(self, plan, trainable)
+    def network(self, model, plan, bint trainable):
+        return Network(self, model, plan, trainable)
 
     def layout(self, int itemsize):
         variant = self.float32 if itemsize == 4 else self.float64
         return variant.lanes, variant.strip_width
 
     def find_kernel(self, str name):
-        return self.float64.find_kernel(name.encode())
+        if (index := self.float64.find_kernel(name.encode())) < 0:
+            raise ValueError(f"the native backend has no kernel for {name!r}")
+        return index
 
 
 @cython.final
@@ -181,42 +192,37 @@ cdef class Linear:
     cdef vb_linear_totals running
     cdef int64_t d, m
 
-    def __cinit__(self, Core core not None, model, directions, int threads):
+    def __cinit__(self, Core core not None, model, int threads):
         cdef Views views = Views()
         cdef vb_linear_model c
-        c.d, c.m, c.n_samples, c.scale, c.skip, _, c.default_encoder, weights, bias = model
-        c.directions = <uint64_t *>views.cells(directions, VB_SOBOL_BITS * c.m, 8, False)
-        c.weights = <double *>views.cells(weights, c.m * c.d, 8, False)
-        c.bias = <double *>views.cells(bias, c.d, 8, False)
+        c.d, c.m, c.n_samples, c.scale, c.skip, stream, c.default_encoder, weights, bias = model
+        directions = sobol.directions(c.m) if stream == "sobol" else None
+        c.directions = <uint64_t *>views.cells(directions, VB_SOBOL_BITS * c.m)
+        c.weights = <double *>views.cells(weights, c.m * c.d)
+        c.bias = <double *>views.cells(bias, c.d)
         self.variant, self.call, self.d, self.m = core.float64, core.call(threads), c.d, c.m
         with nogil:
             status = self.variant.create_linear(&self.call, &c, &self.plan)
-        finish(status)
+        views.finish(status)
 
     def __dealloc__(self):
         vb_release(self.plan)
 
-    def score(self, x, mu=None, logvar=None):
+    def score(self, x, *given):
         cdef Views views = Views()
-        cdef vb_linear_rows rows
+        cdef vb_linear_rows out
         matrix = views.matrix(x, self.d)
         cdef int64_t n = matrix.rows
-        if mu is None:
-            mu, logvar = empty((n, self.m)), empty((n, self.m))
-        else:
-            mu, logvar = np.array(mu, np.float64, order="C"), np.array(logvar, np.float64, order="C")
-        elbo, kl, recon, flags = empty(n), empty(n), empty(n), np.zeros(n, np.uint8)
-        rows.mu = <double *>views.cells(mu, n * self.m, 8, True)
-        rows.logvar = <double *>views.cells(logvar, n * self.m, 8, True)
-        rows.elbo = <double *>views.cells(elbo, n, 8, True)
-        rows.kl = <double *>views.cells(kl, n, 8, True)
-        rows.recon = <double *>views.cells(recon, n, 8, True)
-        rows.flags = <uint8_t *>views.cells(flags, n, 1, True)
+        out.mu, out.logvar = <double *>views.new((n, self.m)), <double *>views.new((n, self.m))
+        out.elbo, out.kl = <double *>views.new(n), <double *>views.new(n)
+        out.recon, out.flags = <double *>views.new(n), <uint8_t *>views.new(n, BYTE)
+        mu, logvar, elbo, kl, recon, flags = views.made
+        if given:
+            mu[:], logvar[:] = given
         with nogil:
-            status = self.variant.score_linear(&self.call, self.plan, &matrix, &rows, &self.running)
-        finish(status)
-        columns = {"mu": mu, "logvar": logvar, "elbo": elbo, "kl": kl, "recon": recon}
-        return Scores(columns, flags, {})
+            status = self.variant.score_linear(&self.call, self.plan, &matrix, &out, &self.running)
+        views.finish(status)
+        return Scores(dict(mu=mu, logvar=logvar, elbo=elbo, kl=kl, recon=recon), flags, {})
 
     def totals(self):
         return self.running.kl, self.running.recon, self.running.analytic
@@ -239,68 +245,63 @@ cdef class Network:
     cdef int size
     cdef bint trainable
 
-    def __cinit__(self, Core core not None, plan, bint trainable):
+    def __cinit__(self, Core core not None, model, plan, bint trainable):
         cdef Views views = Views()
         cdef vb_plan c
-        model = self.model = plan.graph
-        self.core, self.dtype, self.size = core, model.dtype, model.dtype.itemsize
+        self.core, self.model, self.dtype = core, model, model.dtype
+        self.size = model.dtype.itemsize
         self.variant = core.float32 if self.size == 4 else core.float64
-        self.widths = [model.structure.widths[name] for name in model.terms.outputs]
+        self.widths = [model.widths[name] for name in model.terms.outputs]
         self.n_parameters, c.log_constant = model.n_parameters, model.log_constant
         self.d = c.d = model.n_features
         self.m = c.m = model.latent_dim
         self.trainable = c.trainable = trainable
-        c.stages = <vb_stage *>views.structs(plan.stages, sizeof(vb_stage))
-        c.programs = <vb_program *>views.structs(plan.programs, VB_PROGRAMS * sizeof(vb_program))
-        c.layers = <vb_layer *>views.structs(plan.layers, sizeof(vb_layer))
-        c.terms = <vb_term *>views.structs(plan.terms, sizeof(vb_term))
-        mean, logvar, log_norm = plan.prior
-        c.n_layers = len(plan.layers) // sizeof(vb_layer)
+        c.stages = <vb_stage *>views.structs(plan[0], sizeof(vb_stage))
+        c.programs = <vb_program *>views.structs(plan[1], VB_PROGRAMS * sizeof(vb_program))
+        c.layers = <vb_layer *>views.structs(plan[2], sizeof(vb_layer))
+        c.terms = <vb_term *>views.structs(plan[3], sizeof(vb_term))
+        mean, logvar, log_norm = model.prior.tables(c.m, self.dtype)
+        c.n_layers = len(plan[2]) // sizeof(vb_layer)
         c.n_terms, c.components = len(model.terms), len(log_norm)
-        c.fixed = views.cells(plan.fixed, c.d, self.size, False)
-        c.shift = <double *>views.cells(plan.shift, c.d, 8, False)
-        c.divisor = <double *>views.cells(plan.divisor, c.d, 8, False)
-        c.prior_mean = views.cells(mean, c.components * c.m, self.size, False)
-        c.prior_logvar = views.cells(logvar, c.components * c.m, self.size, False)
-        c.prior_log_norm = <double *>views.cells(log_norm, c.components, 8, False)
-        c.directions = <uint64_t *>views.cells(plan.directions, VB_SOBOL_BITS * c.m, 8, False)
-        finish(self.variant.create_network(&c, &self.net))
-        self.variant.write(self.net, 0, self.flat(views, model.flatten(), False))
+        c.fixed = views.cells(model.terms.fixed(self.dtype), c.d, self.size)
+        c.shift = c.divisor = NULL
+        if model.scaler is not None:
+            c.shift = <double *>views.cells(np.full(c.d, model.scaler.shift), c.d)
+            c.divisor = <double *>views.cells(np.full(c.d, model.scaler.scale), c.d)
+        c.prior_mean = views.cells(mean, c.components * c.m, self.size)
+        c.prior_logvar = views.cells(logvar, c.components * c.m, self.size)
+        c.prior_log_norm = <double *>views.cells(log_norm, c.components)
+        directions = sobol.directions(c.m) if c.m <= sobol.MAX_DIMENSIONS else None
+        c.directions = <uint64_t *>views.cells(directions, VB_SOBOL_BITS * c.m)
+        views.finish(self.variant.create_network(&c, &self.net))
+        self.variant.write(self.net, 0, views.cells(model.flatten(), self.n_parameters, self.size))
 
     def __dealloc__(self):
         vb_release(self.net)
 
-    cdef void *flat(self, Views views, values, bint writable) except? NULL:
-        return views.cells(values, self.n_parameters, self.size, writable)
-
-    cdef void *latents(self, Views views, values, int64_t rows, bint writable) except? NULL:
-        return views.cells(values, rows * self.m, self.size, writable)
-
-    cdef int require_learner(self) except -1:
+    cdef Views learning(self):
         if not self.trainable:
             raise TypeError("this engine is not a learner")
+        return Views()
 
     def encode(self, x, int threads):
         cdef Views views = Views()
         self.model.require_encoder()
-        matrix = views.matrix(x, self.d)
-        both = empty((2, matrix.rows, self.m), self.dtype)
-        outputs = self.latents(views, both, 2 * matrix.rows, True)
-        call = self.core.call(threads)
+        matrix, call = views.matrix(x, self.d), self.core.call(threads)
+        outputs = views.new((2, matrix.rows, self.m), self.dtype)
         with nogil:
             status = self.variant.encode(&call, self.net, &matrix, outputs)
-        finish(status)
+        both = views.finish(status)[0]
         return Proposal(both[0], both[1])
 
     def decode(self, z, int threads):
         cdef Views views = Views()
         cdef int64_t n = len(z)
-        flat, matrices = empty(n * sum(self.widths), self.dtype), []
-        c_z, outputs = self.latents(views, z, n, False), views.cells(flat, len(flat), self.size, True)
-        call = self.core.call(threads)
+        c_z, call = views.cells(z, n * self.m, self.size), self.core.call(threads)
+        outputs = views.new(n * sum(self.widths), self.dtype)
         with nogil:
             status = self.variant.decode(&call, self.net, c_z, n, outputs)
-        finish(status)
+        flat, matrices = views.finish(status)[0], []
         for width in self.widths:
             matrices.append(flat[: n * width].reshape(n, width))
             flat = flat[n * width :]
@@ -309,106 +310,80 @@ cdef class Network:
     def score(self, x, proposal, rule, int threads):
         cdef Views views = Views()
         cdef vb_scores out
-        cdef vb_proposal c_proposal
-        matrix, c_rule = views.matrix(x, self.d), rule_of(rule)
+        cdef vb_proposal q
+        matrix, c_rule, call = views.matrix(x, self.d), rule_of(rule), self.core.call(threads)
         cdef int64_t n = matrix.rows, curve_at = 3 * self.m, buckets_at = curve_at + VB_MAX_CURVE
-        cdef int64_t n_sums = buckets_at + VB_BUCKETS * c_rule.replicates
-        value, recon, kl, flags, sums = empty(n), empty(n), empty(n), empty(n, "u1"), np.zeros(n_sums)
-        metric, ess = rule.metric, empty(n) if rule.estimator == "importance" else None
-        out.value = <double *>views.cells(value, n, 8, True)
-        out.recon = <double *>views.cells(recon, n, 8, True)
-        out.kl = <double *>views.cells(kl, n, 8, True)
-        out.ess = <double *>views.cells(ess, n, 8, True)
-        out.flags = <uint8_t *>views.cells(flags, n, 1, True)
-        out.sums = <double *>views.cells(sums, n_sums, 8, True)
-        c_proposal.mu = self.latents(views, proposal[0], n, False)
-        c_proposal.logvar = self.latents(views, proposal[1], n, False)
-        call = self.core.call(threads)
+        cdef bint weighted = rule.estimator == "importance"
+        q.mu = views.cells(proposal[0], n * self.m, self.size)
+        q.logvar = views.cells(proposal[1], n * self.m, self.size)
+        out.value, out.recon = <double *>views.new(n), <double *>views.new(n)
+        out.kl, out.ess = <double *>views.new(n), <double *>views.new(n * weighted)
+        out.flags = <uint8_t *>views.new(n, BYTE)
+        out.sums = <double *>views.new(buckets_at + VB_BUCKETS * c_rule.replicates)
         with nogil:
-            status = self.variant.score(&call, self.net, &matrix, &c_proposal, &c_rule, &out)
-        finish(status)
-        columns = {metric: value, "recon": recon, "kl": kl}
+            status = self.variant.score(&call, self.net, &matrix, &q, &c_rule, &out)
+        value, recon, kl, ess, flags, sums = views.finish(status)
+        columns = {rule.metric: value, "recon": recon, "kl": kl}
         named = {"latent": sums[:curve_at].reshape(3, -1)}
-        named[f"{metric} buckets"] = sums[buckets_at:].reshape(VB_BUCKETS, -1)
-        if ess is not None:
+        named[f"{rule.metric} buckets"] = sums[buckets_at:].reshape(VB_BUCKETS, -1)
+        if weighted:
             columns["ess"], named["curve"] = ess, sums[curve_at:][: len(rule.curve_draws)]
         return Scores(columns, flags, named)
 
     def read(self, slot):
-        cdef Views views = Views()
-        self.require_learner()
-        values = np.empty(self.n_parameters, self.dtype)
-        self.variant.read(self.net, SLOTS.index(slot), self.flat(views, values, True))
-        return values
+        views = self.learning()
+        self.variant.read(self.net, SLOTS.index(slot), views.new(self.n_parameters, self.dtype))
+        return views.made[0]
 
     def write(self, slot, values):
-        cdef Views views = Views()
-        self.require_learner()
-        values = np.require(values, self.dtype, "CA")
-        self.variant.write(self.net, SLOTS.index(slot), self.flat(views, values, False))
+        views, values = self.learning(), np.require(values, self.dtype, "CA")
+        flat = views.cells(values, self.n_parameters, self.size)
+        self.variant.write(self.net, SLOTS.index(slot), flat)
 
     def latent_gradient(self, x, z, int threads):
-        cdef Views views = Views()
         cdef int64_t chains = z.shape[1]
-        self.require_learner()
+        views, call = self.learning(), self.core.call(threads)
         matrix = views.matrix(x, self.d)
-        log_p, gradient = np.empty((matrix.rows, chains)), np.empty(z.shape, self.dtype)
-        c_z = self.latents(views, z, matrix.rows * chains, False)
-        c_gradient = self.latents(views, gradient, matrix.rows * chains, True)
-        c_log_p = <double *>views.cells(log_p, matrix.rows * chains, 8, True)
-        call = self.core.call(threads)
+        c_z = views.cells(z, matrix.rows * chains * self.m, self.size)
+        log_p, d_z = <double *>views.new((matrix.rows, chains)), views.new(z.shape, self.dtype)
         with nogil:
-            status = self.variant.latent_gradient(
-                &call, self.net, &matrix, c_z, chains, c_log_p, c_gradient
-            )
-        finish(status)
-        return log_p, gradient
+            status = self.variant.latent_gradient(&call, self.net, &matrix, c_z, chains, log_p, d_z)
+        return tuple(views.finish(status))
 
     cdef vb_objective objective_of(self, Views views, objective, int64_t n) except *:
         kind, rule, kl_weight, binarize, z, weights = objective
-        self.require_learner()
         if kind != "decoder":
             self.model.require_encoder()
         if (z is None) != (kind == "bound"):
             raise ValueError("z goes with the decoder's and the encoder's objective, and only them")
-        return vb_objective(
-            OBJECTIVES.index(kind), rule_of(rule), kl_weight, binarize,
-            self.latents(views, z, n, False), <double *>views.cells(weights, n, 8, False),
-        )
+        c_z, c_w = views.cells(z, n * self.m, self.size), <double *>views.cells(weights, n)
+        return vb_objective(OBJECTIVES.index(kind), rule_of(rule), kl_weight, binarize, c_z, c_w)
 
     def gradient(self, x, objective, int threads):
-        cdef Views views = Views()
+        views, call = self.learning(), self.core.call(threads)
         matrix = views.matrix(x, self.d)
-        c_objective = self.objective_of(views, objective, matrix.rows)
-        values, gradient = np.empty(matrix.rows), np.zeros(self.n_parameters, self.dtype)
-        c_values = <double *>views.cells(values, matrix.rows, 8, True)
-        c_gradient = self.flat(views, gradient, True)
-        call = self.core.call(threads)
+        goal = self.objective_of(views, objective, matrix.rows)
+        values, flat = <double *>views.new(matrix.rows), views.new(self.n_parameters, self.dtype)
+        if goal.z != NULL:  # the other network's part is not written
+            views.made[1].fill(0)
         with nogil:
-            status = self.variant.gradient(
-                &call, self.net, &matrix, &c_objective, c_values, c_gradient
-            )
-        finish(status)
-        return values, gradient
+            status = self.variant.gradient(&call, self.net, &matrix, &goal, values, flat)
+        return tuple(views.finish(status))
 
     def train(self, x, objective, optimizer, schedule, int threads):
-        cdef Views views = Views()
-        size, first_step, steps, warmup, gaps, shuffle = schedule
-        gaps = np.asarray(gaps, np.int64)
-        if size < 1 or len(gaps) >= len(x):
-            raise ValueError("training needs at least one row a step")
-        c_gaps = <int64_t *>views.cells(gaps, len(gaps), 8, False)
-        c_schedule = vb_schedule(size, first_step, steps, warmup, shuffle, c_gaps, len(gaps))
         cdef vb_optimizer c
         cdef double total = 0
+        views, call = self.learning(), self.core.call(threads)
         matrix = views.matrix(x, self.d)
-        c_objective = self.objective_of(views, objective, matrix.rows)
+        goal = self.objective_of(views, objective, matrix.rows)
+        size, first_step, count, warmup, gaps, shuffle = schedule
+        if size < 1 or len(gaps) >= len(x):
+            raise ValueError("training needs at least one row a step")
+        c_gaps = <int64_t *>views.cells(np.asarray(gaps, np.int64), len(gaps))
+        steps = vb_schedule(size, first_step, count, warmup, shuffle, c_gaps, len(gaps))
         kind, c.rate, c.decay, c.idle_steps, c.beta1, c.beta2, c.epsilon = optimizer
         c.adam = kind == "adam"
-        call = self.core.call(threads)
         with nogil:
-            status = self.variant.train(
-                &call, self.net, &matrix, &c_objective, &c, &c_schedule, &total
-            )
-        finish(status)
+            status = self.variant.train(&call, self.net, &matrix, &goal, &c, &steps, &total)
+        views.finish(status)
         return total

@@ -16,7 +16,7 @@ _BLOCK_CELLS = 2**18
 class PythonEngine:
     def __init__(self, model: Graph) -> None:
         self.model = model
-        widest = max(*model.structure.widths.values(), model.prior.components * model.latent_dim)
+        widest = max(*model.widths.values(), model.prior.components * model.latent_dim)
         self.block = max(1, _BLOCK_CELLS // widest)
 
     @np.errstate(all="ignore")

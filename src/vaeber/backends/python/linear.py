@@ -37,11 +37,11 @@ class LiteralEngine:
         kl, recon, analytic = self.sums.tolist()
         return kl, recon, analytic
 
-    def score(self, x: Array, mu: Array | None = None, logvar: Array | None = None) -> Scores:
+    def score(self, x: Array, *given: Array) -> Scores:
         n, size = len(x), max(1, _BLOCK_CELLS // (self.draw_block * max(self.weights.shape)))
         out: dict[str, Array] = {key: np.empty((n, self.model.m)) for key in ("mu", "logvar")}
-        if mu is not None:
-            out["mu"][:], out["logvar"][:] = mu, logvar
+        if given:
+            out["mu"][:], out["logvar"][:] = given
         out |= {key: np.empty(n) for key in ("elbo", "kl", "recon")}
         flags = [
             self._score_block(x[rows].astype(np.float64), *(a[rows] for a in out.values()))

@@ -42,12 +42,11 @@ class Pass:
 
 def encode(model: Graph, scaled: Array) -> Pass:
     model.require_encoder()
-    inputs, encoder, latent, *_ = model.structure
-    return Pass(encoder, inputs[-1].name, scaled, latent.inputs)
+    return Pass(model.encoder_nodes, "x", scaled, model.posterior)
 
 
 def decode(model: Graph, z: Array) -> Pass:
-    return Pass(model.structure.decoder, model.structure.latent.name, z, model.terms.outputs)
+    return Pass(model.decoder_nodes, "z", z, model.terms.outputs)
 
 
 def log_likelihood(model: Graph, scaled: Array, decoded: Pass) -> Floats:

@@ -6,9 +6,8 @@ pilot's path, the other chains run under fixed kernels, and their weights have m
 """
 
 import math
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -51,37 +50,18 @@ class Particles(NamedTuple):
     step_size: Array
 
 
-@dataclass(frozen=True)
 class Annealing:
-    """An explorer and the checked settings of its annealing."""
-
-    explorer: Explorer
-    n_steps: int
-    n_chains: int
-    n_leapfrog: int
-    start: Start
-
-    @classmethod
-    def plan(
-        cls, explorer: Explorer, n_steps: Any, n_chains: Any, n_leapfrog: Any, start: Start
-    ) -> Self:
+    def __init__(self, explorer: Explorer, steps: Any, chains: Any, leapfrog: Any, start: Start):
         if checks.choice(start, "start", ("encoder", "prior")) == "encoder":
             explorer.require_encoder("start='encoder'")
-        return cls(
-            explorer,
-            checks.count(n_steps, "n_steps"),
-            checks.count(n_chains, "n_chains", 2, MAX_CHAINS),
-            checks.count(n_leapfrog, "n_leapfrog"),
-            start,
-        )
-
-    @property
-    def block_rows(self) -> int:
-        return self.explorer.block_rows(self.n_chains + 1)
+        self.explorer, self.start, self.n_steps = explorer, start, checks.count(steps, "n_steps")
+        self.n_chains = checks.count(chains, "n_chains", 2, MAX_CHAINS)
+        self.n_leapfrog = checks.count(leapfrog, "n_leapfrog")
+        self.block_rows = explorer.block_rows(self.n_chains + 1)
 
     def particles(self, x: Array) -> Particles:
         """Anneals a block of rows. Chain 0 is the pilot."""
-        explorer, posterior = self.explorer, self.explorer.posterior(x)
+        random, posterior = self.explorer.random, self.explorer.posterior(x)
         drawn, base, scale = self._base(x)
         target = posterior(drawn.z)
         step = np.full((len(x), 1, 1), _FIRST_STEP)
@@ -93,12 +73,9 @@ class Annealing:
         for index in range(self.n_steps):
             beta, here = self._beta(index + 1), base(target.z)
             log_weights += (beta - self._beta(index)) * (target.log_p - here.log_p)
+            density, state = partial(tempered, beta), _blend(here, target, beta)
             state, acceptance = hmc.transition(
-                partial(tempered, beta),
-                _blend(here, target, beta),
-                step * scale,
-                self.n_leapfrog,
-                explorer.random,
+                density, state, step * scale, self.n_leapfrog, random
             )
             target = state.target or target
             gain = min(1, max(_LEAST_GAIN, 12 / (index + 1)))  # widths fall at most as index^-2
@@ -172,7 +149,7 @@ def annealed_log_likelihood(
         nan_policy: As in `VAE.elbo`, like the remaining arguments.
     """
     explorer = Explorer(model, seed, backend, n_threads)
-    annealing = Annealing.plan(explorer, n_steps, n_chains, n_leapfrog, start)
+    annealing = Annealing(explorer, n_steps, n_chains, n_leapfrog, start)
     part = explorer.run(x, annealing.scores, annealing.block_rows, nan_policy, progress, AVERAGED)
     return annealing.result(part)
 

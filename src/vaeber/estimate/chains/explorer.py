@@ -32,7 +32,7 @@ class Explorer:
         self.random = np.random.default_rng(self.seed)
 
     def require_encoder(self, purpose: str) -> None:
-        if not self.model.has_encoder:
+        if not self.model.posterior:
             raise ValueError(f"{purpose} needs an encoder, and this model has no encoder")
 
     def posterior(self, x: Array) -> hmc.LogDensity:
@@ -58,7 +58,7 @@ class Explorer:
     def block_rows(self, chains: int, cells_per_chain: int = 0) -> int:
         """How many rows fit at once, if each chain keeps some cells beside its activations."""
         model = self.model
-        decoder, widths = model.structure.decoder, model.structure.widths
+        decoder, widths = model.decoder_nodes, model.widths
         cells = sum(widths[node.name] for node in decoder if node.tensors) + cells_per_chain
         cells += model.prior.components * model.latent_dim
         return max(1, min(_BLOCK_CHAINS, _BLOCK_CELLS // cells) // chains)

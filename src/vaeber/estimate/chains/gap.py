@@ -52,7 +52,7 @@ def inference_gap(
     """`annealed_log_likelihood`, whose arguments these are, less the ELBO at `n_samples` draws."""
     explorer = Explorer(model, seed, backend, n_threads)
     explorer.require_encoder("the inference gap")
-    annealing = Annealing.plan(explorer, n_steps, n_chains, n_leapfrog, start)
+    annealing = Annealing(explorer, n_steps, n_chains, n_leapfrog, start)
     rule = choose_rule(model, None, n_samples, seed)
     learner, threads = explorer.learner, explorer.threads
 

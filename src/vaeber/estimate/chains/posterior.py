@@ -75,7 +75,7 @@ def sample_posterior(
     count = checks.count(n_samples, "n_samples", 4, MAX_DRAWS)
     chains = checks.count(n_chains, "n_chains", 2, MAX_CHAINS // _PARTICLES_PER_CHAIN)
     warmup = checks.count(n_warmup, "n_warmup", MIN_WARMUP)
-    annealing = Annealing.plan(explorer, warmup, _PARTICLES_PER_CHAIN * chains, n_leapfrog, start)
+    annealing = Annealing(explorer, warmup, _PARTICLES_PER_CHAIN * chains, n_leapfrog, start)
 
     def sample(block: Array) -> Scores:
         particles = annealing.particles(block)
