@@ -17,8 +17,7 @@ from vaeber.estimate.score_function import gradient_variance, score_function_gra
 from vaeber.linear.bound import Vaeber, VaeberResult
 from vaeber.linear.dropin import vae_elbo
 from vaeber.linear.normal import ndtri, normal_stream
-from vaeber.model.families.bernoulli import Bernoulli
-from vaeber.model.families.gaussian import Gaussian
+from vaeber.model.families import Bernoulli, Gaussian
 from vaeber.model.layers import Dense, Encoder, ScaleHead, Scaler
 from vaeber.model.prior import Prior
 from vaeber.training import DivergenceError, Run, draw_model, fit

@@ -8,10 +8,9 @@ import numpy as np
 
 from vaeber.batch.cluster import delay, require_on_cluster
 from vaeber.batch.scores import ScoreSummary, job_rules, job_summary, job_task, records
-from vaeber.data import checks
+from vaeber.data import Array, BackendName, NanPolicy, checks
 from vaeber.data.arrays import is_instance
 from vaeber.data.extras import require
-from vaeber.data.types import Array, BackendName, NanPolicy
 from vaeber.vae import VAE
 
 __all__ = ["LazyScores", "score"]
@@ -87,9 +86,8 @@ def score(
         starts = range(0, len(summaries), _FAN_IN)
         summaries = [dask.delayed(reduce)(add, summaries[i : i + _FAN_IN]) for i in starts]
 
-    meta = _as_rows(
-        {key: np.empty(0) for key in task.kept or ()}, x._meta.index if is_frame else None
-    )
+    empty = {key: np.empty(0) for key in task.kept or ()}
+    meta = _as_rows(empty, x._meta.index if is_frame else None)
     if is_frame:
         rows = dask.dataframe.from_delayed(pieces, meta, x.divisions, verify_meta=False)
     else:

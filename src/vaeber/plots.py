@@ -5,14 +5,13 @@ Those that show rows as images take their `shape`, (height, width), which by def
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from vaeber.data import checks
+from vaeber.data import Array, checks
 from vaeber.data.extras import require
-from vaeber.data.types import Array
 from vaeber.estimate.driver import model_tables
 from vaeber.estimate.results import ACTIVE_VARIANCE, Estimate, LogLikelihoodResult
 from vaeber.linear.normal import ndtri
@@ -33,12 +32,13 @@ __all__ = [
     "training_curves",
 ]
 
+Where: TypeAlias = "Axes | None"
 _MAX_SIDE = 100  # images along one side of a picture
 _CHART_INCHES = (6.4, 4.0)
 _MOSAIC_INCHES = 7.0
 
 
-def training_curves(runs: Run | Mapping[str, Run], *, ax: "Axes | None" = None) -> "Figure":
+def training_curves(runs: Run | Mapping[str, Run], *, ax: Where = None) -> "Figure":
     """The training and validation bounds against rows seen, of one run or of several by name."""
     named = runs if isinstance(runs, Mapping) else {"": runs}
     curves = []
@@ -65,9 +65,7 @@ def training_curves(runs: Run | Mapping[str, Run], *, ax: "Axes | None" = None) 
     return _figure(ax)
 
 
-def manifold(
-    model: VAE, n: int = 20, *, shape: Sequence[int] | None = None, ax: "Axes | None" = None
-) -> "Figure":
+def manifold(model: VAE, n: int = 20, *, shape: Any = None, ax: Where = None) -> "Figure":
     """A 2-latent decoder's means on an n x n grid of the prior's quantiles (the paper's Fig. 4).
 
     A mixture prior is stood in for by the normal with its mean and variance.
@@ -94,8 +92,8 @@ def samples(
     seed: int = 0,
     *,
     mean: bool = True,
-    shape: Sequence[int] | None = None,
-    ax: "Axes | None" = None,
+    shape: Any = None,
+    ax: Where = None,
 ) -> "Figure":
     """The decoder's means at n draws from the prior (Fig. 5), or without `mean`, draws of x."""
     n = checks.count(n, "n", 1, _MAX_SIDE**2)
@@ -104,32 +102,22 @@ def samples(
 
 
 def reconstructions(
-    model: VAE,
-    x: Any,
-    n: int = 10,
-    *,
-    shape: Sequence[int] | None = None,
-    ax: "Axes | None" = None,
+    model: VAE, x: Any, n: int = 10, *, shape: Any = None, ax: Where = None
 ) -> "Figure":
     """The first n rows of x, each above its reconstruction."""
     n = checks.count(n, "n", 1, _MAX_SIDE)
     rows = np.empty((0, model.n_features))
     for _, table in model_tables(model, x):
-        rows = np.vstack([rows, table.read(0, min(table.n, n - len(rows)))])
+        rows = np.vstack([rows, table.take(slice(0, min(table.n, n - len(rows))))])
         if len(rows) == n:
             break
-    ax = _mosaic(
-        model,
-        np.vstack([rows, model.with_input_steps(None).reconstruct(rows)]),
-        len(rows),
-        shape,
-        ax,
-    )
+    decoded = model.with_input_steps(None).reconstruct(rows)
+    ax = _mosaic(model, np.vstack([rows, decoded]), len(rows), shape, ax)
     ax.set_yticks([1.5, 0.5], ["x", "decoded"])
     return _figure(ax)
 
 
-def kl_per_latent(result: Estimate, *, ax: "Axes | None" = None) -> "Figure":
+def kl_per_latent(result: Estimate, *, ax: Where = None) -> "Figure":
     """Each latent's mean KL, largest first, from a result of `VAE.elbo`."""
     require_type(result, "result", Estimate)
     if result.kl_per_latent is None:
@@ -137,7 +125,7 @@ def kl_per_latent(result: Estimate, *, ax: "Axes | None" = None) -> "Figure":
     return latent_bars(result.kl_per_latent, result.mu_variance, "KL (nats per row)", ax)
 
 
-def latent_bars(heights: Array, mu_variance: Array, label: str, ax: "Axes | None") -> "Figure":
+def latent_bars(heights: Array, mu_variance: Array, label: str, ax: Where) -> "Figure":
     """Shared with the report, as `histogram` is."""
     order = np.argsort(-heights, kind="stable")
     active, ax = mu_variance[order] > ACTIVE_VARIANCE, _axes(ax)
@@ -153,7 +141,7 @@ def latent_bars(heights: Array, mu_variance: Array, label: str, ax: "Axes | None
     return _figure(ax)
 
 
-def histogram(edges: Array, counts: Array, ax: "Axes | None") -> "Figure":
+def histogram(edges: Array, counts: Array, ax: Where) -> "Figure":
     """The count's axis is logarithmic above 10, so that a single odd row shows."""
     ax = _axes(ax)
     ax.stairs(counts, edges, fill=True)
@@ -162,7 +150,7 @@ def histogram(edges: Array, counts: Array, ax: "Axes | None") -> "Figure":
     return _figure(ax)
 
 
-def convergence(result: LogLikelihoodResult, *, ax: "Axes | None" = None) -> "Figure":
+def convergence(result: LogLikelihoodResult, *, ax: Where = None) -> "Figure":
     """The estimate of `VAE.log_likelihood` against the number of draws, above the ELBO."""
     require_type(result, "result", LogLikelihoodResult)
     ax = _axes(ax)
@@ -174,7 +162,7 @@ def convergence(result: LogLikelihoodResult, *, ax: "Axes | None" = None) -> "Fi
     return _figure(ax)
 
 
-def _axes(ax: "Axes | None", inches: tuple[float, float] = _CHART_INCHES) -> "Axes":
+def _axes(ax: Where, inches: tuple[float, float] = _CHART_INCHES) -> "Axes":
     if ax is not None:
         return ax
     figure: Figure = require("matplotlib.figure", "plot").Figure(inches, layout="constrained")
@@ -185,7 +173,7 @@ def _figure(ax: "Axes") -> "Figure":
     return ax.figure.figure  # the whole figure, also from within a subfigure
 
 
-def _image_shape(d: int, shape: Sequence[int] | None) -> tuple[int, int]:
+def _image_shape(d: int, shape: Any) -> tuple[int, int]:
     if shape is None:
         if math.isqrt(d) ** 2 != d:
             raise ValueError(f"{d} features are no square image: pass shape=(height, width)")
@@ -196,9 +184,7 @@ def _image_shape(d: int, shape: Sequence[int] | None) -> tuple[int, int]:
     return sides[0], sides[1]
 
 
-def _mosaic(
-    model: VAE, rows: Array, columns: int, shape: Sequence[int] | None, ax: "Axes | None"
-) -> "Axes":
+def _mosaic(model: VAE, rows: Array, columns: int, shape: Any, ax: Where) -> "Axes":
     """Shows rows as images, in reading order. Each is one unit of the axes wide and high."""
     height, width = _image_shape(model.n_features, shape)
     lines = math.ceil(len(rows) / columns)

@@ -9,12 +9,11 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from vaeber.data import checks
+from vaeber.data import Array, Floats, checks
 from vaeber.data.arrays import is_instance
 from vaeber.data.bad_rows import Flag
 from vaeber.data.extras import require
 from vaeber.data.labels import names_of, places
-from vaeber.data.types import Array, Floats
 from vaeber.estimate.driver import model_tables
 from vaeber.training import fit
 
@@ -83,10 +82,8 @@ class _Estimator(base.BaseEstimator):
         return validation.validate_data(self, X, accept_sparse="csr", dtype=_FLOATS, reset=False)
 
     def _scoring(self) -> tuple[str, int]:
-        return (
-            checks.choice(self.scoring, "scoring", ("elbo", "log_likelihood")),
-            checks.count(self.n_samples, "n_samples", 1, checks.MAX_DRAWS),
-        )
+        name = checks.choice(self.scoring, "scoring", ("elbo", "log_likelihood"))
+        return name, checks.count(self.n_samples, "n_samples", 1, checks.MAX_DRAWS)
 
     def _scores(self, rows: Any) -> Floats:
         name, draws = self._scoring()
@@ -96,10 +93,7 @@ class _Estimator(base.BaseEstimator):
 
 
 class VAEDensity(
-    base.ClassNamePrefixFeaturesOutMixin,
-    base.TransformerMixin,
-    base.DensityMixin,
-    _Estimator,
+    base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, base.DensityMixin, _Estimator
 ):
     """A VAE as a density estimator, and as a transformer from rows to their posterior means.
 

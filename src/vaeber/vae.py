@@ -9,30 +9,26 @@ import numpy as np
 
 from vaeber import backends
 from vaeber.backends.protocol import Estimator, Objective, Scores
-from vaeber.data import checks
+from vaeber.data import Array, BackendName, NanPolicy, Noise, checks
 from vaeber.data.arrays import require_finite
 from vaeber.data.files import PathLike
 from vaeber.data.input_steps import InputSteps
 from vaeber.data.tables import tables
-from vaeber.data.types import Array, BackendName, NanPolicy, Noise
-from vaeber.estimate.bound import block_rows, bound_task, given_posterior
+from vaeber.estimate.bound import block_rows, bound_task, choose_rule, given_posterior
 from vaeber.estimate.driver import Task, run
-from vaeber.estimate.gradient import MAX_GRADIENT_DRAWS, GradientResult, mean_gradient
+from vaeber.estimate.gradient import GradientResult, mean_gradient
 from vaeber.estimate.results import ElboResult, LogLikelihoodResult, result_fields
-from vaeber.estimate.rule import choose_rule
 from vaeber.importers.state_dict import from_state_dict
 from vaeber.importers.torch_module import from_torch
 from vaeber.linear.arguments import decoder_is_undefined, linear_model
 from vaeber.linear.normal import normal_stream
 from vaeber.model import plain, storage
-from vaeber.model.families.family import Family
-from vaeber.model.families.gaussian import Gaussian
+from vaeber.model.families import Family, Gaussian
 from vaeber.model.graph import Graph
 from vaeber.model.layers import Dense, Encoder, ScaleHead, Scaler
-from vaeber.model.prior import Prior
+from vaeber.model.prior import STANDARD, Prior
 
 _DECODED_CELLS = 2**20
-_STANDARD = Prior()
 
 
 def _read_back(name: str) -> Any:
@@ -80,13 +76,15 @@ class VAE(Graph):
         encoder: Encoder | None,
         decoder: Sequence[Dense],
         likelihood: Family,
-        prior: Prior = _STANDARD,
+        prior: Prior = STANDARD,
         scaler: Scaler | None = None,
         feature_names: Sequence[str] | None = None,
         weight_logvar: Array | None = None,
         input_steps: InputSteps | None = None,
     ) -> None:
-        nodes = plain.write(plain.Plain(encoder, decoder, likelihood), prior, scaler, input_steps)
+        nodes = plain.with_inputs(
+            plain.write(encoder, decoder, likelihood, prior), input_steps, scaler
+        )
         super().__init__(nodes, feature_names, weight_logvar)
 
     def save(self, path: PathLike) -> None:
@@ -186,7 +184,7 @@ class VAE(Graph):
         `log_likelihood` instead, and `kl_weight` scales log q - log p in either.
         """
         self.require_encoder()
-        count = checks.count(n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
+        count = checks.count(n_samples, "n_samples", 1, checks.MAX_GRADIENT_DRAWS)
         rule = choose_rule(self, estimator, count, seed, noise)
         objective = Objective("bound", rule, checks.non_negative(kl_weight, "kl_weight"))
         learner = backends.select(backend).learner(backends.precise(self, backend))
@@ -217,14 +215,14 @@ class VAE(Graph):
         with np.errstate(over="ignore"):
             latents = np.concatenate([table.whole().astype(dtype) for _, table in chunks])
         require_finite(latents, f"z, as {dtype},")
-        return self._rows_from(latents, backend, n_threads)
+        return self._decoded(latents, backend, n_threads)
 
     def reconstruct(
         self, x: Any, *, backend: BackendName = "auto", n_threads: int | None = None
     ) -> Array:
         """`decode` at the posterior mean of each row. A row with a missing cell gives NaN."""
         mu, _ = self.encode(x, backend=backend, n_threads=n_threads)
-        return self._rows_from(mu, backend, n_threads)
+        return self._decoded(mu, backend, n_threads)
 
     def sample(
         self,
@@ -238,16 +236,10 @@ class VAE(Graph):
         """n rows from the model, in the units of `decode`. With `mean`, the means for n drawn z."""
         random = np.random.default_rng(checks.seed(seed))
         z = self.prior.sample(checks.count(n, "n"), self.latent_dim, random)
-        return self._rows_from(z, backend, n_threads, None if mean else random)
+        return self._decoded(z, backend, n_threads, None if mean else random)
 
-    def _rows_from(
-        self,
-        z: Array,
-        backend: BackendName,
-        n_threads: int | None,
-        random: "np.random.Generator | None" = None,
-    ) -> Array:
-        """The mean of p(x | z), or with `random` a draw from it."""
+    def _decoded(self, z: Array, backend: BackendName, n_threads: Any, random: Any = None) -> Array:
+        """The mean of p(x | z), or with a `random` generator a draw from it."""
         model = backends.precise(self, backend)
         engine, threads = backends.engine(model, backend), checks.threads(n_threads)
         rows = np.empty((len(z), self.n_features), np.float64 if self.scaler else model.dtype)

@@ -15,7 +15,7 @@ import vaeber
 from vaeber import backends
 from vaeber.batch import ReadOptions
 from vaeber.batch.inputs import Inputs
-from vaeber.batch.matrix import complete_rows
+from vaeber.cli.fit import complete_rows
 
 pytest.importorskip("pyarrow")
 

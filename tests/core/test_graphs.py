@@ -12,8 +12,7 @@ from vaeber import VAE, Prior, backends, load
 from vaeber.backends import planner
 from vaeber.backends.protocol import Objective, Rule
 from vaeber.model.elementwise import ELEMENTWISE
-from vaeber.model.families import FAMILIES
-from vaeber.model.families.family import ScaleFamily
+from vaeber.model.families import FAMILIES, ScaleFamily
 from vaeber.model.graph import frozen_nodes
 from vaeber.model.ops import OPS, Node
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from vaeber.model.families import FAMILIES
-from vaeber.model.families.family import Family, ScaleFamily
+from vaeber.model.families import FAMILIES, Family, ScaleFamily
 
 REFERENCES = {
     "bernoulli": lambda logit: stats.bernoulli(special.expit(logit)),

@@ -104,10 +104,9 @@ def test_monte_carlo_em_has_no_encoder_and_says_so():
 def test_full_vb_gradient_matches_finite_differences(backend):
     model = random_model(4, (3,), 2, "head")
     x, n = random_rows(model, 20), 20
-    recipe = Recipe("full-vb", 3, 1, 5, *[None] * 5, 1, 1, 0, False, None, None)
-    recipe = recipe.completed(model, n, paper=False, validated=False)
-    rows, rule = as_rows(x, "x"), recipe.update_rule(paper=False)
-    method = FullVb(model, rows, recipe, rule, backends.select(backend), 1)
+    recipe = Recipe("full-vb", None, 3, 1, 5, *[None] * 5, 1, 1, 0, False, None, None)
+    recipe = recipe.completed(model, n, validated=False)
+    method = FullVb(model, as_rows(x, "x"), recipe, backends.select(backend), 1)
     random, split, end = np.random.default_rng(0), model.n_encoder_parameters, model.n_parameters
     method.vector[end:] = random.uniform(-3, -1, end - split)
     zeta = method._random(6).standard_normal(end - split)

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from vaeber.backends.protocol import Backend, Engine
-from vaeber.data import checks
+from vaeber.data import BackendName, checks
 from vaeber.data.bad_rows import warn
-from vaeber.data.types import BackendName
 from vaeber.model.graph import Graph
 
 _PROBES = 16
@@ -50,11 +49,13 @@ def rounding_error(model: Graph, name: BackendName) -> float:
     A cell that lies k standard deviations from zero is rounded by about k eps / 2 of them, and its
     log-density moves by as many nats. The errors of different cells are independent.
     """
-    prior = model.prior
-    squares = np.max(np.square(prior.mean / prior.sigma)) * model.latent_dim
+    prior, m = model.prior, model.latent_dim
+    squares = np.square(prior.mean / prior.sigma).max() * m
     if not model.terms.discrete:
-        z = prior.sample(_PROBES, model.latent_dim, np.random.default_rng(0))
-        outputs = [a.astype(float) for a in engine(model, name).decode(z.astype(model.dtype), 1)]
+        if "probes" not in model.plans:
+            model.plans["probes"] = prior.sample(_PROBES, m, np.random.default_rng(0))
+        z = model.plans["probes"].astype(model.dtype)
+        outputs = [output.astype(float) for output in engine(model, name).decode(z, 1)]
         cells = model.terms.cells(outputs, lambda term, own: own[0] ** 2 * term.family.fisher(own))
         squares += np.nansum(cells, axis=1).max()
     return float(np.sqrt(squares) * np.finfo(model.dtype).eps / 2)

@@ -35,11 +35,8 @@ def _folded(node: Node, made: dict[str, Node]) -> Node:
     if before is None:
         return node
     if (before.op, node.op) == ("affine", "dense"):
-        weight, gain, shift = (
-            node.tensors["weight"],
-            before.tensors["gain"],
-            before.tensors["shift"],
-        )
+        gain, shift = before.tensors["gain"], before.tensors["shift"]
+        weight = node.tensors["weight"]
         bias = node.tensors["bias"] + np.broadcast_to(shift, len(weight)) @ weight
         tensors = {"weight": gain.reshape(-1, 1) * weight, "bias": bias}
         return _folded(node._replace(inputs=before.inputs, tensors=tensors), made)

@@ -1,8 +1,10 @@
 """Keys derived from a seed, and the order of an epoch's rows, as both backends compute them."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from vaeber.data.types import Array
+from vaeber.data import Array
 
 _GOLDEN_64 = np.uint64(0x9E3779B97F4A7C15)
 _SHUFFLE_ROUNDS = 6
@@ -30,7 +32,7 @@ def step_seed(seed: int, step: int) -> int:
 
 
 def shuffled(positions: Array, n: int, seed: int, epoch: int) -> Array:
-    """The rows at these positions of an epoch's order: a Feistel model, walked until below n."""
+    """The rows at these positions of an epoch's order: a Feistel cipher, applied until below n."""
     key = derive(root(seed), 2 * epoch + 1)
     half = max(3, ((n - 1).bit_length() + 1) // 2)
     mask = (1 << half) - 1
@@ -43,3 +45,15 @@ def shuffled(positions: Array, n: int, seed: int, epoch: int) -> Array:
         rows[walking] = left << half | right
         walking = rows >= n
     return rows.astype(np.intp)
+
+
+def minibatches(n: int, size: int, seed: int, steps: range) -> Iterator[tuple[int, Array]]:
+    """Each step with the numbers of its rows."""
+    step, per_epoch = steps.start, -(-n // size)
+    while step < steps.stop:
+        epoch, batch = divmod(step, per_epoch)
+        stop = min(n, (batch + steps.stop - step) * size)
+        order = shuffled(np.arange(batch * size, stop), n, seed, epoch)
+        for start in range(0, len(order), size):
+            yield step, order[start : start + size]
+            step += 1

@@ -31,26 +31,21 @@ def plan(
 ) -> tuple[bytes, ...]:
     """The stages, programs, layers and terms of a vb_plan, as arrays of its structs."""
 
-    def with_attributes(node: Node) -> bytes:
-        values = [node.attributes[key] for key in OPS[node.op].attributes] if node.name else []
-        return pack(
-            f"q{len(values)}d{8 * (_MAX_ATTRIBUTES - len(values))}x", kernel(node.op), *values
-        )
+    def step(node: Node) -> bytes:
+        name, op, _, attributes, _ = node
+        values = [attributes[key] for key in OPS[op].attributes] if name else []
+        return pack(f"q{len(values)}d{8 * (_MAX_ATTRIBUTES - len(values))}x", kernel(op), *values)
 
     weighted = [n for n in (*graph.encoder_nodes, *graph.decoder_nodes) if OPS[n.op].parameters]
-    layers = {node.name: index for index, node in enumerate(weighted)}
+    index = {node.name: number for number, node in enumerate(weighted)}
     encoding = "x", *fuse(graph.encoder_nodes, graph.posterior, graph.widths)
     decoding = "z", *fuse(graph.decoder_nodes, graph.terms.outputs, graph.widths)
+    learning = [encoding, decoding] if trainable else [("z", [], [])] * 2
     kinds = [(*encoding, 0, False), (*decoding, 0, False), (*decoding, strip_width, False)]
-    kinds += [
-        (*each, 0, True) if trainable else ("z", [], [], 0, True) for each in (encoding, decoding)
-    ]
-    packed, programs = list[bytes](), b""
-    for source, inner, outputs, strip, kept in kinds:
-        columns, size = place(
-            Stage(source, Node("", ""), graph.widths[source]), inner, outputs, lanes, strip, kept
-        )
-        stages = [*inner, *outputs]
+    packed, programs, layers, terms = list[bytes](), b"", b"", b""
+    for source, inner, outputs, strip, kept in kinds + [(*each, 0, True) for each in learning]:
+        first, stages = Stage(source, Node("", ""), graph.widths[source]), [*inner, *outputs]
+        columns, size = place(first, inner, outputs, lanes, strip, kept)
         programs += pack("4q", len(packed), len(stages), len(outputs), size)
         # Going backwards, a value's last reader comes first and sets its delta. The others add.
         last = {name: (stage.name, k) for stage in stages for k, name in enumerate(stage.op.inputs)}
@@ -59,21 +54,16 @@ def plan(
             for k, read in enumerate(op.inputs):
                 delta = _SKIP if read == "x" else _SET if last[read] == (name, k) else _ADD
                 operands[2 * k : 2 * k + 2] = columns[read], delta
-            fields = layers.get(op.name, -1), columns[name], width, *operands, len(functions)
-            head, tail = with_attributes(op), b"".join(map(with_attributes, functions))
-            packed.append(
-                head + pack(f"{len(fields)}q{_MAX_FUNCTIONS * len(head)}s", *fields, tail)
-            )
-    shapes = [
-        (*n.tensors["weight"].shape, trainable and n.inputs not in ((), ("x",))) for n in weighted
-    ]
-    terms = b"".join(
-        pack(
-            "5q2d", kernel(f.name), at.start, at.stop - at.start, len(reads), f.discrete, *f.support
-        )
-        for f, at, reads, _ in graph.terms
-    )
-    return b"".join(packed), programs, b"".join(pack("3q", *shape) for shape in shapes), terms
+            fields = index.get(op.name, -1), columns[name], width, *operands, len(functions)
+            tail = b"".join(map(step, functions)).ljust(_MAX_FUNCTIONS * len(step(op)), b"\0")
+            packed.append(step(op) + pack(f"{len(fields)}q", *fields) + tail)
+    for node in weighted:
+        passes_back = trainable and node.inputs not in ((), ("x",))
+        layers += pack("3q", *node.tensors["weight"].shape, passes_back)
+    for family, at, reads, _ in graph.terms:
+        fields = kernel(family.name), at.start, at.stop - at.start, len(reads), family.discrete
+        terms += pack("5q2d", *fields, *family.support)
+    return b"".join(packed), programs, layers, terms
 
 
 def fuse(

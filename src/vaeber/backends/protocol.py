@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from vaeber.data.types import Array, Floats, Noise, Stream
-from vaeber.model.families.family import Outputs
+from vaeber.data import Array, Floats, Noise, Stream
+from vaeber.model.families import Outputs
 from vaeber.model.graph import Graph
 from vaeber.model.ops import OPS
 

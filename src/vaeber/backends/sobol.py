@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vaeber.data.types import Array
+from vaeber.data import Array
 
 BITS = 52
 MAX_DIMENSIONS = 21_201

@@ -15,9 +15,9 @@ import numpy as np
 
 import vaeber
 from vaeber.batch.inputs import Block, Stamp, stamp
+from vaeber.data import Array
 from vaeber.data.extras import require
 from vaeber.data.formats.arrays import NpySource
-from vaeber.data.types import Array
 from vaeber.estimate.driver import Part, Task, model_tables, run_tables
 from vaeber.estimate.summary import Summary
 
@@ -68,13 +68,9 @@ def run_on_cluster(
     task: Task, blocks: Iterator[tuple[Block, Part | None]], scheduler: Any
 ) -> Generator[tuple[Block, Part, bool], None, None]:
     """The blocks in order, each with its part, and whether that is new and not the given one."""
-    distributed = require("distributed", "dask")
-    is_client = isinstance(scheduler, distributed.Client)
-    with (
-        nullcontext(scheduler)
-        if is_client
-        else distributed.Client(scheduler, set_as_default=False) as client
-    ):
+    connect = require("distributed", "dask").Client
+    given = nullcontext(scheduler) if isinstance(scheduler, connect) else None
+    with given or connect(scheduler, set_as_default=False) as client:
         require_on_cluster(client)
         call, workers_see_files = delay(task, client), True
         in_flight: deque[tuple[Block, Part | None, Any]] = deque()

@@ -1,25 +1,24 @@
 """Data files as one stream of blocks, with their columns matched to a model's features."""
 
+import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from os import PathLike as OsPathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from vaeber.data import Array
 from vaeber.data.extras import require
-from vaeber.data.files import PathLike
 from vaeber.data.formats import open_source
 from vaeber.data.formats.arrays import NpySource
 from vaeber.data.formats.folder import data_files
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import Source, cell, name_key
 from vaeber.data.input_steps import InputSteps, Preparer
-from vaeber.data.types import Array
 from vaeber.model.graph import Graph
 
 _BLOCK_CELLS = 2**21
@@ -58,21 +57,16 @@ class Inputs:
     """
 
     def __init__(
-        self,
-        paths: PathLike | Sequence[PathLike],
-        options: ReadOptions,
-        model: Graph | None = None,
-        refuse_missing: bool = False,
+        self, paths: Any, options: ReadOptions, model: Graph | None = None, nan_policy: str = "omit"
     ) -> None:
-        self.paths = [Path(p) for p in ([paths] if isinstance(paths, (str, OsPathLike)) else paths)]
+        self.paths = list(map(Path, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
         if not self.paths:
             raise ValueError("inputs must name at least one file")
-        self.options, self._refuse_missing = options, refuse_missing
+        self.options, self._refuse_missing = options, nan_policy == "raise"
         self.names = model.feature_names if model else None
         self._width = model.n_features if model else None
         self._model, self.steps = model, steps_for(model, options)
-        self._selections = []
-        self.stamps = []
+        self._selections, self.stamps = [], []
         for given in self.paths:
             with naming(given):
                 files = data_files(given)
@@ -82,9 +76,8 @@ class Inputs:
                     source = open_source(path, options, self.names or (), keys)
                     self._selections.append(self._select(source))
         self.sources = [selection.source for selection in self._selections]
-        self.labels = self.names or [
-            self.sources[0].labels[i] for i in self._selections[0].features
-        ]
+        first, features, _ = self._selections[0]
+        self.labels = self.names or [first.labels[index] for index in features]
         counts = [source.n for source in self.sources if source.n is not None]
         self.n = sum(counts) if len(counts) == len(self.sources) else None
 
@@ -153,10 +146,8 @@ class Inputs:
         features = [index for index in range(len(source.labels)) if index not in others]
         if not features:
             raise ValueError("it has no column of features")
-        if self._width not in (None, len(features)):
-            advice = "; name the others with `ids` or `ignore`" * (
-                len(features) > (self._width or 0)
-            )
+        if self._width and self._width != len(features):
+            advice = "; name the others with `ids` or `ignore`" * (len(features) > self._width)
             raise ValueError(
                 f"{self._width} features are needed, but it has {len(features)}: "
                 f"{_listed([source.labels[index] for index in features])}{advice}"
@@ -167,9 +158,8 @@ class Inputs:
         return _Selection(source, features, ids)
 
     def _ids(self, columns: list[Any]) -> Any:
-        if not columns:
-            return None
-        return require("pyarrow", "tables").record_batch(columns, names=list(self.options.ids))
+        names = list(self.options.ids)
+        return require("pyarrow", "tables").record_batch(columns, names) if names else None
 
 
 def steps_for(model: Graph | None, options: ReadOptions) -> InputSteps:

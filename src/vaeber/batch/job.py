@@ -17,13 +17,11 @@ from vaeber.batch.overlap import read_ahead, write_behind
 from vaeber.batch.parts import Parts
 from vaeber.batch.scores import ScoreSummary, job_rules, job_summary, job_task
 from vaeber.batch.worst import MAX_TOP, Worst
-from vaeber.data import checks
+from vaeber.data import BackendName, checks
 from vaeber.data.files import PathLike, atomic_path
 from vaeber.data.formats.options import ReadOptions
-from vaeber.data.progress import progress_bar
 from vaeber.data.tables import array_table
-from vaeber.data.types import BackendName
-from vaeber.estimate.driver import Part, run_tables
+from vaeber.estimate.driver import Part, progress_bar, run_tables
 from vaeber.estimate.summary import Summary
 from vaeber.model import storage
 from vaeber.vae import VAE, load
@@ -67,13 +65,12 @@ def score_files(
         progress: Show a progress bar (needs tqdm).
     """
     checks.choice(nan_policy, "nan_policy", ("omit", "raise"))
-    read = read or ReadOptions()
     if isinstance(model, (str, os.PathLike)):
         if output is not None:
             check_output(output, [model], overwrite)
         model = load(model)
     rules = job_rules(model, n_samples, log_likelihood_samples, seed)
-    source = Inputs(inputs, read, model, nan_policy == "raise")
+    source = Inputs(inputs, read or ReadOptions(), model, nan_policy)
     job = Job(model, rules, source, top, backend, n_threads, progress, scheduler)
     if output is None and resume:
         raise ValueError("`resume=True` needs the output of the job that it completes")
@@ -121,9 +118,8 @@ class Job:
                 advance(len(block.x))
         inputs.require_unchanged()
         top = worst.explain(self.model, inputs.labels, self.backend)
-        return job_summary(
-            self.model, self.rules, summary, n_resumed=resumed, top=top, **inputs.notes
-        )
+        notes = {"n_resumed": resumed, "top": top, **inputs.notes}
+        return job_summary(self.model, self.rules, summary, **notes)
 
     def write(self, output: Path, resume: bool, overwrite: bool) -> ScoreSummary:
         """`run`, with each block saved as a part, and the parts joined at the end."""
@@ -160,7 +156,9 @@ class Job:
         return summary
 
     def _run_here(self, block: Block) -> Part:
-        return run_tables(self.task, [(block.first_row, array_table(block.x, str(block.path)))])
+        return run_tables(
+            self.task, iter([(block.first_row, array_table(block.x, str(block.path)))])
+        )
 
     def _description(self) -> dict[str, Any]:
         backend = backends.select(self.backend)

@@ -11,9 +11,9 @@ import numpy as np
 
 from vaeber.batch.parts import Output
 from vaeber.batch.scores import records
+from vaeber.data import Array
 from vaeber.data.extras import require
 from vaeber.data.files import PathLike, arrow_file
-from vaeber.data.types import Array
 
 Reader: TypeAlias = Callable[[bool], Iterator[Output]]
 """Gives all rows, with or without their scores. A first pass without them settles the types."""

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vaeber.batch.inputs import Block
+from vaeber.data import Array, Floats
 from vaeber.data.extras import require
 from vaeber.data.files import atomic_path, draft_mode, locked
-from vaeber.data.types import Array, Floats
 from vaeber.estimate.driver import Part
 from vaeber.estimate.summary import Summary
 
@@ -46,11 +46,9 @@ class Parts:
 
     def __init__(self, output: Path, job: dict[str, Any], columns: Sequence[str]) -> None:
         self.folder = output.with_name(_folder_name(output.name))
-        self._output = output
-        self._manifest = json.dumps(job, indent=1)
+        self._output, self._columns, self._manifest = output, columns, json.dumps(job, indent=1)
         # In each file name, so that two jobs never mix their parts even where locks do not work.
         self._key = hashlib.sha256(self._manifest.encode()).hexdigest()[:12]
-        self._columns = columns
 
     @contextmanager
     def claimed(self, resume: bool, overwrite: bool) -> Iterator[None]:
@@ -70,8 +68,7 @@ class Parts:
         manifest = self.folder / _MANIFEST
         if manifest.exists() and resume:
             before, now = json.loads(manifest.read_text()), json.loads(self._manifest)
-            changed = [key for key in now if before.get(key) != now[key]]
-            if changed:
+            if changed := [key for key in now if before.get(key) != now[key]]:
                 raise _changed(" and the ".join(changed))
             return
         if manifest.exists() and not overwrite:
@@ -97,17 +94,14 @@ class Parts:
     def finished(self, index: int, block: Block) -> Part | None:
         """The block's scores, if an earlier run saved them whole."""
         try:
-            arrays = self._load(index)
+            with self._path(index).open("rb") as file, np.load(file, allow_pickle=False) as part:
+                arrays = dict(part)
             checksum, columns = arrays["checksum"], {name: arrays[name] for name in self._columns}
         except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile):
             return None
         if checksum != _checksum(block):
             raise _changed(f"content of {block.path}")
-        sums = {
-            k.removeprefix(_SUM): a.item() if a.ndim == 0 else a
-            for k, a in arrays.items()
-            if k.startswith(_SUM)
-        }
+        sums = {k[len(_SUM) :]: a if a.ndim else a.item() for k, a in arrays.items() if _SUM in k}
         return Part(columns, Summary(sums=sums, **json.loads(arrays["summary"].item())))
 
     def rows(self, count: int, scores: bool = True) -> Iterator[Output]:
@@ -130,10 +124,6 @@ class Parts:
 
     def _path(self, index: int) -> Path:
         return self.folder / f"vaeber-{self._key}-{index:08}.npz"
-
-    def _load(self, index: int) -> dict[str, Array]:
-        with self._path(index).open("rb") as file, np.load(file, allow_pickle=False) as part:
-            return dict(part)
 
 
 def _folder_name(output: str) -> str:

@@ -5,31 +5,23 @@ from typing import Any
 import numpy as np
 
 from vaeber.backends.protocol import Rule
-from vaeber.data.result import Result
-from vaeber.data.types import Array, BackendName, NanPolicy
-from vaeber.estimate.bound import bound_task
+from vaeber.data import Array, BackendName, NanPolicy
+from vaeber.data.result import Mean
+from vaeber.estimate.bound import bound_task, choose_rule
 from vaeber.estimate.driver import Task
 from vaeber.estimate.results import summary_fields
-from vaeber.estimate.rule import choose_rule
 from vaeber.estimate.summary import Summary
 from vaeber.model.graph import require_model
 from vaeber.vae import VAE
 
 
-class ScoreSummary(Result):
+class ScoreSummary(Mean):
     """The fields of an `ElboResult` but the per-row ones; see docs/batch.md for the others."""
 
     elbo: float
     recon: float
     kl: float
-    mc_error: float
-    standard_error: float
-    n: int
-    n_missing: int
-    _shown = (
-        "elbo={elbo:.7g}, mc_error={mc_error:.3g}, standard_error={standard_error:.3g}, n={n}, "
-        "n_missing={n_missing}"
-    )
+    _shown = "elbo={elbo:.7g}, {errors}, n={n}, n_missing={n_missing}"
 
 
 def job_rules(model: VAE, n_samples: int, weighted_samples: int | None, seed: int) -> list[Rule]:

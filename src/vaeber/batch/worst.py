@@ -8,8 +8,8 @@ import numpy as np
 
 from vaeber import backends
 from vaeber.batch.inputs import Block
-from vaeber.data.types import Array, BackendName, Floats
-from vaeber.model.families.family import Outputs
+from vaeber.data import Array, BackendName, Floats
+from vaeber.model.families import Outputs
 from vaeber.model.graph import Graph
 from vaeber.model.terms import Term
 
@@ -43,13 +43,9 @@ class Worst:
         explained = []
         for entry, x in self._rows:
             expected, costs = feature_costs(model, x, backend)
+            columns = {"value": x, "expected": expected, "cost": costs}
             features = [
-                {
-                    "name": labels[j],
-                    "value": float(x[j]),
-                    "expected": float(expected[j]),
-                    "cost": float(costs[j]),
-                }
+                {"name": labels[j]} | {key: float(values[j]) for key, values in columns.items()}
                 for j in np.argsort(-costs, kind="stable")[:_FEATURES]
             ]
             explained.append(entry | {"features": features})

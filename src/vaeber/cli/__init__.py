@@ -1,6 +1,6 @@
 """The `vaeber` command.
 
-Each subcommand is a module: its docstring is its help, `configure` adds its arguments, `run` gives
+Each subcommand is a module: its docstring is its help, `configure` adds any arguments, `run` gives
 a dictionary that `--json` prints, and `describe` puts that into lines for a reader.
 """
 
@@ -76,7 +76,8 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         command.set_defaults(command=module)
-        module.configure(command)
+        if hasattr(module, "configure"):
+            module.configure(command)
     return parser
 
 

@@ -9,28 +9,23 @@ from typing import Any
 
 from vaeber.batch.inputs import Inputs
 from vaeber.data.formats.options import ReadOptions
-from vaeber.data.progress import progress_bar
 from vaeber.data.tables import Table, array_table
+from vaeber.estimate.driver import progress_bar
 from vaeber.model.graph import Graph
-
-_DATA = ".npy, IDX, Parquet, CSV or TSV, or a folder of Parquet parts"
 
 
 def add_data(parser: ArgumentParser) -> None:
     """The data files, how to read them, and what to run on."""
-    parser.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
+    text = ".npy, IDX, Parquet, CSV or TSV, or a folder of Parquet parts"
+    parser.add_argument("data", nargs="+", metavar="DATA", help=text)
     add = parser.add_argument_group("reading data").add_argument
     repeated: dict[str, Any] = {"action": "append", "default": [], "metavar": "COLUMN"}
     add("--id", dest="ids", help="a column that names rows; repeatable", **repeated)
     add("--ignore", help="another column that is no feature; repeatable", **repeated)
     add("--scale", type=float, metavar="S", help="divide every value by S, such as 255 for pixels")
     add("--binarize", type=float, metavar="T", help="then make values above T 1, and the rest 0")
-    add(
-        "--nan-policy",
-        choices=("omit", "raise"),
-        default="omit",
-        help="go on past rows with missing values and count them (the default), or stop",
-    )
+    text = "go on past rows with missing values and count them (the default), or stop"
+    add("--nan-policy", choices=("omit", "raise"), default="omit", help=text)
 
     add = parser.add_argument_group("layout of text files (detected by default)").add_argument
     add("--header", action=BooleanOptionalAction, help="whether a line names the columns")
@@ -38,11 +33,8 @@ def add_data(parser: ArgumentParser) -> None:
     add("--delimiter", type=_delimiter, metavar="CHAR", help="between fields; 'tab' for a tab")
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
     add("--encoding", default="utf-8", metavar="NAME", help="never detected (default: utf-8)")
-    add(
-        "--empty-rows",
-        choices=("keep", "skip"),
-        help="rows of bare separators (default: keep them as missing, except at the file's end)",
-    )
+    text = "rows of bare separators (default: keep them as missing, except at the file's end)"
+    add("--empty-rows", choices=("keep", "skip"), help=text)
 
     add = parser.add_argument_group("running").add_argument
     add("--threads", dest="n_threads", type=int, metavar="N", help="default: all available")
@@ -59,12 +51,8 @@ def add_draws(parser: ArgumentParser) -> None:
     add("--n-samples", type=int, default=64, metavar="L", help="draws for each ELBO (default: 64)")
     add("--seed", type=int, default=0, help="fixes the draws (default: 0)")
     add("--log-likelihood", action="store_true", help="estimate log p(x) by importance sampling")
-    add(
-        "--log-likelihood-samples",
-        type=int,
-        metavar="K",
-        help="draws for that estimate, which this flag turns on too (default: 5000)",
-    )
+    text = "draws for that estimate, which this flag turns on too (default: 5000)"
+    add("--log-likelihood-samples", type=int, metavar="K", help=text)
 
 
 def add_output(parser: ArgumentParser, metavar: str, text: str, required: bool = True) -> None:
@@ -87,7 +75,7 @@ def read_options(arguments: Namespace) -> ReadOptions:
 
 
 def open_inputs(arguments: Namespace, model: Graph | None = None) -> Inputs:
-    return Inputs(arguments.data, read_options(arguments), model, arguments.nan_policy == "raise")
+    return Inputs(arguments.data, read_options(arguments), model, arguments.nan_policy)
 
 
 def chunks(inputs: Inputs, arguments: Namespace) -> Iterator[Table]:

@@ -43,8 +43,7 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
     yield f"Mean {result['metric']} over {counted(result['n'] - result['n_missing'], 'row')}:"
     interval = f"95% interval {number(low, 4)} to {number(high, 4)}"
     table = [["A", number(result["a"]), a], ["B", number(result["b"]), b]]
-    table.append(["A - B", number(result["difference"]), interval])
-    yield from aligned(table)
+    yield from aligned([*table, ["A - B", number(result["difference"]), interval]])
     yield from cautions(result)
     if low > 0 or high < 0:
         yield f"{a if low > 0 else b} scores higher."

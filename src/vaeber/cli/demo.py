@@ -5,7 +5,7 @@ beside the Python one, and a trained model scoring digits that it has not seen.
 """
 
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any
@@ -14,13 +14,9 @@ import numpy as np
 
 import vaeber
 from vaeber.cli.display import aligned
-from vaeber.data.types import Array, BackendName
+from vaeber.data import Array, BackendName
 
 _LATENTS, _EPOCHS, _HELD_OUT = 8, 60, 297
-
-
-def configure(parser: ArgumentParser) -> None:
-    """It has no arguments of its own."""
 
 
 def run(arguments: Namespace) -> dict[str, Any]:
@@ -55,10 +51,8 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
         yield "   Not timed: the native extension is missing, so all of this ran on NumPy."
 
     run = result["training"]
-    yield from [
-        "",
-        f"3. vaeber.fit(x) on {run['n_train']:,} binarised digits: {run['seconds']:.1f} s",
-    ]
+    yield ""
+    yield f"3. vaeber.fit(x) on {run['n_train']:,} binarised digits: {run['seconds']:.1f} s"
     table = [
         [f"ELBO of {run['n_held_out']} held-out digits", f"{run['elbo']:.2f}"],
         ["their log-likelihood (biased low)", f"{run['log_likelihood']:.2f}"],
@@ -84,12 +78,8 @@ def _speed(x: Array) -> dict[str, float]:
         return min(seconds), result.elbo_per_point
 
     (native, ours), (python, theirs) = best_of_three("native"), best_of_three("python")
-    return {
-        "native_seconds": native,
-        "python_seconds": python,
-        "ratio": python / native,
-        "gap": float(abs(ours - theirs).max()),
-    }
+    seconds = {"native_seconds": native, "python_seconds": python}
+    return seconds | {"ratio": python / native, "gap": float(abs(ours - theirs).max())}
 
 
 def _training(x: Array) -> dict[str, Any]:

@@ -17,9 +17,8 @@ _ARGUMENT = re.compile(rf"`({'|'.join(_FLAGS)})(?:=([^`]+))?`")
 
 def as_json(result: Mapping[str, Any]) -> str:
     """Strict JSON: a value that is not finite is null."""
-    return json.dumps(
-        json.loads(json.dumps(plain(result), default=str), parse_constant=lambda _: None)
-    )
+    loose = json.dumps(plain(result), default=str)
+    return json.dumps(json.loads(loose, parse_constant=lambda _: None))
 
 
 def with_flags(message: str) -> str:

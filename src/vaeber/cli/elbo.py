@@ -16,7 +16,7 @@ import numpy as np
 
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import aligned, cautions, counted, number
-from vaeber.data.types import Array
+from vaeber.data import Array
 from vaeber.linear.bound import Vaeber
 
 
@@ -28,12 +28,8 @@ def configure(parser: ArgumentParser) -> None:
     add("--n-samples", type=int, default=64, metavar="L", help="draws (default: 64)")
     add("--decoder-scale", type=float, default=1.0, metavar="S", help="its sigma (default: 1)")
     add("--skip", type=int, default=0, metavar="T", help="where the stream starts (default: 0)")
-    add(
-        "--stream",
-        choices=("sobol", "interleaved"),
-        default="sobol",
-        help="sobol (the default) converges; interleaved gives the numbers of morie and rmorie",
-    )
+    text = "sobol (the default) converges; interleaved gives the numbers of morie and rmorie"
+    add("--stream", choices=("sobol", "interleaved"), default="sobol", help=text)
     add("--check", action="store_true", help="recompute some rows on the Python backend")
     add("--per-point", action="store_true", help="with --json, add each row's values")
     shared.add_data(parser)
@@ -62,8 +58,7 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
         "recon": "",
         "kl": "",
     }
-    table = [[name, number(result[name]), remark] for name, remark in remarks.items()]
-    yield from aligned(table)
+    yield from aligned([[name, number(result[name]), text] for name, text in remarks.items()])
     yield from cautions(result)
     if parts := result["untrained"]:
         flags = " and ".join(f"--{part}" for part in parts)

@@ -10,29 +10,30 @@ examples:
   vaeber fit images-idx3-ubyte.gz --scale 255 --binarize 0.5 -o mnist.safetensors
 """
 
+import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import vaeber
-from vaeber.batch.matrix import complete_rows
+from vaeber.batch.inputs import Inputs
 from vaeber.batch.outputs import check_output
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import cautions, counted, number
+from vaeber.data import Array
 from vaeber.model.families import FAMILIES
 from vaeber.model.layers import ACTIVATIONS
 from vaeber.training.rows import as_rows
 
+_HIDDEN = "the hidden layers, or none for a linear model (default: one, 64 to 500 wide)"
 # Options of `vaeber.fit`. One that is not given keeps its default there.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "latent_dim": {"type": int, "metavar": "M", "help": "default: half the columns, from 2 to 20"},
-    "hidden": {
-        "type": int,
-        "nargs": "*",
-        "metavar": "WIDTH",
-        "help": "the hidden layers, or none for a linear model (default: one, 64 to 500 wide)",
-    },
+    "hidden": {"type": int, "nargs": "*", "metavar": "WIDTH", "help": _HIDDEN},
     "likelihood": {"choices": ("auto", *FAMILIES), "help": "default: auto"},
     "activation": {"choices": ACTIVATIONS, "metavar": "NAME", "help": ", ".join(ACTIVATIONS)},
     "preset": {"choices": ("paper",), "help": "take the defaults of Kingma and Welling (2014)"},
@@ -98,3 +99,24 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
                 f"{number(record['validation_bound'], 6)} held out; ended by {result['stopped_by']}"
             )
     yield f"Wrote {result['output']}"
+
+
+@contextmanager
+def complete_rows(inputs: Inputs, folder: Path) -> Iterator[tuple[Array, int]]:
+    """A memory map of the rows without missing values, and the number of other rows.
+
+    The rows are copied to a nameless file in `folder`, which nothing can change during training.
+    """
+    kept = missing = 0
+    dtype = np.dtype(np.float64 if inputs.steps.binarize is None else np.uint8)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for block in inputs.blocks():
+            if len(inputs.sources) == 1 and inputs.steps.binarize is None:
+                dtype = block.x.dtype
+            rows = np.ascontiguousarray(block.x[np.isfinite(block.x).all(axis=1)], dtype)
+            file.write(rows.ravel().data)
+            kept, missing = kept + len(rows), missing + len(block.x) - len(rows)
+        if not kept:
+            raise ValueError(f"{inputs}: every row has a missing value; `ignore` empty columns")
+        file.flush()
+        yield np.memmap(file, dtype, "r", shape=(kept, len(inputs.labels))), missing

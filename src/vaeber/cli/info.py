@@ -5,7 +5,7 @@ The exit status is 1 if the self-check fails.
 
 import math
 import platform
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,12 +16,8 @@ from vaeber import VAE, Bernoulli, Dense, Encoder, ScaleHead
 from vaeber.cli.display import aligned
 
 
-def configure(parser: ArgumentParser) -> None:
-    """It has no arguments of its own."""
-
-
 def run(arguments: Namespace) -> dict[str, Any]:
-    outcomes = {name: _outcome(check) for name, check in _CHECKS.items()}
+    outcomes = {check.__name__[1:].replace("_", " "): _outcome(check) for check in _CHECKS}
     failed = [name for name, outcome in outcomes.items() if outcome != "ok"]
     return {
         "version": vaeber.__version__,
@@ -50,11 +46,11 @@ def _outcome(check: Callable[[], tuple[float, float]]) -> str:
     return "ok" if math.isclose(got, expected, rel_tol=1e-6) else f"FAILED: {got}, not {expected}"
 
 
-def _quantile() -> tuple[float, float]:
+def _normal_quantile() -> tuple[float, float]:
     return float(vaeber.ndtri(0.975)), 1.959963984540054
 
 
-def _linear() -> tuple[float, float]:
+def _linear_bound() -> tuple[float, float]:
     """With q the prior and W = I, the bound of x = (1, -1) is -log(2 pi) - 2."""
     encoder = {"mu": [[0, 0]], "logvar": [[0, 0]]}
     decoder = {"W": np.eye(2), "b": [0, 0]}
@@ -62,7 +58,7 @@ def _linear() -> tuple[float, float]:
     return result.elbo_analytic, -math.log(2 * math.pi) - 2
 
 
-def _neural() -> tuple[float, float]:
+def _neural_bound() -> tuple[float, float]:
     """Two copies of a hidden layer cancel in the logits, which leaves log(1/2) a pixel, less KL."""
     random = np.random.default_rng(0)
     into, out = (random.normal(size=shape).astype(np.float32) / 4 for shape in [(2, 9), (9, 20)])
@@ -72,7 +68,7 @@ def _neural() -> tuple[float, float]:
     return model.elbo(random.random((70, 20)) < 0.5).elbo, -20 * math.log(2) - 1
 
 
-def _trained() -> tuple[float, float]:
+def _trained_model() -> tuple[float, float]:
     """There is no closed form here, but the backends must agree, and so must any split of x."""
     x = np.random.default_rng(0).normal(size=(200, 12))
     model = vaeber.fit(x, epochs=1).model
@@ -80,9 +76,4 @@ def _trained() -> tuple[float, float]:
     return model.elbo(x, check=True).elbo, sum(halves) / 2
 
 
-_CHECKS = {
-    "normal quantile": _quantile,
-    "linear bound": _linear,
-    "neural bound": _neural,
-    "trained model": _trained,
-}
+_CHECKS = (_normal_quantile, _linear_bound, _neural_bound, _trained_model)

@@ -40,20 +40,18 @@ def render(result: Mapping[str, Any], model: str, data: str) -> str:
     """The page for the result of `vaeber report`."""
     rows = counted(result["n"], "row")
     draws = f"estimator {result['estimator']}, {result['n_samples']:,} draws, seed {result['seed']}"
-    return "\n".join(
-        [
-            _HEAD,
-            _text(f"Model: {model}"),
-            _text(f"Data: {data}, {rows}"),
-            *(_text(caution, "caution") for caution in cautions(result)),
-            *_bound(result),
-            *(_scores(result["histogram"]) if result["histogram"] else ()),
-            *(_latents(result) if result["n"] > result["n_missing"] else ()),
-            *(_worst(result["top"]) if result["top"] else ()),
-            _text(f"vaeber {vaeber.__version__}; {draws}.", "note"),
-            "</html>\n",
-        ]
-    )
+    parts = [
+        _HEAD,
+        _text(f"Model: {model}"),
+        _text(f"Data: {data}, {rows}"),
+        *(_text(caution, "caution") for caution in cautions(result)),
+        *_bound(result),
+        *(_scores(result["histogram"]) if result["histogram"] else ()),
+        *(_latents(result) if result["n"] > result["n_missing"] else ()),
+        *(_worst(result["top"]) if result["top"] else ()),
+        _text(f"vaeber {vaeber.__version__}; {draws}.", "note"),
+    ]
+    return "\n".join(parts) + "\n</html>\n"
 
 
 def _bound(result: Mapping[str, Any]) -> list[str]:
@@ -73,14 +71,9 @@ def _bound(result: Mapping[str, Any]) -> list[str]:
 
 def _scores(histogram: Mapping[str, Any]) -> list[str]:
     edges, below = histogram["edges"], histogram["below"]
-    far = [
-        _text(f"Left out of the chart: {counted(below, 'row')} below {edges[0]:.5g}.", "caution")
-    ]
-    return [
-        "<h2>Scores</h2>",
-        *far * bool(below),
-        _chart(plots.histogram, edges, histogram["counts"]),
-    ]
+    far = _text(f"Left out of the chart: {counted(below, 'row')} below {edges[0]:.5g}.", "caution")
+    chart = _chart(plots.histogram, edges, histogram["counts"])
+    return ["<h2>Scores</h2>", far if below else "", chart]
 
 
 def _latents(result: Mapping[str, Any]) -> list[str]:

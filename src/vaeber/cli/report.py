@@ -21,8 +21,8 @@ from vaeber.batch.scores import job_rules
 from vaeber.cli import arguments as shared
 from vaeber.cli import score
 from vaeber.cli.page import render
+from vaeber.data import Floats
 from vaeber.data.files import atomic_path
-from vaeber.data.types import Floats
 from vaeber.vae import load
 
 _BINS, _SAMPLE, _BLOCK = 60, 100_000, 2**20
@@ -32,9 +32,7 @@ def configure(parser: ArgumentParser) -> None:
     shared.add_model(parser)
     shared.add_data(parser)
     shared.add_output(parser, "FILE.html", "the page")
-    parser.add_argument(
-        "--top", type=int, default=20, metavar="K", help="rows to list (default: 20)"
-    )
+    parser.add_argument("--top", type=int, default=20, metavar="K", help="list K rows (default 20)")
     shared.add_draws(parser)
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats
 
 _NOT_ARRAYS = (str, bytes, bytearray, Mapping, Set)
 # np.asarray reads lists of these faithfully. It would drop a row's mask or read bytes as numbers.

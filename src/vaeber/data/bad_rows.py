@@ -4,7 +4,6 @@ import os
 import sys
 import warnings
 
-NAN_POLICIES = ("raise", "propagate", "omit")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 

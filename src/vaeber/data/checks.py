@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 MAX_DRAWS = 2**31
+MAX_GRADIENT_DRAWS = 2**13  # all draws of a row are kept for its backward pass
 MAX_SEED = 2**64 - 1
 MAX_SKIP = 2**50
 MAX_THREADS = 1024

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vaeber.data import checks
-from vaeber.data.types import Array
+from vaeber.data import Array, checks
 
 _ENOUGH_ROWS = 2**16  # to refuse without reading on
 

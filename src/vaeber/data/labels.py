@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
+from vaeber.data import Names
 from vaeber.data.arrays import is_instance
 
 
-def names_of(labels: Sequence[Any], wanted: Sequence[str] | None) -> tuple[str, ...] | None:
+def names_of(labels: Sequence[Any], wanted: Names) -> tuple[str, ...] | None:
     """The labels as text, or None where they say nothing about the columns.
 
     That is pandas' own 0, 1, 2, ... unless they hold every `wanted` name, other whole numbers that
@@ -27,7 +28,7 @@ def names_of(labels: Sequence[Any], wanted: Sequence[str] | None) -> tuple[str, 
     return names
 
 
-def places(labels: Sequence[Any], wanted: Sequence[str] | None, name: str) -> list[int] | None:
+def places(labels: Sequence[Any], wanted: Names, name: str) -> list[int] | None:
     """Where each wanted column is, or None if the columns are to be taken as they stand.
 
     `wanted` is empty if the columns have a known order but no names, and None if they have neither.
@@ -49,7 +50,7 @@ def places(labels: Sequence[Any], wanted: Sequence[str] | None, name: str) -> li
     return [place[column] for column in wanted]
 
 
-def row_in_order(row: Any, wanted: Sequence[str] | None, name: str) -> Any:
+def row_in_order(row: Any, wanted: Names, name: str) -> Any:
     """The wanted cells of a pandas Series or a named tuple. Any other row is left as it is."""
     if is_instance(row, "pandas", "Series"):
         found = places(list(row.index), wanted, name)
@@ -59,9 +60,8 @@ def row_in_order(row: Any, wanted: Sequence[str] | None, name: str) -> Any:
         return row
     # pandas renames a field whose label is no identifier, so a row in order may lack some names.
     known = set(wanted).intersection(fields)
-    if len(known) < len(wanted) and known == {
-        a for a, b in zip(fields, wanted, strict=False) if a == b
-    }:
+    in_place = {field for field, label in zip(fields, wanted, strict=False) if field == label}
+    if len(known) < len(wanted) and known == in_place:
         return row
     return [row[index] for index in places(fields, wanted, name) or range(len(row))]
 

@@ -24,11 +24,10 @@ class Result(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self.__dict__)
 
-    def __setattr__(self, name: str, value: object) -> NoReturn:
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is read-only")
 
-    def __delattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"{type(self).__name__} is read-only")
+    __delattr__ = __setattr__
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._shown.format_map(self)})"
@@ -42,6 +41,22 @@ class Result(Mapping[str, Any]):
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain numbers, strings and lists, ready for `json.dumps`."""
         return dict(plain(self))
+
+
+class Mean(Result):
+    """A mean over rows of an estimate from draws. Its repr can show both `{errors}`."""
+
+    mc_error: float
+    """Half the width of a 95% interval for the draws' noise. It does not cover bias."""
+    standard_error: float
+    """Of the mean over rows, as a sample from a larger population."""
+    n: int
+    n_missing: int
+
+    def __repr__(self) -> str:
+        few = " (one replicate: too few draws for an error bar)" * (self.get("replicates") == 1)
+        errors = f"mc_error={self.mc_error:.3g}{few}, standard_error={self.standard_error:.3g}"
+        return f"{type(self).__name__}({self._shown.format(errors=errors, **self)})"
 
 
 def plain(value: Any) -> Any:

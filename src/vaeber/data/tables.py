@@ -1,40 +1,38 @@
 """Rows of numbers from any container, read a block at a time so that no input is copied whole."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from vaeber.data import Array, Names
 from vaeber.data.arrays import copied_rows, is_instance, is_readable, readable, real_array, widen
 from vaeber.data.labels import names_of, places, row_in_order
-from vaeber.data.types import Array
 
 _BLOCK_CELLS = 2**20
 # A frame of one such type keeps it, as an array does, because input steps depend on it.
 _KEPT_TYPES = {"bool": "?", "boolean": "?", "float32": "f", "float": "f"}
 
 
+@dataclass(slots=True)
 class Table:
-    """An n x d matrix. `read(start, stop)` gives rows in a form that the backends take.
+    """An n x d matrix, which errors call `name`."""
 
-    Errors call it `name`. `array` is the whole matrix where it needs no conversion, and `names` are
-    its column names if it has any.
-    """
+    name: str
+    n: int
+    d: int
+    take: Callable[[Any], Array]
+    """Gives a slice of rows as the backends take them. All but frames take row numbers too."""
+    array: Array | None = None
+    """The whole matrix, where it needs no conversion."""
+    names: tuple[str, ...] | None = None
 
-    __slots__ = ("array", "d", "n", "name", "names", "read", "shape")
-
-    def __init__(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        read: Callable[[int, int], Array],
-        array: Array | None = None,
-        names: tuple[str, ...] | None = None,
-    ) -> None:
-        self.n, self.d = self.shape = shape
-        self.name, self.read, self.array, self.names = name, read, array, names
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n, self.d
 
     def blocks(self, most: int | None = None) -> Iterable[tuple[int, Array]]:
         """Consecutive blocks of at most `most` rows, each with the number of its first row."""
@@ -43,29 +41,29 @@ class Table:
             size = min(size, _block_rows(self.d))
         elif size >= self.n:
             return [(0, self.array)]
-        return ((a, self.read(a, min(a + size, self.n))) for a in range(0, self.n, size))
+        return ((a, self.take(slice(a, min(a + size, self.n)))) for a in range(0, self.n, size))
 
-    def mapped(self, change: Callable[[Array], Array]) -> "Table":
-        return Table(self.name, self.shape, lambda a, b: change(self.read(a, b)), None, self.names)
+    def mapped(self, change: Callable[[Array], Array]) -> Self:
+        return replace(self, take=lambda rows: change(self.take(rows)), array=None)
 
     def whole(self) -> Array:
-        """All rows at once, for callers that need random access."""
-        return self.read(0, self.n)
+        return self.take(slice(0, self.n)) if self.array is None else self.array
+
+
+Tables: TypeAlias = Iterator[tuple[int, Table]]
+"""Consecutive tables, each with the number of its first row."""
 
 
 def array_table(array: Array, name: str, names: tuple[str, ...] | None = None) -> Table:
     """A matrix of real numbers, which is read in place if the backends can read its dtype."""
+    n, d = array.shape
     if is_readable(array):
-        return Table(name, array.shape, lambda start, stop: array[start:stop], array, names)
-    return Table(name, array.shape, lambda start, stop: widen(array[start:stop]), None, names)
+        return Table(name, n, d, array.__getitem__, array, names)
+    return Table(name, n, d, lambda rows: widen(array[rows]), None, names)
 
 
 def as_table(
-    value: Any,
-    name: str,
-    width: int | None = None,
-    columns: Sequence[str] | None = None,
-    first_row: int = 0,
+    value: Any, name: str, width: int | None = None, columns: Names = None, first_row: int = 0
 ) -> Table:
     """`value` as a Table. A flat value is one column, or one row if it has `width` > 1 entries.
 
@@ -92,28 +90,25 @@ def as_table(
     return array_table(array, name)
 
 
-def tables(
-    value: Any, name: str, width: int | None = None, columns: Sequence[str] | None = None
-) -> Iterator[tuple[int, Table]]:
-    """The non-empty tables of `value`, each with the number of its first row.
-
-    An iterator of two-dimensional chunks gives one table a chunk, and anything else gives one.
-    """
-    if is_readable(value) and value.ndim == 2 and value.size and width in (None, value.shape[1]):
-        return iter([(0, array_table(value, name))])  # the usual case, kept quick for tiny calls
-    return _tables(value, name, width, columns)
+def tables(value: Any, name: str, width: int | None = None, columns: Names = None) -> Tables:
+    """The non-empty tables of `value`: one for each chunk of an iterator, and else just one."""
+    if hasattr(value, "__next__"):
+        return _tables(value, name, width, columns)
+    table = as_table(value, name, width, columns)
+    usable = table.n and table.d and width in (None, table.d)
+    return iter([(0, table)]) if usable else _tables(iter([table]), name, width, columns)
 
 
-def _tables(value: Any, name: str, width: int | None, columns: Any) -> Iterator[tuple[int, Table]]:
+def _tables(value: Any, name: str, width: int | None, columns: Any) -> Tables:
     first_row = 0
     columns = columns or (() if width else None)
     shape, names = (0, 0), columns
-    for chunk in _chunks(value, name, columns) if hasattr(value, "__next__") else (value,):
+    for chunk in _chunks(value, name, columns):
         # Without `columns`, the first chunk's names put later chunks in order, but drop nothing.
         wider = names is not columns and getattr(chunk, "shape", shape)[1:] > shape[1:]
         table = as_table(chunk, name, width, None if wider else names, first_row)
         if not first_row:
-            shape, names = (table.n, table.d), columns or table.names or ()
+            shape, names = table.shape, columns or table.names or ()
             if table.n and table.d and width not in (None, table.d):
                 raise ValueError(f"{name} must have {width} columns, got shape {shape}")
         elif table.n and table.d != shape[1]:
@@ -133,7 +128,7 @@ def _block_rows(d: int) -> int:
     return max(32, _BLOCK_CELLS >> (d - 1).bit_length())
 
 
-def _chunks(items: Iterator[Any], name: str, columns: Sequence[str] | None) -> Iterator[Any]:
+def _chunks(items: Iterator[Any], name: str, columns: Names) -> Iterator[Any]:
     """An iterator's own chunks, or its rows gathered into chunks."""
     for first in items:
         items = chain([first], items)
@@ -150,7 +145,7 @@ def _chunks(items: Iterator[Any], name: str, columns: Sequence[str] | None) -> I
         return
 
 
-def _is_row(series: Any, width: int | None, columns: Sequence[str] | None) -> bool:
+def _is_row(series: Any, width: int | None, columns: Names) -> bool:
     """A Series of a single feature is a column, unless its index names that feature."""
     if columns is not None and len(columns) == 1:
         counts = is_instance(series.index, "pandas", "RangeIndex") and series.index.start == 0
@@ -160,16 +155,16 @@ def _is_row(series: Any, width: int | None, columns: Sequence[str] | None) -> bo
     return (width or 1) > 1
 
 
-def _from_container(
-    value: Any, name: str, columns: Sequence[str] | None, first_row: int
-) -> Table | None:
+def _from_container(value: Any, name: str, columns: Names, first_row: int) -> Table | None:
     if isinstance(value, Table):
         return value
-    if is_instance(value, "scipy.sparse", "spmatrix", "sparray") and value.ndim == 2:
-        rows = value.tocsr()
-        return Table(name, rows.shape, lambda a, b: readable(real_array(rows[a:b].toarray(), name)))
+    if is_sparse(value) and value.ndim == 2:
+        (n, d), csr = value.shape, value.tocsr()
+        return Table(name, n, d, lambda rows: readable(real_array(csr[rows].toarray(), name)))
     if is_instance(value, "torch", "Tensor") and value.ndim == 2 and value.element_size() == 2:
-        return Table(name, tuple(value.shape), lambda a, b: widen(real_array(value[a:b], name)))
+        return Table(
+            name, len(value), value.shape[1], lambda at: widen(real_array(value[at], name))
+        )
     if is_instance(value, "pandas", "DataFrame"):
         labels, to_numpy = list(value.columns), _pandas_rows
     elif is_instance(value, "polars", "DataFrame"):
@@ -182,53 +177,50 @@ def _from_container(
     if names != columns and (found := places(labels, columns, name)) is not None:
         names = tuple(columns or ())
         value = value.iloc[:, found] if to_numpy is _pandas_rows else value.select(list(names))
-
     types = value.schema.types if to_numpy is _arrow_rows else value.dtypes
 
-    def read(start: int, stop: int) -> Array:
-        rows = widen(real_array(to_numpy(value, start, stop, name), name, first_row + start))
-        return in_own_type(rows, types)
+    def take(rows: slice) -> Array:
+        cells = real_array(to_numpy(value, rows, name), name, first_row + rows.start)
+        return in_own_type(widen(cells), types)
 
-    return Table(name, value.shape, read, names=names)
+    return Table(name, len(value), value.shape[1], take, names=names)
+
+
+def is_sparse(value: Any) -> bool:
+    return is_instance(value, "scipy.sparse", "spmatrix", "sparray")
 
 
 def in_own_type(rows: Array, types: Iterable[Any]) -> Array:
     """Rows of floats as booleans or float32, if every column had that type and it holds them."""
     codes = {_KEPT_TYPES.get(str(kind).lower()) for kind in set(types)}
-    code = codes.pop() if len(codes) == 1 else None
-    return (
-        rows
-        if code is None or (code == "?" and np.isnan(rows).any())
-        else rows.astype(code, copy=False)
-    )
+    kept = codes == {"f"} or (codes == {"?"} and not np.isnan(rows).any())
+    return rows.astype(codes.pop(), copy=False) if kept else rows
 
 
 def _not_numeric(name: str, column: object, dtype: object) -> TypeError:
     return TypeError(f"{name} must hold real numbers, but column {column!r} has type {dtype}")
 
 
-def _pandas_rows(frame: Any, start: int, stop: int, name: str) -> Any:
-    rows = frame.iloc[start:stop]
-    if all(dtype.kind in "fiub" for dtype in set(rows.dtypes)):
-        return rows.to_numpy(np.float64, na_value=np.nan)
-    for column, dtype in rows.dtypes.items():
+def _pandas_rows(frame: Any, rows: slice, name: str) -> Any:
+    if all(dtype.kind in "fiub" for dtype in set(frame.dtypes)):
+        return frame.iloc[rows].to_numpy(np.float64, na_value=np.nan)
+    for column, dtype in frame.dtypes.items():
         if dtype.kind not in "fiub" and str(dtype) != "object":
             raise _not_numeric(name, column, dtype)
-    return rows.to_numpy(object)
+    return frame.iloc[rows].to_numpy(object)
 
 
-def _polars_rows(frame: Any, start: int, stop: int, name: str) -> Any:
+def _polars_rows(frame: Any, rows: slice, name: str) -> Any:
     for column, dtype in frame.schema.items():
         if not dtype.is_numeric() and dtype.to_python() is not bool:
             raise _not_numeric(name, column, dtype)
-    return frame[start:stop].cast(sys.modules["polars"].Float64).to_numpy()
+    return frame[rows].cast(sys.modules["polars"].Float64).to_numpy()
 
 
-def _arrow_rows(frame: Any, start: int, stop: int, name: str) -> Any:
+def _arrow_rows(frame: Any, rows: slice, name: str) -> Any:
     types = sys.modules["pyarrow"].types
     numeric = (types.is_floating, types.is_integer, types.is_boolean, types.is_decimal)
     for field in frame.schema:
         if not any(test(field.type) for test in numeric):
             raise _not_numeric(name, field.name, field.type)
-    columns = frame.slice(start, stop - start).columns
-    return np.stack([np.asarray(column.cast("float64", safe=False)) for column in columns]).T
+    return np.stack([np.asarray(c.cast("float64", safe=False)) for c in frame[rows].columns]).T

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.protocol import Proposal, Rule, Scores
-from vaeber.data import checks
+from vaeber.backends import sobol
+from vaeber.backends.protocol import MAX_REPLICATES, Estimator, Proposal, Rule, Scores
+from vaeber.data import Array, BackendName, NanPolicy, Noise, checks
 from vaeber.data.tables import Table, as_table
-from vaeber.data.types import Array, BackendName, NanPolicy
 from vaeber.estimate.driver import Check, Task, checked_policy
 from vaeber.model.graph import Graph
 
@@ -40,15 +40,10 @@ def bound_task(
     if check and backends.select(backend).name == "native":
         tolerance = _CHECK_TOLERANCE[model.dtype.itemsize]
         twin = Check(partial(_score, model, rules, "python", 0), keys, tolerance)
-    return Task(
-        partial(_score, model, rules, backend, checks.threads(n_threads)),
-        model,
-        block_rows(model, sum(rule.n_samples for rule in rules)),
-        checked_policy(nan_policy),
-        keys + ["ess"] * ("log_likelihood" in metrics),
-        metrics,
-        twin,
-    )
+    work = partial(_score, model, rules, backend, checks.threads(n_threads))
+    size = block_rows(model, sum(rule.n_samples for rule in rules))
+    averaged = keys + ["ess"] * ("log_likelihood" in metrics)
+    return Task(work, model, size, checked_policy(nan_policy), averaged, metrics, twin)
 
 
 def given_posterior(model: Graph, mu: Any, logvar: Any) -> list[Table]:
@@ -60,9 +55,8 @@ def given_posterior(model: Graph, mu: Any, logvar: Any) -> list[Table]:
         raise ValueError("mu and logvar stand in for the encoder together: pass both")
     m = model.latent_dim
     given = [as_table(mu, "mu", m), as_table(logvar, "logvar", m)]
-    if [table.shape for table in given] != [(given[0].n, m)] * 2:
-        shapes = " and ".join(str(table.shape) for table in given)
-        raise ValueError(f"mu and logvar must both be n x {m}, got {shapes}")
+    if (shapes := [table.shape for table in given]) != [(given[0].n, m)] * 2:
+        raise ValueError(f"mu and logvar must both be n x {m}, got {shapes[0]} and {shapes[1]}")
     return given
 
 
@@ -73,12 +67,7 @@ def blanked(x: Array, given: Sequence[Array]) -> Array:
 
 
 def _score(
-    model: Graph,
-    rules: Sequence[Rule],
-    backend: BackendName,
-    threads: int,
-    x: Array,
-    *given: Array,
+    model: Graph, rules: Sequence[Rule], backend: BackendName, threads: int, x: Array, *given: Array
 ) -> Scores:
     engine = backends.engine(model, backend)
     if given:
@@ -93,3 +82,39 @@ def _score(
         columns, _, sums = engine.score(x, proposal, rule, threads)
         scores = Scores(columns | scores.columns, scores.flags, sums | scores.sums)
     return scores
+
+
+def choose_rule(
+    model: Graph,
+    estimator: Estimator | None,
+    n_samples: Any,
+    seed: Any = 0,
+    noise: Noise = "sobol",
+    replicates: Any = None,
+) -> Rule:
+    """The default estimator is B where the prior has a closed-form KL, and else A."""
+    mixture = model.prior.components > 1
+    if estimator is None:
+        estimator = "A" if mixture else "B"
+    if checks.choice(estimator, "estimator", ("A", "B", "importance")) == "B" and mixture:
+        raise ValueError(
+            "estimator 'B' needs the KL in closed form, and a mixture prior has none; "
+            "use estimator='A'"
+        )
+    checks.choice(noise, "noise", ("sobol", "random"))
+    if noise == "sobol" and model.latent_dim > sobol.MAX_DIMENSIONS:
+        raise ValueError(f"past {sobol.MAX_DIMENSIONS:,} latents, pass noise='random'")
+    count = checks.count(n_samples, "n_samples", 1, checks.MAX_DRAWS)
+    if replicates is None:
+        replicates = min(count, _default_replicates(estimator, count, noise))
+    replicates = checks.count(replicates, "replicates", 1, min(count, MAX_REPLICATES))
+    return Rule(estimator, count, checks.seed(seed), noise, replicates)
+
+
+def _default_replicates(estimator: Estimator, n_samples: int, noise: Noise) -> int:
+    """More replicates steady the error bar, but shorten each Sobol' run and so cost accuracy."""
+    if estimator == "importance":
+        return 4
+    if noise == "random" or n_samples >= 2048:
+        return 8
+    return 4 if n_samples >= 256 else 2

@@ -1,21 +1,17 @@
 """The paired difference of two models on the same rows and the same noise."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from vaeber.backends.protocol import Estimator, Rule, Scores
-from vaeber.data import checks
-from vaeber.data.progress import progress_bar
-from vaeber.data.result import Result
-from vaeber.data.tables import Table
-from vaeber.data.types import Array, BackendName, Floats, NanPolicy, Noise
-from vaeber.estimate.bound import block_rows, bound_task
-from vaeber.estimate.driver import Check, Task, Work, model_tables, run_tables
-from vaeber.estimate.rule import choose_rule
+from vaeber.data import Array, BackendName, Floats, NanPolicy, Noise, checks
+from vaeber.data.result import Mean
+from vaeber.data.tables import Tables
+from vaeber.estimate.bound import block_rows, bound_task, choose_rule
+from vaeber.estimate.driver import Check, Task, Work, model_tables, progress_bar, run_tables
 from vaeber.estimate.summary import student_t
 from vaeber.model import plain
 from vaeber.model.graph import Graph, require_model
@@ -23,15 +19,12 @@ from vaeber.model.graph import Graph, require_model
 _DEFAULT_DRAWS = {"elbo": 64, "log_likelihood": 5000}
 
 
-class Comparison(Result):
+class Comparison(Mean):
     """Nats per row. A positive difference favours `a`."""
 
     difference: float
     interval: tuple[float, float]
     """At least 95%, for the population that the rows come from. NaN for one row or one draw."""
-    mc_error: float
-    """Half the width of a 95% interval for these very rows, from the draws' noise alone."""
-    standard_error: float
     a: float
     b: float
     difference_per_point: Floats
@@ -39,8 +32,6 @@ class Comparison(Result):
     """Whether Bernoulli data held only 0 and 1. If not, the values are no log-probabilities."""
     metric: str
     estimator: str
-    n: int
-    n_missing: int
     n_samples: int
     _shown = (
         "difference={difference:.7g}, interval=({interval[0]:.7g}, {interval[1]:.7g}), "
@@ -72,8 +63,8 @@ def compare(
     default = _DEFAULT_DRAWS[checks.choice(metric, "metric", _DEFAULT_DRAWS)]
     _require_comparable(a, b)
     tables, b = _shared_tables(a, b, x), _in_order_of(a, b)
-    estimator: Estimator = "A" if max(a.prior.components, b.prior.components) > 1 else "B"
-    estimator = estimator if metric == "elbo" else "importance"
+    mixture = max(a.prior.components, b.prior.components) > 1
+    estimator: Estimator = "importance" if metric != "elbo" else "A" if mixture else "B"
     count = default if n_samples is None else n_samples
     wider = max(a, b, key=lambda model: model.latent_dim)
     rule = choose_rule(wider, estimator, count, seed, noise, replicates)
@@ -86,24 +77,22 @@ def compare(
     size = min(block_rows(model, rule.n_samples) for model in (a, b))
     task = Task(work, a, size, nan_policy, ["a", "b", *kept], kept, twin, kept)
     with progress_bar(progress, getattr(x, "shape", [None])[0]) as advance:
-        columns, summary = run_tables(task, tables, (), advance)
-    summary.warn_of_overflow()
+        part = run_tables(task, tables, (), advance)
+    (summary := part.summary).warn_of_overflow()
     difference, mc_error = summary.mean("difference"), summary.monte_carlo_error(rule)
     standard_error = summary.standard_error("difference")
     # The spread of rows misses the noise that equal rows share, so both errors count.
     half = math.hypot(student_t(summary.scored - 1) * standard_error, mc_error)
     return Comparison(
-        difference=difference,
+        **part.fields("difference"),
         interval=(difference - half, difference + half),
         mc_error=mc_error,
         standard_error=standard_error,
         a=summary.mean("a"),
         b=summary.mean("b"),
-        difference_per_point=columns["difference"],
         binary=not summary.fractional if a.terms.discrete else None,
         metric=metric,
         estimator=estimator,
-        **summary.counts,
         n_samples=rule.n_samples,
     )
 
@@ -136,7 +125,7 @@ def _require_comparable(a: Graph, b: Graph) -> None:
         raise ValueError(f"a has the feature {min(odd)!r}, but b does not")
 
 
-def _shared_tables(a: Graph, b: Graph, x: Any) -> Iterator[tuple[int, Table]]:
+def _shared_tables(a: Graph, b: Graph, x: Any) -> Tables:
     """The tables of x in a's order, provided that both models take each column the same way."""
     unnamed = "a" if not a.feature_names else "b" if not b.feature_names else None
     names = a.feature_names or b.feature_names

@@ -3,19 +3,19 @@
 Blocks, bad rows, progress, `check=True` and the sums over rows are handled here alone.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from vaeber.backends.protocol import Scores
-from vaeber.data import checks
+from vaeber.data import Array, NanPolicy, checks
 from vaeber.data.arrays import require_finite
-from vaeber.data.bad_rows import NAN_POLICIES, Flag
+from vaeber.data.bad_rows import Flag
+from vaeber.data.extras import require
 from vaeber.data.input_steps import Preparer
-from vaeber.data.progress import progress_bar
-from vaeber.data.tables import Table, tables
-from vaeber.data.types import Array, NanPolicy
+from vaeber.data.tables import Table, Tables, tables
 from vaeber.estimate.summary import Summary
 from vaeber.model.graph import Graph
 
@@ -63,18 +63,23 @@ class Part(NamedTuple):
     columns: dict[str, Array]
     summary: Summary
 
+    def fields(self, *keys: str) -> dict[str, Any]:
+        """For a result: these columns' means, the columns as KEY_per_point, and the counts."""
+        per_point = {f"{key}_per_point": self.columns[key] for key in keys}
+        return {key: self.summary.mean(key) for key in keys} | per_point | self.summary.counts
+
 
 def checked_policy(nan_policy: NanPolicy) -> NanPolicy:
-    return checks.choice(nan_policy, "nan_policy", NAN_POLICIES)
+    return checks.choice(nan_policy, "nan_policy", ("raise", "propagate", "omit"))
 
 
-def model_tables(model: Graph, x: Any, name: str = "x") -> Iterator[tuple[int, Table]]:
+def model_tables(model: Graph, x: Any, name: str = "x") -> Tables:
     """The tables of x with the model's columns, after its input steps."""
     raw, prepare = tables(x, name, model.n_features, model.feature_names), model.preparer(name)
     return raw if prepare is None else _prepared(raw, prepare)
 
 
-def _prepared(raw: Iterator[tuple[int, Table]], prepare: Preparer) -> Iterator[tuple[int, Table]]:
+def _prepared(raw: Tables, prepare: Preparer) -> Tables:
     for first_row, table in raw:
         yield first_row, table.mapped(prepare)
     prepare.finish()
@@ -88,12 +93,9 @@ def run(task: Task, x: Any, given: Sequence[Table] = (), progress: bool = False)
 
 
 def run_tables(
-    task: Task,
-    sources: Iterable[tuple[int, Table]],
-    given: Sequence[Table] = (),
-    advance: Callable[[int], object] | None = None,
+    task: Task, sources: Tables, given: Sequence[Table] = (), advance: Any = None
 ) -> Part:
-    """The task on tables, each with the number that errors give its first row."""
+    """The task on tables. `advance` is told the number of rows in each finished block."""
     pieces, summary = [], None
     for first_row, table in sources:
         n = first_row + table.n
@@ -122,7 +124,7 @@ def run_tables(
 def _run_block(task: Task, x: Array, first_row: int, name: str, given: Sequence[Table]) -> Any:
     inputs = [x]
     for table in given:
-        inputs.append(table.read(first_row, first_row + len(x)))
+        inputs.append(table.take(slice(first_row, first_row + len(x))))
     scores = task.work(*inputs)
     summary = Summary(len(x), task.nan_policy == "omit", scores.sums, {})
     scored = None
@@ -184,3 +186,13 @@ def _joined(pieces: list[tuple[int, dict[str, Array]]]) -> dict[str, Array]:
 
 def blank(n: int, like: Array) -> Array:
     return np.full((n, *like.shape[1:]), np.nan, like.dtype)
+
+
+@contextmanager
+def progress_bar(shown: bool, total: int | None) -> Iterator[Callable[[int], object]]:
+    """Gives a function that advances the bar by some rows."""
+    if not shown:
+        yield lambda rows: None
+        return
+    with require("tqdm.auto", "progress").tqdm(total=total, unit=" rows", unit_scale=True) as bar:
+        yield bar.update

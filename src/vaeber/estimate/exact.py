@@ -7,14 +7,13 @@ import numpy as np
 
 from vaeber import backends
 from vaeber.backends.protocol import Scores
-from vaeber.data import checks
+from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
 from vaeber.data.bad_rows import Flag
 from vaeber.data.result import Result
-from vaeber.data.types import Array, BackendName, Floats, NanPolicy
 from vaeber.estimate.bound import blanked, given_posterior
 from vaeber.estimate.driver import Task, checked_policy, run
 from vaeber.model import plain
-from vaeber.model.families.gaussian import Gaussian
+from vaeber.model.families import Gaussian
 from vaeber.model.functions import exp_excess
 from vaeber.model.graph import Graph, require_model
 from vaeber.model.layers import Dense, ScaleHead
@@ -76,25 +75,19 @@ def exact(
         missing = flags == Flag.MISSING
         for key in keys:
             lost = ~np.isfinite(columns[key]) & ~missing
-            columns[key][lost], flags[lost] = (
-                np.inf if key in ("gap", "kl") else -np.inf,
-                Flag.OVERFLOW,
-            )
+            columns[key][lost] = np.inf if key in ("gap", "kl") else -np.inf
+            flags[lost] = Flag.OVERFLOW
         for column in columns.values():
             column[missing] = np.nan
         return Scores(columns, flags, {})
 
     size = max(1, _BLOCK_CELLS // max(model.n_features, model.latent_dim))
     task = Task(work, model, size, checked_policy(nan_policy), keys)
-    columns, summary = run(task, x, given_posterior(model, mu, logvar) if has_q else ())
-    summary.warn_of_overflow()
-    return ExactResult(
-        **{key: summary.mean(key) if key in keys else None for key in _METRICS},
-        **{f"{key}_per_point": columns.get(key) for key in _METRICS},
-        posterior_mean=columns["posterior_mean"],
-        posterior_covariance=solved.covariance,
-        **summary.counts,
-    )
+    part = run(task, x, given_posterior(model, mu, logvar) if has_q else ())
+    part.summary.warn_of_overflow()
+    fields = dict.fromkeys(ExactResult.__annotations__) | part.fields(*keys)
+    mean, covariance = part.columns["posterior_mean"], solved.covariance
+    return ExactResult(**fields | {"posterior_mean": mean, "posterior_covariance": covariance})
 
 
 class _LinearGaussian:
@@ -148,9 +141,8 @@ class _LinearGaussian:
             return values
         mean, logvar = (q[0] - self.prior_mean) / self.prior_sigma, q[1] - self.prior_logvar
         kl = (_squares(mean) + exp_excess(logvar).sum(axis=1)) / 2
-        recon = (
-            self.constant - (_squares(r - mean @ self.loading) + np.exp(logvar) @ self.strength) / 2
-        )
+        residual = _squares(r - mean @ self.loading) + np.exp(logvar) @ self.strength
+        recon = self.constant - residual / 2
         width = exp_excess(logvar + np.log1p(self.strength)).sum(axis=1)
         gap = (_squares(mean @ self.root.T - projected) + width + self.coupling) / 2
         return values | {"elbo": recon - kl, "gap": gap, "recon": recon, "kl": kl}
@@ -163,19 +155,13 @@ def _squares(rows: Array) -> Floats:
 def _linear_decoder(model: Graph) -> Sequence[Dense]:
     _, decoder, likelihood = plain.read(model.nodes)
     head = getattr(likelihood, "scale", None)
-    bent = [layer.activation for layer in decoder if layer.activation != "identity"]
-    for found, what in (
-        (not isinstance(likelihood, Gaussian), f"a {type(likelihood).__name__} likelihood"),
-        (bent, f"{bent[0] if bent else ''} in its decoder"),
-        (
-            isinstance(head, ScaleHead) and head.layer.inputs,
-            "a decoder scale that depends on z (fit's scale='feature' learns one that does not)",
-        ),
-        (model.prior.components > 1, "a mixture prior"),
-    ):
-        if found:
-            raise ValueError(
-                f"exact needs a linear-Gaussian model, but this one has {what}; "
-                "estimate log p(x) with its log_likelihood method"
-            )
+    problems = [f"a {type(likelihood).__name__} likelihood"] * (type(likelihood) is not Gaussian)
+    problems += [f"{at.activation} in its decoder" for at in decoder if at.activation != "identity"]
+    if isinstance(head, ScaleHead) and head.layer.inputs:
+        problems += ["a decoder scale that depends on z (unlike that of fit's scale='feature')"]
+    for problem in problems + ["a mixture prior"] * (model.prior.components > 1):
+        raise ValueError(
+            f"exact needs a linear-Gaussian model, but this one has {problem}; "
+            "estimate log p(x) with its log_likelihood method"
+        )
     return decoder

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from vaeber.backends.protocol import Learner, Objective, Scores
+from vaeber.data import Array, Floats
 from vaeber.data.bad_rows import Flag
 from vaeber.data.result import Result
-from vaeber.data.types import Array, Floats
 from vaeber.estimate.driver import Task, run
 from vaeber.estimate.summary import Summary
 from vaeber.model.graph import Graph
 
-MAX_GRADIENT_DRAWS = 2**13  # all draws of a row are kept for its backward pass
 _TAPE_CELLS = 2**21  # activations kept at once for the backward pass
 
 
@@ -35,16 +34,14 @@ def sum_over_rows(
 
     def screened(block: Array) -> Scores:
         values, sums = work(block)
-        return Scores(
-            {"value": values}, model.screen(block) | ~np.isfinite(values) * Flag.FAILED, sums
-        )
+        flags = model.screen(block) | ~np.isfinite(values) * Flag.FAILED
+        return Scores({"value": values}, flags, sums)
 
     def failure(row: int) -> Exception:
         return OverflowError(f"the bound overflowed at row {row}, so it has no gradient")
 
-    return run(
-        Task(screened, model, block_rows, None, ["value"], kept=(), failure=failure), x
-    ).summary
+    task = Task(screened, model, block_rows, None, ["value"], kept=(), failure=failure)
+    return run(task, x).summary
 
 
 def gradient_result(model: Graph, summary: Summary, estimator: str) -> GradientResult:

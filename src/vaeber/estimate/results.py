@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from vaeber.backends.protocol import Rule
-from vaeber.data import checks
-from vaeber.data.result import Result
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats, checks
+from vaeber.data.result import Mean
 from vaeber.estimate.driver import Part
 from vaeber.estimate.summary import Summary
 from vaeber.model.graph import Graph
@@ -17,17 +16,13 @@ ACTIVE_VARIANCE = 0.01
 """A latent is active when its posterior mean varies more than this (Burda et al. 2016)."""
 
 
-class Estimate(Result):
+class Estimate(Mean):
     """The fields that both estimates have."""
 
     elbo: float
     recon: float
     kl: float
     """In closed form under estimator B; otherwise sampled, and then it can be negative."""
-    mc_error: float
-    """Half the width of a 95% interval for the draws' noise; NaN with a single replicate."""
-    standard_error: float
-    """Of the mean over rows, as a sample from a larger population."""
     elbo_per_point: Floats
     recon_per_point: Floats
     kl_per_point: Floats
@@ -37,18 +32,11 @@ class Estimate(Result):
     active_units: int
     binary: bool | None
     """Whether Bernoulli data held only 0 and 1. If not, the values are no log-probabilities."""
-    n: int
-    n_missing: int
     n_samples: int
     replicates: int
     estimator: str
     noise: str
     seed: int
-
-    def __repr__(self) -> str:
-        few = " (one replicate: too few draws for an error bar)" if self.replicates < 2 else ""
-        errors = f"mc_error={self.mc_error:.3g}{few}, standard_error={self.standard_error:.3g}"
-        return f"{type(self).__name__}({self._shown.format(errors=errors, **self)})"
 
 
 class ElboResult(Estimate):
@@ -119,5 +107,4 @@ def result_fields(model: Graph, rule: Rule, part: Part) -> dict[str, Any]:
     summary.warn_of_overflow()
     if "elbo" not in columns:
         columns["elbo"] = columns["recon"] - columns["kl"]
-    per_point = {f"{key}_per_point": column for key, column in columns.items()}
-    return summary_fields(model, rule, summary) | per_point
+    return summary_fields(model, rule, summary) | {f"{k}_per_point": v for k, v in columns.items()}

@@ -10,17 +10,11 @@ from typing import Any, Literal
 import numpy as np
 
 from vaeber.backends.protocol import Objective
-from vaeber.data import checks
+from vaeber.data import Array, BackendName, Floats, checks
 from vaeber.data.result import Result
-from vaeber.data.types import Array, BackendName, Floats
+from vaeber.estimate.bound import choose_rule
 from vaeber.estimate.chains.explorer import Explorer
-from vaeber.estimate.gradient import (
-    MAX_GRADIENT_DRAWS,
-    GradientResult,
-    gradient_result,
-    sum_over_rows,
-)
-from vaeber.estimate.rule import choose_rule
+from vaeber.estimate.gradient import GradientResult, gradient_result, sum_over_rows
 from vaeber.estimate.summary import student_t
 from vaeber.model.graph import Graph
 
@@ -48,9 +42,9 @@ class VarianceResult(Result):
 
 class _ScoreFunction:
     def __init__(self, explorer: Explorer, n_samples: Any, baseline: bool) -> None:
-        explorer.require_encoder("the score-function gradient")
+        explorer.model.require_encoder("the score-function gradient needs an encoder")
         self.explorer, self.baseline = explorer, baseline
-        self.count = checks.count(n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
+        self.count = checks.count(n_samples, "n_samples", 1, checks.MAX_GRADIENT_DRAWS)
         if baseline and self.count < 2:
             raise ValueError("baseline is the mean of a row's other draws: pass n_samples >= 2")
         self.block_rows = explorer.block_rows(self.count)
@@ -112,10 +106,8 @@ def gradient_variance(
     pairs = checks.count(n_pairs, "n_pairs", 2, _MAX_PAIRS)
     if estimator is not None:
         checks.choice(estimator, "estimator", ("A", "B"))
-    rule, split = (
-        choose_rule(model, estimator, score.count, noise="random"),
-        model.n_encoder_parameters,
-    )
+    rule = choose_rule(model, estimator, score.count, noise="random")
+    split = model.n_encoder_parameters
 
     def both(block: Array) -> tuple[Floats, Floats]:
         objective = Objective("bound", rule._replace(seed=int(explorer.random.integers(2**63))))

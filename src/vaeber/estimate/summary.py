@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from vaeber.backends.protocol import Rule
+from vaeber.data import Array
 from vaeber.data.bad_rows import Flag, warn
-from vaeber.data.types import Array
 
 # Student's t at 99.5% by degrees of freedom. Intervals claim 95% but use this two-sided 99% point,
 # because the errors of a few quasi-random replicates are skewed rather than normal.
 _T_DEGREES = (1, 2, 3, 4, 5, 7, 10, 20)
 _T_QUANTILES = (63.66, 9.925, 5.841, 4.604, 4.032, 3.499, 3.169, 2.845)
+_COUNTS = ("n", "missing", "fractional", "overflowed")
 
 
 @dataclass(slots=True)
@@ -45,16 +46,13 @@ class Summary:
 
     @np.errstate(all="ignore")
     def add_columns(
-        self,
-        columns: Mapping[str, Array],
-        scored: Array | None,
-        averaged: Sequence[str],
-        with_error: Sequence[str],
+        self, columns: Mapping[str, Array], scored: Any, keys: Sequence[str], spread: Sequence[str]
     ) -> None:
-        for key in averaged:
+        """Sums the `scored` rows of some columns, and for those in `spread` their squares too."""
+        for key in keys:
             values = columns[key] if scored is None else columns[key][scored]
             self.sums[key] = total = float(np.add.reduce(values))
-            if key in with_error:
+            if key in spread:
                 centred = values - total / max(1, len(values))
                 self.squares[key] = float(np.add.reduce(np.square(centred, out=centred)))
 
@@ -64,16 +62,10 @@ class Summary:
         for key in squares if a and b else ():
             gap = self.sums[key] / a - other.sums[key] / b
             squares[key] += gap * gap * a * b / (a + b)  # Chan, Golub and LeVeque
-        return Summary(
-            self.n + other.n,
-            self.omit or other.omit,
-            _added(self.sums, other.sums),
-            squares,
-            self.missing + other.missing,
-            self.fractional + other.fractional,
-            self.overflowed + other.overflowed,
-            min(self.first_overflow, other.first_overflow),
-        )
+        counts = {name: getattr(self, name) + getattr(other, name) for name in _COUNTS}
+        first, omit = min(self.first_overflow, other.first_overflow), self.omit or other.omit
+        sums = _added(self.sums, other.sums)
+        return Summary(omit=omit, sums=sums, squares=squares, first_overflow=first, **counts)
 
     @property
     def scored(self) -> int:

@@ -6,12 +6,11 @@ from vaeber.backends.fold import fold
 from vaeber.data import checks
 from vaeber.importers.paths import Path
 from vaeber.model import plain
-from vaeber.model.families import FAMILIES
-from vaeber.model.families.family import Family, ScaleFamily
+from vaeber.model.families import FAMILIES, Family, ScaleFamily
 from vaeber.model.graph import frozen_nodes
-from vaeber.model.layers import ACTIVATIONS, NO_CLIP, Dense, Encoder, ScaleHead, ScaleKind, Scaler
+from vaeber.model.layers import ACTIVATIONS, NO_CLIP, Dense, Encoder, ScaleHead, ScaleKind
 from vaeber.model.ops import OPS, Node, width_of
-from vaeber.model.prior import Prior
+from vaeber.model.prior import STANDARD
 
 
 class Paths(NamedTuple):
@@ -33,18 +32,10 @@ def family_named(likelihood: str) -> type[Family]:
 
 
 def assemble(
-    encoding: Paths | None,
-    decoding: Paths,
-    family: Any,
-    scale: Any,
-    dtype: Any,
-    prior: Prior | None,
-    scaler: Scaler | None,
+    encoding: Paths | None, decoding: Paths, family: Any, scale: Any, dtype: Any, prior: Any = None
 ) -> list[Node]:
-    scales, has_scale = (
-        (scale is not None) + (decoding.scale is not None),
-        issubclass(family, ScaleFamily),
-    )
+    scales = (scale is not None) + (decoding.scale is not None)
+    has_scale = issubclass(family, ScaleFamily)
     if scales and not has_scale:
         raise ValueError(f"a {family.__name__} likelihood has no scale")
     if has_scale and scales != 1:
@@ -65,8 +56,8 @@ def assemble(
         assert spread is not None
         encoder = Encoder([layer.dense for layer in layers[:-1]], layers[-1].dense, spread)
     likelihood = family(head or scale) if has_scale else family()
-    written = plain.Plain(encoder, [layer.dense for layer in decoder], likelihood)
-    return plain.write(written, Prior() if prior is None else prior, scaler)
+    prior = STANDARD if prior is None else prior
+    return plain.write(encoder, [layer.dense for layer in decoder], likelihood, prior)
 
 
 def _network(paths: Paths, name: str, dtype: Any) -> tuple[list[_Layer], ScaleHead | None]:
@@ -93,9 +84,8 @@ def _network(paths: Paths, name: str, dtype: Any) -> tuple[list[_Layer], ScaleHe
             f"but {label} maps {mean.inputs} to {mean.outputs}"
         )
     weight, bias = (a.repeat(mean.outputs // head.outputs, -1) for a in (head.weight, head.bias))
-    return layers, ScaleHead(
-        Dense(weight, bias, head.activation, head.alpha), paths.kind, last.clip
-    )
+    widened = Dense(weight, bias, head.activation, head.alpha)
+    return layers, ScaleHead(widened, paths.kind, last.clip)
 
 
 def _layers(path: Path, name: str, dtype: Any) -> list[_Layer]:

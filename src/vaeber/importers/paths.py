@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vaeber.data.types import Array
+from vaeber.data import Array
 from vaeber.model.frozen import frozen_array
 from vaeber.model.ops import Node
 

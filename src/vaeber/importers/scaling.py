@@ -69,6 +69,5 @@ def _compose(first: Node, then: Node) -> Node:
 
 def _same(a: Node, b: Node) -> bool:
     (gain, shift), (factor, offset) = a.tensors.values(), b.tensors.values()
-    return np.allclose(gain, factor, _TOLERANCE, 0) and np.allclose(
-        shift, offset, _TOLERANCE, _TOLERANCE
-    )
+    same_gain = np.allclose(gain, factor, _TOLERANCE, 0)
+    return same_gain and np.allclose(shift, offset, _TOLERANCE, _TOLERANCE)

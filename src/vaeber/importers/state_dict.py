@@ -11,6 +11,7 @@ from vaeber.importers.weights import Weights, refuse_unused
 from vaeber.model.graph import Graph
 from vaeber.model.layers import ACTIVATIONS, SCALE_KINDS, Scaler
 from vaeber.model.ops import OPS, Node
+from vaeber.model.plain import with_inputs
 from vaeber.model.prior import Prior
 
 Model = TypeVar("Model", bound=Graph)
@@ -61,13 +62,9 @@ def from_state_dict(
         likelihood: "bernoulli", or "gaussian" with `scale` or a decoder scale head.
         scale: A fixed standard deviation, or one for each feature.
         decoder_logvar: A head beside the decoder's last layer, or the name of a learned vector.
-        decoder_log_sigma: Likewise, as `log_sigma`.
-        decoder_softplus_sigma: Likewise, as `softplus_sigma`.
-        decoder_clip: As `clip`, for the decoder's scale head.
+            `decoder_log_sigma`, `decoder_softplus_sigma` and `decoder_clip` are likewise.
         layout: "out_in" (PyTorch, and the default for its keys) or "in_out" (Keras, Flax).
-        prior: As in `VAE`.
-        scaler: As in `VAE`.
-        feature_names: As in `VAE`.
+        prior: As in `VAE`, like `scaler` and `feature_names`.
         ignore: Keys or prefixes that are no part of the model. Other unused weights are refused.
     """
     source = Weights(weights, layout)
@@ -87,11 +84,9 @@ def from_state_dict(
     spread = _scale(source, hidden, heads, decoder_clip, "decoder_")
     decoding = Paths(hidden + _path(source, steps[last:]), *spread)
 
-    nodes = assemble(
-        encoding, decoding, family_named(likelihood), scale, source.dtype, prior, scaler
-    )
+    nodes = assemble(encoding, decoding, family_named(likelihood), scale, source.dtype, prior)
     refuse_unused(source.unused, ignore)
-    return cls.of(nodes, feature_names)
+    return cls.of(with_inputs(nodes, None, scaler), feature_names)
 
 
 def _scale(
@@ -108,9 +103,7 @@ def _scale(
         return ()
     ((kind, head),) = given
     vector = source.tensor(head) if isinstance(head, str) else None
-    path: list[Node] = (
-        hidden + _path(source, head) if vector is None else [constant(repr(head), vector)]
-    )
+    path = hidden + _path(source, head) if vector is None else [constant(repr(head), vector)]
     if clip is not None:
         if not isinstance(clip, (list, tuple)) or len(clip) != 2:
             raise ValueError(f"{prefix}clip must be (low, high), got {clip!r:.60}")
@@ -149,9 +142,8 @@ def _parse(source: Weights, step: Any) -> list[Node]:
         case str(function):
             return [Node(repr(step), function, (), dict.fromkeys(OPS[function].attributes, 1.0))]
         case [str(function), alpha] if function in ACTIVATIONS[1:] and OPS[function].attributes:
-            return [
-                Node(repr(function), function, (), {"alpha": checks.non_negative(alpha, function)})
-            ]
+            attributes = {"alpha": checks.non_negative(alpha, function)}
+            return [Node(repr(function), function, (), attributes)]
         case ["batch_norm", str(name), epsilon]:
             return [source.batch_norm(name, epsilon)]
     raise ValueError(

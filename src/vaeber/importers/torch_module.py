@@ -9,9 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from vaeber import backends
-from vaeber.data import checks
+from vaeber.data import Array, checks
 from vaeber.data.arrays import is_instance
-from vaeber.data.types import Array
 from vaeber.importers.assembly import Paths, assemble, family_named
 from vaeber.importers.paths import Path, weight_array
 from vaeber.importers.scaling import behind_scaler
@@ -22,6 +21,7 @@ from vaeber.importers.weights import refuse_unused
 from vaeber.model.functions import sigmoid
 from vaeber.model.graph import Graph
 from vaeber.model.layers import ScaleKind, Scaler
+from vaeber.model.plain import with_inputs
 from vaeber.model.prior import Prior
 
 _PROBE_ROWS = 13  # a prime, so that rows of a wrong width seldom reshape to the right one
@@ -84,11 +84,10 @@ def from_torch(
             returns the decoder's output, alone or among other values. A decoder with a learned
             scale returns `torch.distributions.Normal(mean, sigma)`.
         latent_dim: Imports a decoder alone: `forward` then takes z of this width.
-        prior: As in `VAE`.
+        prior: As in `VAE`, like `feature_names`.
         scaler: As in `VAE`: the decoder's output models (x - shift) / scale, whether that step is
             done outside the module or by it. A module that scales its input, and does not undo
             that in its output, needs one; `Scaler()` says that the output models raw x.
-        feature_names: As in `VAE`.
         ignore: Parameters or prefixes that are no part of the model. Other unused ones are refused.
     """
     if not is_instance(module, "torch.nn", "Module"):
@@ -132,17 +131,16 @@ def from_torch(
         else:
             raise failures[0]
     dtype = np.float64 if weight.dtype == torch.float64 else np.float32
-    nodes = assemble(first.encoder, first.decoder, family, scale, dtype, prior, scaler)
-    Graph(nodes)  # checks the scaler's width
-    unscaled = Graph(assemble(first.encoder, first.decoder, family, scale, dtype, None, None))
+    nodes = assemble(first.encoder, first.decoder, family, scale, dtype, prior)
+    Graph(with_inputs(nodes, None, scaler))  # checks the scaler's width
     for values in others:
-        _check(unscaled, rows, values, torch.finfo(weight.dtype))
+        _check(Graph(nodes), rows, values, torch.finfo(weight.dtype))
     if first.encoder is not None:
         encoder = behind_scaler(first.encoder, first.decoder, scaler, family.discrete)
-        nodes = assemble(encoder, first.decoder, family, scale, dtype, prior, scaler)
+        nodes = assemble(encoder, first.decoder, family, scale, dtype, prior)
     unused = (name for name, _ in module.named_parameters() if name not in first.parameters)
     refuse_unused(unused, ignore)
-    return cls.of(nodes, feature_names)
+    return cls.of(with_inputs(nodes, None, scaler), feature_names)
 
 
 def _random_rows(torch: Any, module: Any, width: int | None, bernoulli: bool) -> list[Array]:
@@ -177,9 +175,7 @@ def _mode(module: Any, training: bool) -> Iterator[None]:
             setattr(part, name, buffer if buffer.equal(saved) else buffer.copy_(saved))
 
 
-def _read(
-    trace: Trace, forward: Callable[[Any], Any], source: _Source, bernoulli: bool
-) -> _Reading:
+def _read(trace: Trace, forward: Callable[..., Any], source: _Source, bernoulli: bool) -> _Reading:
     try:
         returned = trace.run(forward)
     except Exception as error:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
 
-from vaeber.data.types import Array
+from vaeber.data import Array
 from vaeber.importers.paths import affine, batch_norm, dense, weight_array
 from vaeber.model.ops import Node
 
@@ -39,9 +40,8 @@ class Call:
         options.pop("inplace", None)
         if function in _PLAIN:
             return [Node(self.label, function)]
-        translate: Callable[..., list[Node]] | None = getattr(
-            self, "_dropout" if function in DROPOUTS else f"_{function}", None
-        )
+        method = "_dropout" if function in DROPOUTS else f"_{function}"
+        translate: Callable[..., list[Node]] | None = getattr(self, method, None)
         if translate is None:
             raise UnsupportedError
         try:
@@ -112,20 +112,14 @@ class Call:
     def _hardtanh(self, min_val: float = -1.0, max_val: float = 1.0) -> list[Node]:
         return self._clamp(min_val, max_val)
 
-    def _mul(self, other: Any) -> list[Node]:
-        return [affine(self.label, per_column(other, self.shape), 0.0)]
-
-    def _div(self, other: Any) -> list[Node]:
-        return [affine(self.label, 1 / per_column(other, self.shape), 0.0)]
-
-    def _add(self, other: Any) -> list[Node]:
-        return [affine(self.label, 1.0, per_column(other, self.shape))]
-
-    def _sub(self, other: Any) -> list[Node]:
-        return [affine(self.label, 1.0, -per_column(other, self.shape))]
-
-    def _rsub(self, other: Any) -> list[Node]:
-        return [affine(self.label, -1.0, per_column(other, self.shape))]
-
     def _neg(self) -> list[Node]:
         return [affine(self.label, -1.0, 0.0)]
+
+    def with_constant(self, gain_and_shift: Callable[[Array], Any], other: Any) -> list[Node]:
+        return [affine(self.label, *gain_and_shift(per_column(other, self.shape)))]
+
+    _mul = partialmethod(with_constant, lambda c: (c, 0.0))
+    _div = partialmethod(with_constant, lambda c: (1 / c, 0.0))
+    _add = partialmethod(with_constant, lambda c: (1.0, c))
+    _sub = partialmethod(with_constant, lambda c: (1.0, -c))
+    _rsub = partialmethod(with_constant, lambda c: (-1.0, c))

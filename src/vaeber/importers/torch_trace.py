@@ -102,7 +102,7 @@ class Trace:
             raise ValueError(f"{label} uses its batch's statistics, so rows have no score alone")
         if self.training and function in DROPOUTS and "training" in kwargs:
             kwargs = kwargs | {"training": False}
-        # An in-place call overwrites what `_origins` reads.
+        # An in-place call overwrites its input, which `_note` still needs.
         before = args[0].clone() if name.endswith("_") and args and self.origin(args[0]) else None
         self.failed_call = label
         result = call(*args, **kwargs)
@@ -114,10 +114,8 @@ class Trace:
             self._remember(before, self.origin(args[0]))
             args = (before, *args[1:])
         if function == "broadcast_tensors":
-            for source, output in zip(inputs, outputs, strict=True):
-                self._note(
-                    "expand", label, type(source).expand, (source, output.shape), {}, [output]
-                )
+            for old, new in zip(inputs, outputs, strict=True):
+                self._note("expand", label, type(old).expand, (old, new.shape), {}, [new])
         else:
             self._note(function, label, call, args, kwargs, outputs)
         used = self.parameters_of(*inputs)
@@ -169,12 +167,8 @@ class Trace:
             columns = order.reshape(self.rows, -1) - width * np.arange(self.rows)[:, None]
             if (columns != columns[0]).any():
                 raise UnsupportedError("across rows")
-            origins.append(
-                Traced(
-                    (*origin.steps, Node(label, "select", tensors={"columns": columns[0]})),
-                    origin.draw,
-                )
-            )
+            select = Node(label, "select", tensors={"columns": columns[0]})
+            origins.append(Traced((*origin.steps, select), origin.draw))
         return origins
 
     def _compute(self, function: str, label: str, args: Any, kwargs: Any, output: Any) -> Origin:

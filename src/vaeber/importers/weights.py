@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.data import checks
-from vaeber.data.types import Array
+from vaeber.data import Array, checks
 from vaeber.importers.paths import batch_norm, dense, weight_array
 from vaeber.model.ops import Node
 
@@ -43,9 +42,7 @@ class Weights:
             raise TypeError(f"weights must map names to arrays, got {type(weights).__name__}")
         if layout is not None:
             checks.choice(layout, "layout", ("out_in", "in_out"))
-        self.layout = layout
-        self.values: dict[str, Any] = {}
-        self.used: dict[str, Array] = {}
+        self.layout, self.values, self.used = layout, dict[str, Any](), dict[str, Array]()
         for key, value in _leaves(weights, ""):
             if _plain(key) in self.values:
                 raise ValueError(f"weights hold {_plain(key)!r} twice, once as {key!r}")

@@ -6,10 +6,9 @@ import numpy as np
 
 from vaeber.backends import sobol
 from vaeber.backends.protocol import LinearModel
-from vaeber.data import checks
+from vaeber.data import Floats, NanPolicy, Stream, checks
 from vaeber.data.arrays import real_array, require_finite, widen
 from vaeber.data.tables import Table, as_table
-from vaeber.data.types import Floats, NanPolicy, Stream
 
 _MAX_WEIGHTS = 2**40
 
@@ -35,30 +34,19 @@ def linear_model(
     elif m * max(m, d) > _MAX_WEIGHTS:
         raise ValueError(f"latent_dim is too large: {m}")
     weights, bias = (None, None) if decoder is None else _decoder(decoder, m, d)
-    return LinearModel(
-        d,
-        m,
-        checks.count(n_samples, "n_samples", 1, checks.MAX_DRAWS),
-        checks.positive(decoder_scale, "decoder_scale"),
-        checks.count(skip, "skip", 0, checks.MAX_SKIP),
-        stream,
-        not posterior,
-        weights,
-        bias,
-    )
+    count = checks.count(n_samples, "n_samples", 1, checks.MAX_DRAWS)
+    scale = checks.positive(decoder_scale, "decoder_scale")
+    start = checks.count(skip, "skip", 0, checks.MAX_SKIP)
+    return LinearModel(d, m, count, scale, start, stream, not posterior, weights, bias)
 
 
 def posterior_tables(encoder: Any) -> list[Table]:
     """The encoder's mu and logvar."""
-    mu, logvar = (
-        _matrix(encoder, "encoder", key, "encoder mu/logvar must be n-by-m")
-        for key in ("mu", "logvar")
-    )
-    shapes = f"mu is {mu.n}-by-{mu.d} and logvar is {logvar.n}-by-{logvar.d}"
-    if mu.n != logvar.n:
-        raise ValueError(f"encoder mu/logvar must have one row per observation: {shapes}")
-    if mu.d != logvar.d or not mu.d:
-        raise ValueError(f"encoder mu/logvar must be n-by-m: {shapes}")
+    rule = "encoder mu/logvar must be n-by-m"
+    mu, logvar = (_matrix(encoder, "encoder", key, rule) for key in ("mu", "logvar"))
+    if (mu.n, mu.d) != (logvar.n, logvar.d) or not mu.d:
+        rule = rule if mu.n == logvar.n else "encoder mu/logvar must have one row per observation"
+        raise ValueError(f"{rule}: mu is {mu.n}-by-{mu.d} and logvar is {logvar.n}-by-{logvar.d}")
     return [mu, logvar]
 
 
@@ -73,15 +61,13 @@ def decoder_is_undefined(model: LinearModel, nan_policy: NanPolicy) -> bool:
 
 
 def _decoder(decoder: Any, m: int, d: int) -> tuple[Floats, Floats]:
-    weights = _matrix(decoder, "decoder", "W", "decoder W must be m-by-d")
+    weights = _matrix(decoder, "decoder", "W", rule := "decoder W must be m-by-d")
     if (weights.n, weights.d) != (m, d):
-        raise ValueError(
-            f"decoder W must be m-by-d, here {m}-by-{d}; got {weights.n}-by-{weights.d}"
-        )
+        raise ValueError(f"{rule}, here {m}-by-{d}; got {weights.n}-by-{weights.d}")
     bias = widen(real_array(_entry(decoder, "decoder", "b"), "decoder b")).flatten()
     if len(bias) != d:
         raise ValueError(f"decoder b must have length d, here {d}; got {len(bias)}")
-    return np.require(weights.whole(), np.float64, ("C", "A")), bias
+    return np.array(weights.whole(), np.float64, order="C"), bias
 
 
 def _matrix(holder: Any, name: str, key: str, rule: str) -> Table:

@@ -5,10 +5,9 @@ from itertools import chain
 from typing import Any
 
 from vaeber import backends
-from vaeber.data import checks
+from vaeber.data import BackendName, Floats, NanPolicy, Stream, checks
 from vaeber.data.result import Result
 from vaeber.data.tables import tables
-from vaeber.data.types import BackendName, Floats, NanPolicy, Stream
 from vaeber.estimate.driver import Check, Task, checked_policy, run_tables
 from vaeber.linear.arguments import decoder_is_undefined, linear_model, posterior_tables
 
@@ -84,9 +83,8 @@ def Vaeber(  # noqa: N802
     given = [] if encoder is None else posterior_tables(encoder)
     sources = tables(x, "x")
     first = next(sources)
-    model = linear_model(
-        first[1].d, given, decoder, latent_dim, n_samples, decoder_scale, skip, stream
-    )
+    d = first[1].d
+    model = linear_model(d, given, decoder, latent_dim, n_samples, decoder_scale, skip, stream)
     undefined = decoder is not None and decoder_is_undefined(model, nan_policy)
     engine, twin = chosen.linear(model, threads), None
     if check and chosen.name == "native":
@@ -114,7 +112,7 @@ def Vaeber(  # noqa: N802
         kl_per_point=rows["kl"],
         recon_per_point=rows["recon"],
         n=summary.n,
-        d=model.d,
+        d=d,
         latent_dim=model.m,
         n_samples=model.n_samples,
         method=_METHODS[stream],

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from vaeber.data.types import BackendName, NanPolicy, Stream
+from vaeber.data import BackendName, NanPolicy, Stream
 from vaeber.linear.bound import Vaeber
 
 _ARRAYS = ("mu", "logvar", "elbo_per_point", "kl_per_point", "recon_per_point")
-_Method = Callable[["ElboDict", Any], Any]
 
 
-def _as_number(operation: Callable[[Any, Any], Any], reflected: bool = False) -> _Method:
-    def method(self: "ElboDict", other: Any) -> Any:
-        operand = float(other) if isinstance(other, ElboDict) else other
-        return operation(operand, float(self)) if reflected else operation(float(self), operand)
+def _as_number(operation: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        numbers = [float(each) if isinstance(each, ElboDict) else each for each in operands]
+        return operation(*numbers[:: -1 if reflected else 1])
 
     return method
 
@@ -37,8 +36,7 @@ class ElboDict(dict[str, Any]):
         """The scalar fields, one a line."""
         return "\n".join(f"{key:<15} {value}" for key, value in self.items() if key not in _ARRAYS)
 
-    def __repr__(self) -> str:
-        return self.summary()
+    __repr__ = summary
 
     def __eq__(self, other: object) -> bool:
         return float(self) == other if isinstance(other, Real) else super().__eq__(other)
@@ -46,27 +44,14 @@ class ElboDict(dict[str, Any]):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    def __int__(self) -> int:
-        return int(float(self))
-
     def __float__(self) -> float:
         return float(self["elbo"])
 
     def __format__(self, spec: str) -> str:
         return format(float(self), spec) if spec else str(self)
 
-    def __round__(self, digits: int | None = None) -> float:
-        return round(float(self), digits)
-
-    def __abs__(self) -> float:
-        return abs(float(self))
-
-    def __pos__(self) -> float:
-        return float(self)
-
-    def __neg__(self) -> float:
-        return -float(self)
-
+    __int__, __round__, __abs__ = _as_number(int), _as_number(round), _as_number(abs)
+    __pos__, __neg__ = _as_number(operator.pos), _as_number(operator.neg)
     __add__, __radd__ = _as_number(operator.add), _as_number(operator.add, reflected=True)
     __sub__, __rsub__ = _as_number(operator.sub), _as_number(operator.sub, reflected=True)
     __mul__, __rmul__ = _as_number(operator.mul), _as_number(operator.mul, reflected=True)
@@ -92,7 +77,11 @@ def vae_elbo(
     check: bool = False,
 ) -> ElboDict:
     """`Vaeber`, as a dict of floats and lists. `stream="interleaved"` gives morie's numbers."""
-    fields = ElboDict(vars(Vaeber(**locals())))
+    result = Vaeber(
+        x, encoder, decoder, latent_dim, n_samples, decoder_scale, skip,
+        stream=stream, nan_policy=nan_policy, backend=backend, n_threads=n_threads, check=check,
+    )  # fmt: skip
+    fields = ElboDict(vars(result))
     # Millions of new lists hold no cycles, but would set off collections that triple the time.
     collecting = gc.isenabled()
     try:

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from vaeber import backends
-from vaeber.data import checks
+from vaeber.data import BackendName, Floats, checks
 from vaeber.data.arrays import real_array, widen
-from vaeber.data.types import BackendName, Floats
 
 
 def ndtri(p: Any, *, backend: BackendName = "auto", n_threads: int | None = None) -> Any:
@@ -16,10 +15,8 @@ def ndtri(p: Any, *, backend: BackendName = "auto", n_threads: int | None = None
     Like `scipy.special.ndtri`: -inf at 0, +inf at 1, NaN outside, and a scalar for a scalar.
     """
     array = widen(real_array(p, "p"))
-    quantiles = backends.select(backend).ndtri(
-        np.require(array.ravel(), requirements="A"), checks.threads(n_threads)
-    )
-    return quantiles.reshape(array.shape)[()]
+    flat, threads = np.require(array.ravel(), requirements="A"), checks.threads(n_threads)
+    return backends.select(backend).ndtri(flat, threads).reshape(array.shape)[()]
 
 
 def normal_stream(

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from vaeber.data.types import Array
+from vaeber.data import Array
 from vaeber.model.functions import LOG_2PI, sigmoid, softplus
 
 Dual: TypeAlias = tuple[Array, Array]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from vaeber.data import Array
 from vaeber.data.arrays import real_array, require_finite, widen
-from vaeber.data.types import Array
 
 
 class Frozen:

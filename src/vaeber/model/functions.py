@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from vaeber.data.types import Array
+from vaeber.data import Array
 
 LOG_2PI = math.log(2 * math.pi)
 

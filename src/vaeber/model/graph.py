@@ -10,18 +10,19 @@ from typing import Any, Self
 
 import numpy as np
 
+from vaeber.data import Array
 from vaeber.data.bad_rows import Flag
 from vaeber.data.input_steps import InputSteps, Preparer
-from vaeber.data.types import Array
 from vaeber.model.frozen import frozen_array
 from vaeber.model.layers import Scaler
 from vaeber.model.ops import OPS, Node
-from vaeber.model.plain import input_nodes
+from vaeber.model.plain import with_inputs
 from vaeber.model.prior import Density, Prior
 from vaeber.model.structure import structure_of
 from vaeber.model.terms import Terms
 
 _FOR_PREPARED_ROWS = "score prepared ones with model.with_input_steps(None)"
+_WITHOUT_ENCODER = "pass mu and logvar, or estimate log p(x) with vaeber.annealed_log_likelihood"
 
 
 class Graph:
@@ -34,6 +35,11 @@ class Graph:
     """Under full variational Bayes, the posterior logvar of each decoder parameter, flat."""
     n_features: int
     latent_dim: int
+    n_parameters: int
+    n_encoder_parameters: int
+    """Where the decoder starts in the flat vector."""
+    log_constant: float
+    """The part of log p(x | z) that is the same for all rows, with the scaler's Jacobian."""
     dtype: np.dtype[Any]
     input_steps: InputSteps | None
     scaler: Scaler | None
@@ -52,21 +58,20 @@ class Graph:
         encoder, decoder, widths = structure_of(nodes)
         x, z = nodes[encoder.start - 1], nodes[encoder.stop]
         steps = {k: v for node in nodes[1 : encoder.start] for k, v in node.attributes.items()}
-        self._set(
-            nodes=nodes, widths=widths, _encoder=encoder, _decoder=decoder, cache={}, plans={}
-        )
+        self._set(nodes=nodes, widths=widths, _encoder=encoder, _decoder=decoder)
         self._set(n_features=widths["x"], latent_dim=widths["z"], dtype=_dtype(self.parameters))
-        self._set(
-            input_steps=InputSteps(**steps) or None,
-            scaler=Scaler(**x.tensors) if x.tensors else None,
-        )
-        self._set(posterior=z.inputs, prior=Prior(**z.tensors))
+        self._set(posterior=z.inputs, prior=Prior(**z.tensors), cache={}, plans={})
+        self._set(input_steps=InputSteps(**steps) or None)
+        self._set(scaler=Scaler(**x.tensors) if x.tensors else None)
         self._set(terms=Terms.of(nodes[decoder.stop :], widths, self.dtype))
+        first, rest = _size(nodes[encoder]), _size(nodes[decoder])
+        self._set(n_encoder_parameters=first, n_parameters=first + rest)
+        self._set(log_constant=self.terms.log_constant(self.scaler.scale if self.scaler else 1.0))
         self._set(feature_names=None if names is None else _clean_names(names, self.n_features))
         if logvar is not None:
             logvar = frozen_array(logvar, "weight_logvar", self.dtype)
-            if logvar.shape != (shape := (self.n_parameters - self.n_encoder_parameters,)):
-                raise ValueError(f"weight_logvar must have shape {shape}, got {logvar.shape}")
+            if logvar.shape != (rest,):
+                raise ValueError(f"weight_logvar must have shape {(rest,)}, got {logvar.shape}")
         self._set(weight_logvar=logvar)
 
     @classmethod
@@ -104,19 +109,15 @@ class Graph:
     def decoder_nodes(self) -> Sequence[Node]:
         return self.nodes[self._decoder]
 
-    def require_encoder(self) -> None:
+    def require_encoder(self, advice: str = _WITHOUT_ENCODER) -> None:
         if not self.posterior:
-            raise ValueError(
-                "this model has no encoder: pass mu and logvar, or estimate log p(x) with "
-                "vaeber.annealed_log_likelihood, which needs none"
-            )
+            raise ValueError(f"this model has no encoder: {advice}")
 
     def with_input_steps(self, steps: InputSteps | None) -> Self:
         """This model with other input steps. With None, it takes rows that are already prepared."""
         if steps == self.input_steps:
             return self
-        inputs = input_nodes(self.n_features, steps, self.scaler)
-        return self.changed(nodes=[*inputs, *self.nodes[self._encoder.start :]])
+        return self.changed(nodes=with_inputs(self.nodes, steps, self.scaler))
 
     def preparer(self, name: str, advice: str = _FOR_PREPARED_ROWS) -> Preparer | None:
         """What applies the input steps to one input, if there are any."""
@@ -129,15 +130,6 @@ class Graph:
     def parameters(self) -> dict[str, Array]:
         """Read-only weights (inputs x outputs) and biases, as "decoder.0.weight" and so on."""
         return _parameters((*self.encoder_nodes, *self.decoder_nodes))
-
-    @cached_property
-    def n_parameters(self) -> int:
-        return sum(array.size for array in self.parameters.values())
-
-    @cached_property
-    def n_encoder_parameters(self) -> int:
-        """Where the decoder starts in the flat vector."""
-        return sum(array.size for array in _parameters(self.encoder_nodes).values())
 
     def flatten(self) -> Array:
         """All parameters in one new vector."""
@@ -172,16 +164,6 @@ class Graph:
     def prior_density(self) -> Density:
         return self.prior.density(self.latent_dim, self.dtype)
 
-    @cached_property
-    def log_constant(self) -> float:
-        """The part of log p(x | z) that is the same for all rows, with the scaler's Jacobian."""
-        scale = np.broadcast_to(self.scaler.scale if self.scaler else 1.0, self.n_features)
-        return sum(
-            len(scale[columns]) * family.constant
-            - (not family.discrete) * float(np.log(scale[columns]).sum())
-            for family, columns, *_ in self.terms
-        )
-
     @np.errstate(over="ignore")
     def scaled(self, x: Array) -> Array:
         """What the networks see and model of prepared rows."""
@@ -193,9 +175,15 @@ class Graph:
     def screen(self, x: Array) -> Array:
         """The flags that prepared rows get for their cells alone."""
         scaled = self.scaled(x)
-        outside, fractional = self.terms.outside(scaled).any(axis=1), self.terms.fractional(scaled)
-        flags = np.where(outside, Flag.OUTSIDE, fractional * Flag.FRACTIONAL)
-        return np.where(np.isfinite(x).all(axis=1), flags, Flag.MISSING).astype(np.uint8)
+        flags = np.zeros(len(x), np.uint8)
+        for family, columns, *_ in self.terms:
+            if family.discrete:
+                flags[(scaled[:, columns] != np.rint(scaled[:, columns])).any(axis=1)] = (
+                    Flag.FRACTIONAL
+                )
+        flags[self.terms.outside(scaled).any(axis=1)] = Flag.OUTSIDE
+        flags[~np.isfinite(x).all(axis=1)] = Flag.MISSING
+        return flags
 
     def require_support(self, x: Array, name: str, first_row: int) -> None:
         """Raises for the first cell that the likelihood cannot have."""
@@ -218,10 +206,8 @@ def frozen_nodes(nodes: Iterable[Node], dtype: Any = None) -> Iterable[Node]:
     """With finite, read-only copies of their tensors, and with parameters in `dtype`."""
     for node in nodes:
         dtypes = dict.fromkeys(OPS[node.op].parameters if node.op in OPS else (), dtype)
-        named = ((k, a, f"{node.name} {k}") for k, a in node.tensors.items())
-        yield node._replace(
-            tensors={k: frozen_array(a, n, dtypes.get(k, float)) for k, a, n in named}
-        )
+        named = ((k, a, f"{node.name} {k}", dtypes.get(k, float)) for k, a in node.tensors.items())
+        yield node._replace(tensors={k: frozen_array(a, name, kind) for k, a, name, kind in named})
 
 
 def _unpickled(kind: type[Graph], nodes: Iterable[Node], *others: Any) -> Graph:
@@ -230,6 +216,10 @@ def _unpickled(kind: type[Graph], nodes: Iterable[Node], *others: Any) -> Graph:
 
 def _parameters(nodes: Iterable[Node]) -> dict[str, Array]:
     return {f"{n.name}.{key}": n.tensors[key] for n in nodes for key in OPS[n.op].parameters}
+
+
+def _size(nodes: Iterable[Node]) -> int:
+    return sum(array.size for array in _parameters(nodes).values())
 
 
 def _dtype(parameters: Mapping[str, Array]) -> np.dtype[Any]:

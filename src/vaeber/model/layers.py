@@ -7,8 +7,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from vaeber.data import checks
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats, checks
 from vaeber.model import elementwise
 from vaeber.model.frozen import Frozen, frozen_array, positive_array, require_type
 
@@ -33,11 +32,7 @@ class Dense(Frozen):
     alpha: float
 
     def __init__(
-        self,
-        weight: Any,
-        bias: Any = None,
-        activation: str = "identity",
-        alpha: float | None = None,
+        self, weight: Any, bias: Any = None, activation: str = "identity", alpha: Any = None
     ) -> None:
         weight = frozen_array(weight, "weight")
         if weight.ndim != 2 or not weight.shape[1]:

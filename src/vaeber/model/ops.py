@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaeber.data import checks
-from vaeber.data.types import Array
+from vaeber.data import Array, checks
 from vaeber.model.elementwise import ELEMENTWISE, Dual
 
 
@@ -47,7 +46,7 @@ def require_fit(vector: Array, shape: tuple[int, ...], name: str) -> None:
 
 def _same_width(node: Node, width: int) -> int:
     for key, vector in node.tensors.items():
-        require_fit(vector, (width,), f"{node.name} {key}")
+        require_fit(vector, (width,), f"{'scaler' if node.name == 'x' else node.name} {key}")
     return width
 
 
@@ -85,9 +84,9 @@ def _select_width(node: Node, width: int) -> int:
     return len(columns)
 
 
-def _elementwise(function: Callable[..., Dual], width: Callable[..., int]) -> Op:
+def _elementwise(function: Callable[..., Dual]) -> Op:
     return Op(
-        width,
+        _clip_width if function is ELEMENTWISE["clip"] else _same_width,
         attributes=list(inspect.signature(function).parameters)[1:],
         forward=lambda node, u: function(u, **node.attributes)[0],
         backward=lambda node, delta, u: [delta * function(u, **node.attributes)[1]],
@@ -98,20 +97,14 @@ OPS = {
     "input": Op(_stated_width, [0], ["width"]),
     "divide": Op(_same_width, attributes=["scale"]),
     "binarize": Op(_same_width, attributes=["binarize"]),
-    "standardize": Op(
-        lambda node, d: _same_width(node._replace(name="scaler"), d), constants=["shift", "scale"]
-    ),
+    "standardize": Op(_same_width, constants=["shift", "scale"]),
     "latent": Op(_stated_width, [0, 2], ["width"], constants=["mean", "sigma", "weights"]),
     "dense": Op(
         _dense_width,
         [0, 1],
         parameters=["weight", "bias"],
         forward=lambda node, u: u @ node.tensors["weight"] + node.tensors["bias"],
-        backward=lambda node, delta, u: [
-            delta @ node.tensors["weight"].T,
-            u.T @ delta,
-            delta.sum(0),
-        ],
+        backward=lambda node, d, u: [d @ node.tensors["weight"].T, u.T @ d, d.sum(axis=0)],
     ),
     # The planner folds these two into dense layers, so they have no C.
     "affine": Op(
@@ -124,10 +117,7 @@ OPS = {
         constants=["columns"],
         forward=lambda node, u: u[:, node.tensors["columns"].astype(np.intp)],
     ),
-    **{
-        name: _elementwise(function, _clip_width if name == "clip" else _same_width)
-        for name, function in ELEMENTWISE.items()
-    },
+    **{name: _elementwise(function) for name, function in ELEMENTWISE.items()},
 }
 
 
@@ -136,10 +126,8 @@ def width_of(node: Node, widths: Mapping[str, int]) -> int:
     if node.op not in OPS:
         raise ValueError(f"{node.name} has the unknown op {node.op!r:.40}")
     op = OPS[node.op]
-    for given, wanted in (
-        (node.attributes, op.attributes),
-        (node.tensors, [*op.parameters, *op.constants]),
-    ):
+    tensors = [*op.parameters, *op.constants]
+    for given, wanted in (node.attributes, op.attributes), (node.tensors, tensors):
         if set(given) != set(wanted):
             raise ValueError(f"{node.name} must have {sorted(wanted)}, not {sorted(given)!r:.80}")
     return op.width(node, *input_widths(node, op.n_inputs, widths))
@@ -148,9 +136,6 @@ def width_of(node: Node, widths: Mapping[str, int]) -> int:
 def input_widths(node: Node, counts: Sequence[int], widths: Mapping[str, int]) -> list[int]:
     if len(node.inputs) not in counts:
         raise ValueError(f"{node.name} cannot take {len(node.inputs)} inputs")
-    for name in node.inputs:
-        if name not in widths:
-            raise ValueError(
-                f"{node.name} reads {name!r:.40}, which is no earlier node of its network"
-            )
+    for name in (name for name in node.inputs if name not in widths):
+        raise ValueError(f"{node.name} reads {name!r:.40}, which is no earlier node of its network")
     return [widths[name] for name in node.inputs]

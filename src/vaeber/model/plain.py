@@ -7,16 +7,14 @@ it needs them.
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count, takewhile
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from vaeber.data.input_steps import InputSteps
-from vaeber.model.families import FAMILIES
-from vaeber.model.families.family import Family, ScaleFamily
+from vaeber.model.families import FAMILIES, Family, ScaleFamily
 from vaeber.model.frozen import require_type
 from vaeber.model.layers import NO_CLIP, Dense, Encoder, ScaleHead, Scaler, as_layers
 from vaeber.model.ops import OPS, Node
-from vaeber.model.prior import Prior
+from vaeber.model.prior import STANDARD, Prior
 
 
 class Plain(NamedTuple):
@@ -26,9 +24,9 @@ class Plain(NamedTuple):
 
 
 def write(
-    plain: Plain, prior: Prior, scaler: Scaler | None = None, steps: InputSteps | None = None
+    encoder: Encoder | None, decoder: Sequence[Dense], likelihood: Family, prior: Prior = STANDARD
 ) -> list[Node]:
-    encoder, decoder, likelihood = plain
+    """The nodes of a model that takes its rows as they are."""
     require_type(encoder, "encoder", Encoder, type(None))
     require_type(likelihood, "likelihood", *FAMILIES.values())
     require_type(prior, "prior", Prior)
@@ -39,7 +37,7 @@ def write(
             f"a {type(likelihood).__name__} decoder must end in {likelihood.location}: "
             "drop its last activation"
         )
-    nodes, posterior = input_nodes(decoder[-1].outputs, steps, scaler), ()
+    nodes, posterior = [Node("x", "input", (), {"width": decoder[-1].outputs})], ()
     if encoder is not None:
         names = [*(f"encoder.{i}" for i in range(len(encoder.hidden))), "encoder.mean"]
         posterior = _stack(nodes, names, [*encoder.hidden, encoder.mean], encoder.scale)
@@ -50,17 +48,18 @@ def write(
     return [*nodes, Node("likelihood", likelihood.name, outputs, {}, fixed)]
 
 
-def input_nodes(width: int, steps: InputSteps | None, scaler: Scaler | None) -> list[Node]:
+def with_inputs(old: Sequence[Node], steps: InputSteps | None, scaler: Scaler | None) -> list[Node]:
+    """The model with these nodes before its encoder, in place of those that it had."""
     require_type(scaler, "scaler", Scaler, type(None))
     require_type(steps, "input_steps", InputSteps, type(None))
-    nodes = [Node("raw", "input", (), {"width": width})]
+    nodes = [old[0]._replace(name="raw")]
     for key, value in steps.given.items() if steps else ():
-        nodes.append(
-            Node(key, "divide" if key == "scale" else key, (nodes[-1].name,), {key: value})
-        )
+        op = "divide" if key == "scale" else key
+        nodes.append(Node(key, op, (nodes[-1].name,), {key: value}))
     if scaler:
         nodes.append(Node("x", "standardize", (nodes[-1].name,), {}, scaler._fields()))
-    return [*nodes[:-1], nodes[-1]._replace(name="x")]
+    first = 1 + [node.name for node in old].index("x")
+    return [*nodes[:-1], nodes[-1]._replace(name="x"), *old[first:]]
 
 
 def _stack(
@@ -95,8 +94,7 @@ def read(nodes: Sequence[Node]) -> Plain:
     """Raises unless `write` could have given these nodes."""
     with suppress(KeyError, TypeError, ValueError):
         plain = layers_by_name({node.name: node for node in nodes})
-        first = 1 + [node.name for node in nodes].index("x")
-        if [node[:3] for node in write(plain, Prior())[1:]] == [node[:3] for node in nodes[first:]]:
+        if [n[:3] for n in write(*plain)] == [n[:3] for n in with_inputs(nodes, None, None)]:
             return plain
     raise ValueError("this model is not two plain stacks of dense layers")
 
@@ -113,10 +111,8 @@ def layers_by_name(nodes: Mapping[str, Node]) -> Plain:
 
     def head(name: str) -> ScaleHead:
         kind: Any = nodes.get(f"{name}.logvar", Node("", "logvar")).op.removesuffix("_to_logvar")
-        clip = nodes.get(f"{name}.clip")
-        return ScaleHead(
-            dense(name), kind, itemgetter("low", "high")(clip.attributes) if clip else NO_CLIP
-        )
+        ends = nodes[f"{name}.clip"].attributes if f"{name}.clip" in nodes else None
+        return ScaleHead(dense(name), kind, (ends["low"], ends["high"]) if ends else NO_CLIP)
 
     encoder, term = None, nodes["likelihood"]
     if "encoder.mean" in nodes:

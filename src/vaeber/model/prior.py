@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats, Random
 from vaeber.model.frozen import Frozen, frozen_array, positive_array
 from vaeber.model.functions import LOG_2PI, dot, exp_excess, log_sum_exp
 
@@ -39,19 +39,17 @@ class Prior(Frozen):
 
     def tables(self, m: int, dtype: DTypeLike) -> tuple[Array, Array, Floats]:
         """Means and logvars, components x m, and each component's log weight less sum log sigma."""
-        shape = (self.components, m)
-        mean = np.broadcast_to(self.mean, shape).astype(dtype, order="C")
-        logvar = np.broadcast_to(2 * np.log(self.sigma), shape).astype(dtype, order="C")
+        mean, logvar = np.empty((2, self.components, m), dtype)
+        mean[:], logvar[:] = self.mean, 2 * np.log(self.sigma)
         log_weights = np.log(self.weights / self.weights.sum())
         return mean, logvar, log_weights - logvar.sum(axis=1, dtype=np.float64) / 2
 
-    def sample(self, n: int, m: int, random: "np.random.Generator") -> Floats:
+    def sample(self, n: int, m: int, random: Random) -> Floats:
         """n draws of z."""
         mean, logvar, _ = self.tables(m, np.float64)
         picked = random.choice(self.components, n, p=self.weights / self.weights.sum())
-        return np.asarray(
-            mean[picked] + np.exp(logvar[picked] / 2) * random.standard_normal((n, m))
-        )
+        eps = random.standard_normal((n, m))
+        return np.asarray(mean[picked] + np.exp(logvar[picked] / 2) * eps)
 
     def density(self, m: int, dtype: DTypeLike) -> Density:
         components = normal_density(*self.tables(m, dtype)[:2])
@@ -76,6 +74,9 @@ class Prior(Frozen):
         mean, prior_logvar, _ = self.tables(mu.shape[1], mu.dtype)
         pull, excess = (mu - mean) * np.exp(-prior_logvar), logvar - prior_logvar
         return (pull * (mu - mean) + exp_excess(excess)) / 2, pull, np.expm1(excess) / 2
+
+
+STANDARD = Prior()
 
 
 def normal_density(mean: Array, logvar: Array) -> Density:

@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vaeber.data import checks
+from vaeber.data import Array, checks
 from vaeber.data.files import PathLike, atomic_path
-from vaeber.data.types import Array
 from vaeber.model import version1
 from vaeber.model.graph import Graph, frozen_nodes
 from vaeber.model.ops import Node
@@ -25,21 +24,15 @@ _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 Model = TypeVar("Model", bound=Graph)
 
 
-def write(
-    path: PathLike,
-    model: Graph,
-    extra_tensors: Mapping[str, Array] | None = None,
-    extra_metadata: Mapping[str, Any] | None = None,
-) -> None:
-    """Replaces the file whole or not at all. The extras make it a checkpoint."""
+def write(path: PathLike, model: Graph, extra_tensors: Any = None, extra: Any = None) -> None:
+    """Replaces the file whole or not at all. The extras, two mappings, make it a checkpoint."""
     from safetensors.numpy import save
 
     described, tensors = contents(model)
     tensors |= {_EXTRA + name: array for name, array in (extra_tensors or {}).items()}
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    header = json.loads(
-        json.dumps(described | {"extra": extra_metadata or {}})
-    )  # as `read` sees it
+    # Through JSON, so that the checksum is of what `read` will see.
+    header = json.loads(json.dumps(described | {"extra": extra or {}}))
     header["sha256"] = digest(header, tensors)
     with atomic_path(path) as temporary:
         temporary.write_bytes(save(tensors, {_KEY: json.dumps(header)}))
@@ -80,9 +73,7 @@ def contents(model: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
     """The description and the tensors that define a model. JSON has infinity only as text."""
     nodes, tensors = [], dict[str, Array]()
     for name, op, inputs, attributes, own in model.nodes:
-        written = {
-            k: value if math.isfinite(value) else str(value) for k, value in attributes.items()
-        }
+        written = {k: v if math.isfinite(v) else str(v) for k, v in attributes.items()}
         nodes.append({"name": name, "op": op, "inputs": inputs, "attributes": written})
         tensors |= {f"{name}.{key}": array for key, array in own.items()}
     if model.weight_logvar is not None:

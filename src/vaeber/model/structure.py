@@ -17,15 +17,12 @@ def structure_of(nodes: Sequence[Node]) -> tuple[slice, slice, dict[str, int]]:
         raise ValueError(f"a model may have up to {MAX_NODES:,} nodes, not {len(nodes):,}")
     names, ops = [node.name for node in nodes], [node.op for node in nodes]
     steps = ["input", *(op for op in _INPUT_OPS[1:] if op in ops)]
-    if (
-        ops[: len(steps)] != steps
-        or names[len(steps) - 1] != "x"
-        or sum(map(ops.count, steps)) > len(steps)
-    ):
+    x = len(steps) - 1
+    if ops[: x + 1] != steps or names[x] != "x" or sum(map(ops.count, steps)) > len(steps):
         raise ValueError(f"a graph starts with the ops {_INPUT_OPS}, the last of which is named x")
     if [name for name, op in zip(names, ops, strict=True) if op == "latent"] != ["z"]:
         raise ValueError("a graph has one latent node, named z")
-    x, z, end = len(steps) - 1, ops.index("latent"), len(ops) - sum(map(ops.count, FAMILIES))
+    z, end = ops.index("latent"), len(ops) - sum(map(ops.count, FAMILIES))
 
     widths, readable = dict[str, int](), dict[str, int]()
     for index, node in enumerate(nodes):

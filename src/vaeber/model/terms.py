@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vaeber.data.types import Array
-from vaeber.model.families import FAMILIES
-from vaeber.model.families.family import Family, Outputs, ScaleFamily
+from vaeber.data import Array, Random
+from vaeber.model.families import FAMILIES, Family, Outputs, ScaleFamily
 from vaeber.model.frozen import positive_array
 from vaeber.model.ops import Node, input_widths, require_fit
 
@@ -85,9 +84,7 @@ class Terms(tuple[Term, ...]):
 
     def log_density(self, x: Array, outputs: Outputs) -> Array:
         """Of each cell, less its family's constant."""
-        return self.cells(
-            outputs, lambda term, own: term.family.log_density(x[:, term.columns], own)
-        )
+        return self.cells(outputs, lambda t, own: t.family.log_density(x[:, t.columns], own))
 
     def gradient(self, x: Array, outputs: Outputs) -> Outputs:
         return [
@@ -99,18 +96,20 @@ class Terms(tuple[Term, ...]):
     def mean(self, outputs: Outputs) -> Array:
         return self.cells(outputs, lambda term, own: term.family.mean(own))
 
-    def sample(self, outputs: Outputs, random: "np.random.Generator") -> Array:
+    def sample(self, outputs: Outputs, random: Random) -> Array:
         return self.cells(outputs, lambda term, own: term.family.sample(own, random))
 
     def outside(self, x: Array) -> Array:
         """Whether each cell is outside its family's support."""
         outside = np.zeros(x.shape, bool)
         for family, columns, *_ in self:
-            low, high = family.support
-            outside[:, columns] = (x[:, columns] < low) | (x[:, columns] > high)
+            if family.support != Family.support:
+                low, high = family.support
+                outside[:, columns] = (x[:, columns] < low) | (x[:, columns] > high)
         return outside
 
-    def fractional(self, x: Array) -> Array:
-        """Whether each row has a cell that is no whole number under a discrete family."""
-        cells = [x[:, term.columns] for term in self if term.family.discrete]
-        return np.asarray(np.any([(part != np.rint(part)).any(axis=1) for part in cells], axis=0))
+    def log_constant(self, unit: Array | float) -> float:
+        """The families' constants, and for densities the Jacobian of dividing x by `unit`."""
+        logs = np.log(np.full(self[-1].columns.stop, unit))
+        terms = ((family, logs[columns]) for family, columns, *_ in self)
+        return sum(len(u) * f.constant - (not f.discrete) * float(u.sum()) for f, u in terms)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from vaeber.data import Array
 from vaeber.data.input_steps import InputSteps
-from vaeber.data.types import Array
 from vaeber.model import plain
 from vaeber.model.layers import NO_CLIP, Scaler
 from vaeber.model.ops import Node
@@ -28,12 +28,10 @@ def migrate(header: dict[str, Any], tensors: dict[str, Array]) -> list[Node]:
     extra, prior, scaler = header["extra"], take("prior"), take("scaler")
     if "model" in extra.get("inputs", ()):
         extra["inputs"]["model"] = None  # a checkpoint's first model, by a hash that is not ours
-    written = plain.write(
-        plain.layers_by_name({node.name: node for node in nodes}),
-        Prior(prior["mean"], prior["sigma"], prior["weights"]),
-        Scaler(scaler["shift"], scaler["scale"]) if scaler else None,
-        InputSteps(**extra.pop("preparation", {})),
-    )
+    layers = plain.layers_by_name({node.name: node for node in nodes})
+    written = plain.write(*layers, Prior(prior["mean"], prior["sigma"], prior["weights"]))
     for name in header["layers"].keys() - {node.name for node in written}:
         raise ValueError(f"nothing reads {name}")
-    return written
+    steps = InputSteps(**extra.pop("preparation", {}))
+    standardize = Scaler(scaler["shift"], scaler["scale"]) if scaler else None
+    return plain.with_inputs(written, steps, standardize)

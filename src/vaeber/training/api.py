@@ -8,10 +8,9 @@ from numpy.typing import DTypeLike
 
 from vaeber import backends
 from vaeber.backends.protocol import Estimator
-from vaeber.data import checks
+from vaeber.data import BackendName, checks
 from vaeber.data.files import PathLike
 from vaeber.data.input_steps import InputSteps, Preparer
-from vaeber.data.types import BackendName
 from vaeber.model.frozen import require_type
 from vaeber.model.layers import Scaler
 from vaeber.model.prior import Prior
@@ -22,20 +21,13 @@ from vaeber.training.columns import Columns
 from vaeber.training.full_vb import FullVb
 from vaeber.training.loop import Loop
 from vaeber.training.mcem import MonteCarloEm
-from vaeber.training.method import Method
-from vaeber.training.randomness import Purpose, stream
-from vaeber.training.recipe import Recipe
+from vaeber.training.recipe import Purpose, Recipe, generator
 from vaeber.training.rows import Rows, as_rows
 from vaeber.training.run import Run
 from vaeber.training.wake_sleep import WakeSleep
 from vaeber.vae import VAE
 
-METHODS: dict[str, type[Method]] = {
-    "aevb": Aevb,
-    "wake-sleep": WakeSleep,
-    "mcem": MonteCarloEm,
-    "full-vb": FullVb,
-}
+METHODS = {"aevb": Aevb, "wake-sleep": WakeSleep, "mcem": MonteCarloEm, "full-vb": FullVb}
 _AUTO_FRACTION, _AUTO_MOST_ROWS = 0.1, 5000
 _MOST_ROUNDING = 0.1  # nats a row: more would show in the history and in early stopping
 
@@ -133,7 +125,7 @@ def fit(
     Raises:
         DivergenceError: The bound became non-finite or absurd. It holds the last good model.
     """
-    learning = METHODS[checks.choice(method, "method", METHODS)]
+    learning: Any = METHODS[checks.choice(method, "method", METHODS)]
     paper = preset is not None and bool(checks.choice(preset, "preset", ("paper",)))
     seed, threads = checks.seed(seed), checks.threads(n_threads)
     if callback is not None and not callable(callback):
@@ -149,22 +141,20 @@ def fit(
         latent_dim, hidden, likelihood, activation, output, scale, min_scale, init_std, scaler,
         prior, dtype, None if feature_names is None else tuple(feature_names),
     )  # fmt: skip
-    options: dict[str, Any] = {"preset": preset}
     if model is None:
-        rows = as_rows(
-            x, "x", None, architecture.feature_names, Preparer(input_steps) if input_steps else None
-        )
+        prepare = Preparer(input_steps) if input_steps else None
+        rows = as_rows(x, "x", None, architecture.feature_names, prepare)
         columns = Columns(rows)
         architecture = architecture.completed(columns, paper, bool(binarize))
         start = architecture.build(columns, paper, seed).with_input_steps(input_steps)
-        options |= architecture._asdict()
+        options = architecture._asdict()
     else:
         if input_steps is not None:
             raise ValueError("input_steps describes a new model, so it cannot be set beside model=")
         start = going_on_from(model, architecture)
         rows = as_rows(x, "x", start.n_features, start.feature_names, start.preparer("x"))
         columns = Columns(rows)
-        options["model"] = start
+        options = {"model": start}
     columns.require_support(start)
     open_ended = epochs is None
     if resume and checkpoint is not None and (earlier := earlier_inputs(checkpoint)):
@@ -180,15 +170,14 @@ def fit(
     training, held_out = _hold_out(rows, validation, start, open_ended, seed)
 
     recipe = Recipe(
-        method, seed, epochs, batch_size, optimizer, learning_rate, weight_decay, binarize,
+        method, preset, seed, epochs, batch_size, optimizer, learning_rate, weight_decay, binarize,
         estimator, n_samples, kl_weight, kl_warmup, early_stopping, patience, report_every,
-    ).completed(start, training.n, paper, held_out is not None)  # fmt: skip
+    ).completed(start, training.n, held_out is not None)  # fmt: skip
     options |= recipe._asdict()
     store = None
     if checkpoint is not None:
         store = Checkpoint(checkpoint, resume, {"x": rows, "validation": held_out} | options)
-    rule, engine = recipe.update_rule(paper), backends.select(backend)
-    stepper = learning(start, training, recipe, rule, engine, threads)
+    stepper = learning(start, training, recipe, backends.select(backend), threads)
     return Loop(stepper, held_out, options, store).run(callback, progress)
 
 
@@ -207,9 +196,8 @@ def _hold_out(
             raise ValueError(f"validation must be rows or a fraction below 1, got {fraction}")
         count = min(rows.n - 1, max(int(fraction > 0), round(fraction * rows.n)))
     else:
-        held_out = as_rows(
-            validation, "validation", rows.d, model.feature_names, model.preparer("validation")
-        )
+        prepare = model.preparer("validation")
+        held_out = as_rows(validation, "validation", rows.d, model.feature_names, prepare)
         Columns(held_out).require_support(model)
         return rows, held_out
-    return rows.split(count, stream(seed, Purpose.SPLIT)) if count else (rows, None)
+    return rows.split(count, generator(seed, Purpose.SPLIT)) if count else (rows, None)

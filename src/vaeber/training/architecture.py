@@ -7,16 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaeber.data import checks
-from vaeber.data.types import Array
-from vaeber.model.families import FAMILIES
-from vaeber.model.families.bernoulli import Bernoulli
-from vaeber.model.families.family import Family, ScaleFamily
+from vaeber.data import Array, checks
+from vaeber.model.families import FAMILIES, Bernoulli, Family, ScaleFamily
 from vaeber.model.graph import require_model
 from vaeber.model.layers import Dense, Encoder, ScaleHead, Scaler
 from vaeber.model.prior import Prior
 from vaeber.training.columns import Columns
-from vaeber.training.randomness import Purpose, stream
+from vaeber.training.recipe import Purpose, generator
 from vaeber.vae import VAE
 
 MIN_SCALE = 0.1
@@ -79,16 +76,13 @@ class Architecture(NamedTuple):
         down, up = (d, *self.hidden), (m, *self.hidden[::-1])
         if 2 * sum(a * b for a, b in pairwise((*down, m))) > MAX_PARAMETERS:
             raise ValueError(f"hidden and latent_dim give over {MAX_PARAMETERS:,} parameters")
-        random = stream(seed, Purpose.WEIGHTS)
+        random = generator(seed, Purpose.WEIGHTS)
 
-        def dense(
-            inputs: int, outputs: int, activation: Any = "identity", gain: float = 1
-        ) -> Dense:
+        def dense(inputs: int, outputs: int, then: Any = "identity", gain: float = 1) -> Dense:
             sigma = self.init_std or gain * math.sqrt(2 / (inputs + outputs))
             weight = random.normal(0, sigma, (inputs, outputs)).astype(self.dtype)
             bias = random.normal(0, sigma, outputs) if paper else None
-            alpha = _LEAKY_SLOPE if activation == "leaky_relu" else None
-            return Dense(weight, bias, activation, alpha)
+            return Dense(weight, bias, then, _LEAKY_SLOPE if then == "leaky_relu" else None)
 
         def stack(widths: Sequence[int]) -> list[Dense]:
             return [dense(a, b, self.activation) for a, b in pairwise(widths)]
@@ -119,7 +113,7 @@ class Architecture(NamedTuple):
             return self.scaler  # type: ignore[no-any-return]
         checks.choice(self.scaler, "scaler", ("auto",))
         unbounded = FAMILIES[self.likelihood].support == Family.support and self.output != "sigmoid"
-        return columns.standardizer() if unbounded else None
+        return Scaler(columns.mean, columns.spread) if unbounded else None
 
 
 def _is_open(value: object) -> bool:

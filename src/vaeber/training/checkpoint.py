@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from vaeber.data import Array
 from vaeber.data.files import PathLike
-from vaeber.data.types import Array
 from vaeber.model import storage
 from vaeber.training.method import Method
 from vaeber.training.rows import Rows
@@ -47,9 +47,7 @@ class Checkpoint:
             raise FileExistsError(
                 f"checkpoint {path} exists: pass `resume=True` to go on from it, or delete it"
             )
-        self.inputs = {
-            name: _describe(value) for name, value in inputs.items() if name not in _UNRECORDED
-        }
+        self.inputs = {key: _describe(inputs[key]) for key in inputs if key not in _UNRECORDED}
 
     def is_due(self, at: Position) -> bool:
         """Whether a kill would now lose half of the work, or more than half a minute of it."""
@@ -86,10 +84,7 @@ class Checkpoint:
 
 def earlier_inputs(path: PathLike) -> Mapping[str, str]:
     """The descriptions of the data and options of the run in a checkpoint; none without one."""
-    inputs: Mapping[str, str] = (
-        storage.read(path, VAE)[2].get("inputs", {}) if Path(path).exists() else {}
-    )
-    return inputs
+    return dict(storage.read(path, VAE)[2].get("inputs", {})) if Path(path).exists() else {}
 
 
 def _describe(value: Any) -> str:
@@ -107,14 +102,10 @@ def _describe(value: Any) -> str:
 def _untrained(model: VAE) -> dict[str, str]:
     """Descriptions of all that training leaves as it is, but the input steps: x has had those."""
     described, tensors = storage.contents(model.with_input_steps(None))
-    return {
-        option: _by_digest({}, {k: a for k, a in tensors.items() if k.startswith(f"{node}.")})
-        for option, node in {"scaler": "x", "prior": "z", "scale": "likelihood"}.items()
-    } | {
-        "the model's shape": _by_digest(
-            {"graph": described["graph"], "size": model.n_parameters}, {}
-        )
-    }
+    found, shape = {}, {"graph": described["graph"], "size": model.n_parameters}
+    for option, node in ("scaler", "x."), ("prior", "z."), ("scale", "likelihood."):
+        found[option] = _by_digest({}, {k: a for k, a in tensors.items() if k.startswith(node)})
+    return found | {"the model's shape": _by_digest(shape, {})}
 
 
 def _by_digest(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> str:

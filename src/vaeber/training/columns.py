@@ -5,11 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+from vaeber.data import Floats
 from vaeber.data.arrays import require_finite
-from vaeber.data.types import Floats
-from vaeber.model.families.family import Family
+from vaeber.model.families import Family
 from vaeber.model.graph import Graph
-from vaeber.model.layers import Scaler
 from vaeber.training.rows import Rows
 
 _ROUNDING_ULPS = 4
@@ -54,9 +53,6 @@ class Columns:
         unit = np.where(constant, 1.0, high - low)  # squares in it neither overflow nor vanish
         squares = sum((((x - self.mean) / unit) ** 2).sum(axis=0) for _, x in self.rows.blocks())
         return np.where(constant, 1.0, unit * np.sqrt(squares / self.rows.n))
-
-    def standardizer(self) -> Scaler:
-        return Scaler(self.mean, self.spread)
 
     def within(self, model: Graph, low: float, high: float) -> bool:
         """Whether the networks see only values in [low, high]."""

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from vaeber.backends.keys import step_seed
-from vaeber.data import checks
-from vaeber.data.types import Array
+from vaeber.data import Array, checks
 from vaeber.model.frozen import require_type
 from vaeber.training.method import Method
 from vaeber.vae import VAE

@@ -3,11 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
-from vaeber.data.progress import progress_bar
+from vaeber.estimate.driver import progress_bar
 from vaeber.training.checkpoint import Checkpoint, Position
 from vaeber.training.method import Method
 from vaeber.training.rows import Rows
@@ -23,17 +24,16 @@ _HOPELESS_FALL = 30
 _FAR_OUT = 5  # interquartile ranges below the lower quartile
 
 
+@dataclass
 class Loop:
-    def __init__(
-        self,
-        method: Method,
-        validation: Rows | None,
-        options: Mapping[str, Any],
-        checkpoint: Checkpoint | None,
-    ) -> None:
-        self.method, self.recipe, self.validation = method, method.recipe, validation
-        self.options, self.checkpoint = options, checkpoint
-        self.at = Position(method.start)
+    method: Method
+    validation: Rows | None
+    options: Mapping[str, Any]
+    checkpoint: Checkpoint | None
+
+    def __post_init__(self) -> None:
+        method, checkpoint = self.method, self.checkpoint
+        self.recipe, self.at = method.recipe, Position(method.start)
         n, start = method.rows.n, method.start
         self.probed = np.linspace(0, n - 1, min(n, _PROBE_ROWS)).astype(np.intp)
         first = self._health()
@@ -46,10 +46,8 @@ class Loop:
         self.slice = max(1, min(_SLICE_ROWS, _SLICE_WORK // work) // self.recipe.batch_size)
         if checkpoint is not None and checkpoint.path.exists():
             self.at = checkpoint.load(method)
-        elif self.recipe.early_stopping and "model" in options:
-            self.at.best = self._validate(start)[
-                1
-            ]  # a given model is only replaced by a better one
+        elif self.recipe.early_stopping and "model" in self.options:
+            _, self.at.best = self._validate(start)  # only a better model replaces a given one
 
     def run(self, callback: Callable[[Run], object] | None, progress: bool) -> Run:
         per_epoch = self.method.steps_per_epoch

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from vaeber.backends.protocol import Objective
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats
 from vaeber.estimate.chains import hmc
 from vaeber.estimate.chains.annealing import annealed_log_likelihood
 from vaeber.training.method import Method
-from vaeber.training.randomness import Purpose, stream
+from vaeber.training.recipe import Purpose, generator
 from vaeber.training.rows import Rows
 from vaeber.vae import VAE
 
@@ -32,7 +32,7 @@ class MonteCarloEm(Method):
         return replace(model, encoder=None, weight_logvar=None)
 
     def prepare(self) -> None:
-        model, random = self.start, stream(self.recipe.seed, Purpose.CHAINS)
+        model, random = self.start, generator(self.recipe.seed, Purpose.CHAINS)
         self.z = model.prior.sample(self.rows.n, model.latent_dim, random).astype(model.dtype)
         self.step_size = np.array(_FIRST_STEP_SIZE)
 

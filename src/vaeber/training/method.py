@@ -7,11 +7,11 @@ from typing import ClassVar, get_args
 
 import numpy as np
 
-from vaeber.backends.protocol import Backend, Objective, Optimizer, Rule, Schedule, Slot
-from vaeber.data.types import Array, Floats
-from vaeber.estimate.rule import choose_rule
-from vaeber.training.randomness import Purpose, stream
-from vaeber.training.recipe import Recipe
+from vaeber.backends.keys import minibatches
+from vaeber.backends.protocol import Backend, Objective, Rule, Schedule, Slot
+from vaeber.data import Array, Floats, Random
+from vaeber.estimate.bound import choose_rule
+from vaeber.training.recipe import Purpose, Recipe, generator
 from vaeber.training.rows import Rows
 from vaeber.vae import VAE
 
@@ -26,17 +26,9 @@ class Method(ABC):
     cost: ClassVar[int] = 1
     """The work of a step, in steps of AEVB."""
 
-    def __init__(
-        self,
-        start: VAE,
-        rows: Rows,
-        recipe: Recipe,
-        optimizer: Optimizer,
-        backend: Backend,
-        threads: int,
-    ) -> None:
+    def __init__(self, start: VAE, rows: Rows, recipe: Recipe, backend: Backend, threads: int):
         self.start, self.rows, self.recipe = self.adopt(start), rows, recipe
-        self.optimizer, self.backend, self.threads = optimizer, backend, threads
+        self.optimizer, self.backend, self.threads = recipe.update, backend, threads
         self.objective = recipe.objective(self.start)
         self.learner = backend.learner(self.start)
         self.steps_per_epoch = math.ceil(rows.n / recipe.batch_size)
@@ -44,8 +36,7 @@ class Method(ABC):
 
     def adopt(self, model: VAE) -> VAE:
         """The model with only the parts that this method trains."""
-        if not model.posterior:
-            raise ValueError("model has no encoder, so only method='mcem' can go on from it")
+        model.require_encoder("only method='mcem' can go on from it")
         return model if model.weight_logvar is None else model.changed(weight_logvar=None)
 
     def prepare(self) -> None:  # noqa: B027
@@ -91,25 +82,22 @@ class Method(ABC):
         return self.learner.train(x, objective, self.optimizer, schedule, self.threads)
 
     def _held_out(self, rows: Rows) -> Iterator[Array]:
-        random = stream(self.recipe.seed, Purpose.VALIDATION)
+        random = generator(self.recipe.seed, Purpose.VALIDATION)
         return (self._observed(block, random) for _, block in rows.blocks())
 
     def _minibatches(self, steps: range) -> Iterator[tuple[int, Array]]:
-        return self.rows.minibatches(self.recipe.batch_size, self.recipe.seed, steps)
+        return minibatches(self.rows.n, self.recipe.batch_size, self.recipe.seed, steps)
 
-    def _random(self, step: int) -> "np.random.Generator":
-        return stream(self.recipe.seed, Purpose.STEP, step)
+    def _random(self, step: int) -> Random:
+        return generator(self.recipe.seed, Purpose.STEP, step)
 
-    def _observed(self, x: Array, random: "np.random.Generator") -> Array:
+    def _observed(self, x: Array, random: Random) -> Array:
         """The rows, freshly binarised if the recipe says so."""
         if not self.recipe.binarize:
             return x
-        chance = (self.start.scaler.apply(x) if self.start.scaler else x).astype(
-            np.float32, copy=False
-        )
+        chance = np.asarray(self.start.scaler.apply(x) if self.start.scaler else x, np.float32)
         return self.start.unscaled((random.random(x.shape, np.float32) < chance).astype(np.float32))
 
-    def _holding(self, parameters: Array) -> VAE | None:
-        if not np.isfinite(parameters).all():
-            return None
-        return self.start.with_parameters(self.start.unflatten(parameters))
+    def _holding(self, flat: Array) -> VAE | None:
+        finite = np.isfinite(flat).all()
+        return self.start.with_parameters(self.start.unflatten(flat)) if finite else None

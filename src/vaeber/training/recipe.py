@@ -1,12 +1,14 @@
 """How a model is trained: the options of `fit` that steer the steps, and their defaults."""
 
 import math
+from enum import IntEnum
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vaeber.backends.protocol import Objective, Optimizer
-from vaeber.data import checks
-from vaeber.estimate.gradient import MAX_GRADIENT_DRAWS
-from vaeber.estimate.rule import choose_rule
+from vaeber.data import Random, checks
+from vaeber.estimate.bound import choose_rule
 from vaeber.model.graph import Graph
 
 _WIDE_COLUMNS = 256
@@ -21,6 +23,7 @@ class Recipe(NamedTuple):
     """None leaves a choice open until `completed`."""
 
     method: str
+    preset: Any
     seed: int
     epochs: Any
     batch_size: int
@@ -36,7 +39,7 @@ class Recipe(NamedTuple):
     patience: Any
     report_every: Any
 
-    def completed(self, model: Graph, n: int, paper: bool, validated: bool) -> "Recipe":
+    def completed(self, model: Graph, n: int, validated: bool) -> "Recipe":
         """Checked, and with every open choice made for n training rows."""
         for name, default in _AEVB_ONLY.items():
             if self.method != "aevb" and getattr(self, name) != default:
@@ -45,7 +48,7 @@ class Recipe(NamedTuple):
             raise ValueError("binarize applies only with likelihood='bernoulli'")
         if self.patience is not None and not validated:
             raise ValueError("patience needs validation: pass rows, or a fraction to hold out")
-        batch_size = min(n, checks.count(self.batch_size, "batch_size"))
+        batch_size, paper = min(n, checks.count(self.batch_size, "batch_size")), bool(self.preset)
         per_epoch = math.ceil(n / batch_size)
 
         def given(name: str, default: Any) -> tuple[Any, str]:
@@ -53,7 +56,7 @@ class Recipe(NamedTuple):
 
         rates = {"adam": _adam_rate(model), "adagrad": 0.02}
         optimizer = checks.choice(*given("optimizer", "adagrad" if paper else "adam"), rates)
-        n_samples = checks.count(self.n_samples, "n_samples", 1, MAX_GRADIENT_DRAWS)
+        n_samples = checks.count(self.n_samples, "n_samples", 1, checks.MAX_GRADIENT_DRAWS)
         patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / per_epoch))
         report_every = math.ceil(_AUTO_REPORT_STEPS / per_epoch) if self.epochs is None else 1
         return self._replace(
@@ -76,9 +79,10 @@ class Recipe(NamedTuple):
         rule = choose_rule(model, self.estimator, self.n_samples, self.seed, replicates=1)
         return Objective("bound", rule, self.kl_weight, self.binarize)
 
-    def update_rule(self, paper: bool) -> Optimizer:
+    @property
+    def update(self) -> Optimizer:
         """Adagrad's first steps are all of full size; the paper's recipe sits them out."""
-        idle = _ADAGRAD_IDLE_STEPS if paper and self.optimizer == "adagrad" else 0
+        idle = _ADAGRAD_IDLE_STEPS if self.preset and self.optimizer == "adagrad" else 0
         return Optimizer(self.optimizer, self.learning_rate, self.weight_decay, idle)
 
 
@@ -87,3 +91,12 @@ def _adam_rate(model: Graph) -> float:
     gradient throws the weights off in proportion to the rate."""
     share = 1 if model.terms.discrete else _WIDE_COLUMNS / model.n_features
     return 1e-3 * min(1, max(0.25, share))
+
+
+class Purpose(IntEnum):
+    WEIGHTS, SPLIT, STEP, VALIDATION, CHAINS = range(5)
+
+
+def generator(seed: int, purpose: Purpose, step: int = 0) -> Random:
+    """Independent for each purpose and step, so that no checkpoint has to hold its state."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, step)))

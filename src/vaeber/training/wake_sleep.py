@@ -3,7 +3,7 @@
 import numpy as np
 
 from vaeber.backends.protocol import Objective
-from vaeber.data.types import Array
+from vaeber.data import Array, Random
 from vaeber.training.method import Method
 
 
@@ -19,7 +19,7 @@ class WakeSleep(Method):
                 return np.nan
         return total
 
-    def _wake(self, x: Array, step: int, random: "np.random.Generator") -> float:
+    def _wake(self, x: Array, step: int, random: Random) -> float:
         """Raises log p(x | z) at z drawn from q(z | x). Gives the rows' bound by estimator A."""
         mu, logvar = self.learner.encode(x, self.threads)
         eps = random.standard_normal(mu.shape, mu.dtype)
@@ -27,16 +27,14 @@ class WakeSleep(Method):
         recon = self._update(x, Objective("decoder", z=z), step)
         return recon - float(self.start.prior.log_ratio(z[:, None], eps[:, None], logvar)[0].sum())
 
-    def _sleep(self, n: int, step: int, random: "np.random.Generator") -> float:
+    def _sleep(self, n: int, step: int, random: Random) -> float:
         """Raises log q(z | x) at n pairs drawn from p(z) p(x | z)."""
         model = self.start
         z = model.prior.sample(n, model.latent_dim, random).astype(model.dtype)
         outputs, binary = self.learner.decode(z, self.threads), model.terms.binary
-        # Binary dreams go as probabilities, which the backend draws from faster than NumPy.
-        dreams = (
-            (1 + np.tanh(np.hstack(outputs) / 2)) / 2
-            if binary
-            else model.terms.sample(outputs, random)
-        )
+        if binary:  # as probabilities, which the backend draws from faster than NumPy
+            dreams = (1 + np.tanh(np.hstack(outputs) / 2)) / 2
+        else:
+            dreams = model.terms.sample(outputs, random)
         objective = Objective("encoder", self.objective.rule, binarize=binary, z=z)
         return self._update(model.unscaled(dreams), objective, step)

@@ -1,5 +1,5 @@
 from vaeber.backends.protocol import Learner, LinearEngine, LinearModel
-from vaeber.data.types import Floats
+from vaeber.data import Floats
 from vaeber.model.graph import Graph
 
 def instruction_sets() -> list[str]: ...

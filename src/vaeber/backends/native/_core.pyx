@@ -6,15 +6,13 @@ above this layer is an exception and not a crash.
 """
 
 cimport cython
-from cpython.buffer cimport (
-    PyBUF_C_CONTIGUOUS, PyBUF_RECORDS_RO, PyBUF_WRITABLE, PyBuffer_Release,
-    PyObject_GetBuffer,
-)
+from cpython.buffer cimport *
 from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
 from libc.string cimport strchr, strlen
 
 from vaeber.backends.native.vaeber_c cimport *
 
+from functools import lru_cache
 from threading import get_ident, main_thread
 
 import numpy as np
@@ -34,6 +32,7 @@ OBJECTIVES = ("bound", "decoder", "encoder")
 
 cdef enum:
     MAX_VIEWS = 12
+    SMALL = 64  # up to this d, m and n_samples, a call on a few rows is mostly its preparation
 
 
 def instruction_sets():
@@ -183,14 +182,10 @@ cdef class Core:
 
 
 @cython.final
-cdef class Linear:
-    """A `LinearEngine`."""
+cdef class Prepared:
+    """What all rows of a linear model share. Nothing changes it."""
 
-    cdef const vb_variant *variant
     cdef vb_linear *plan
-    cdef vb_call call
-    cdef vb_linear_totals running
-    cdef int64_t d, m
 
     def __cinit__(self, Core core not None, model, int threads):
         cdef Views views = Views()
@@ -199,19 +194,37 @@ cdef class Linear:
         directions = sobol.directions(c.m) if stream == "sobol" else None
         c.directions = <uint64_t *>views.cells(directions, VB_SOBOL_BITS * c.m)
         c.weights = <double *>views.cells(weights, c.m * c.d)
-        c.bias = <double *>views.cells(bias, c.d)
-        self.variant, self.call, self.d, self.m = core.float64, core.call(threads), c.d, c.m
+        c.bias, call = <double *>views.cells(bias, c.d), core.call(threads)
         with nogil:
-            status = self.variant.create_linear(&self.call, &c, &self.plan)
+            status = core.float64.create_linear(&call, &c, &self.plan)
         views.finish(status)
 
     def __dealloc__(self):
         vb_release(self.plan)
 
+
+cdef object recently_prepared = lru_cache(4)(Prepared)
+
+
+@cython.final
+cdef class Linear:
+    """A `LinearEngine`."""
+
+    cdef const vb_variant *variant
+    cdef Prepared prepared
+    cdef vb_call call
+    cdef vb_linear_totals running
+    cdef int64_t d, m
+
+    def __cinit__(self, Core core not None, model, int threads):
+        self.variant, self.call, self.d, self.m = core.float64, core.call(threads), model.d, model.m
+        kept = model.weights is None and max(model[:3]) <= SMALL
+        self.prepared = (recently_prepared if kept else Prepared)(core, model, threads)
+
     def score(self, x, *given):
         cdef Views views = Views()
         cdef vb_linear_rows out
-        matrix = views.matrix(x, self.d)
+        matrix, plan = views.matrix(x, self.d), self.prepared.plan
         cdef int64_t n = matrix.rows
         out.mu, out.logvar = <double *>views.new((n, self.m)), <double *>views.new((n, self.m))
         out.elbo, out.kl = <double *>views.new(n), <double *>views.new(n)
@@ -220,7 +233,7 @@ cdef class Linear:
         if given:
             mu[:], logvar[:] = given
         with nogil:
-            status = self.variant.score_linear(&self.call, self.plan, &matrix, &out, &self.running)
+            status = self.variant.score_linear(&self.call, plan, &matrix, &out, &self.running)
         views.finish(status)
         return Scores(dict(mu=mu, logvar=logvar, elbo=elbo, kl=kl, recon=recon), flags, {})
 

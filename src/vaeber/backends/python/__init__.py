@@ -9,8 +9,7 @@ from vaeber.backends.python import normal
 from vaeber.backends.python.engine import PythonEngine
 from vaeber.backends.python.learner import PythonLearner
 from vaeber.backends.python.linear import LiteralEngine
-from vaeber.data.types import Floats
-from vaeber.model.graph import Graph
+from vaeber.data import Floats
 
 
 class PythonBackend:
@@ -30,8 +29,4 @@ class PythonBackend:
     def linear(self, model: LinearModel, threads: int) -> LiteralEngine:
         return LiteralEngine(model)
 
-    def engine(self, model: Graph) -> PythonEngine:
-        return PythonEngine(model)
-
-    def learner(self, model: Graph) -> PythonLearner:
-        return PythonLearner(model)
+    engine, learner = staticmethod(PythonEngine), staticmethod(PythonLearner)

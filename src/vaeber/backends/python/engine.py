@@ -4,9 +4,9 @@ import numpy as np
 
 from vaeber.backends.protocol import BUCKETS, Proposal, Rule, Scores
 from vaeber.backends.python import noise, passes
+from vaeber.data import Array, Floats
 from vaeber.data.bad_rows import Flag
-from vaeber.data.types import Array, Floats
-from vaeber.model.families.family import Outputs
+from vaeber.model.families import Outputs
 from vaeber.model.functions import log_sum_exp
 from vaeber.model.graph import Graph
 
@@ -103,8 +103,8 @@ class PythonEngine:
         np.add.at(buckets, keys[kept] % BUCKETS, (estimates - value[:, None])[kept])
         wide = mu.astype(np.float64)
         latent = np.stack([wide, wide**2, latent_kl])[:, kept].sum(axis=1)
-        columns = {rule.metric: value, "recon": recon, "kl": kl} | (
-            {"ess": ess} if weighted else {}
-        )
+        columns = {rule.metric: value, "recon": recon, "kl": kl}
         totals = {"latent": latent, f"{rule.metric} buckets": buckets}
-        return Scores(columns, flags, totals | ({"curve": curve[kept].sum(0)} if weighted else {}))
+        if weighted:
+            columns["ess"], totals["curve"] = ess, curve[kept].sum(axis=0)
+        return Scores(columns, flags, totals)

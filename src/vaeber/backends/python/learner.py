@@ -9,8 +9,8 @@ from vaeber.backends import keys
 from vaeber.backends.protocol import Objective, Optimizer, Schedule, Slot, require_backward
 from vaeber.backends.python import noise, passes
 from vaeber.backends.python.engine import PythonEngine
-from vaeber.data.types import Array, Floats
-from vaeber.model.families.gaussian import Gaussian
+from vaeber.data import Array, Floats
+from vaeber.model.families import Gaussian
 from vaeber.model.functions import log_sum_exp
 from vaeber.model.graph import Graph
 
@@ -91,10 +91,8 @@ class PythonLearner(PythonEngine):
         else:
             forward = passes.encode(model, inputs)
             cells = Gaussian.log_density(z, forward.outputs) + Gaussian.constant
-            values, deltas = (
-                cells.sum(axis=1, dtype=np.float64),
-                Gaussian.gradient(z, forward.outputs),
-            )
+            values = cells.sum(axis=1, dtype=np.float64)
+            deltas = Gaussian.gradient(z, forward.outputs)
         return values, values, forward.backward([weight * delta for delta in deltas])[1]
 
     def _differentiate_bound(

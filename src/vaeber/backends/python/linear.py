@@ -6,8 +6,8 @@ import numpy as np
 
 from vaeber.backends.protocol import LinearModel, Scores
 from vaeber.backends.python import normal
+from vaeber.data import Array, Floats
 from vaeber.data.bad_rows import Flag
-from vaeber.data.types import Array, Floats
 from vaeber.model.functions import LOG_2PI, exp_excess
 
 _BLOCK_CELLS = 2**18

@@ -6,7 +6,7 @@ from vaeber.backends import sobol
 from vaeber.backends.keys import derive, mix64, root
 from vaeber.backends.protocol import Rule
 from vaeber.backends.python import normal
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats
 
 _GOLDEN_32 = np.uint32(0x9E3779B9)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vaeber.backends import sobol
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats
 
 # Wichura (1988), Algorithm AS 241, PPND16: numerator and denominator, highest power first.
 # fmt: off
@@ -52,9 +52,7 @@ def sobol_words(indices: Array, dimensions: int) -> Array:
     """Sobol' points in natural order as 52-bit words, with a last axis of coordinates."""
     words = np.zeros((*indices.shape, dimensions), np.uint64)
     for bit in range(int(indices.max(initial=0)).bit_length()):
-        words ^= (indices >> bit & 1).astype(np.uint64)[..., None] * sobol.directions(dimensions)[
-            bit
-        ]
+        words[indices >> bit & 1 == 1] ^= sobol.directions(dimensions)[bit]
     return words
 
 

@@ -5,21 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats
 from vaeber.model.graph import Graph
 from vaeber.model.ops import OPS, Node
 
 
 class Pass:
-    def __init__(
-        self, nodes: Sequence[Node], source: str, rows: Array, outputs: Sequence[str]
-    ) -> None:
-        self.nodes, self.source, self.names = nodes, source, outputs
+    def __init__(self, nodes: Sequence[Node], source: str, rows: Array, ends: Sequence[str]):
+        self.nodes, self.source, self.names = nodes, source, ends
         self.values = {source: rows}
         for node in nodes:
             forward: Any = OPS[node.op].forward
             self.values[node.name] = forward(node, *self._inputs(node))
-        self.outputs = [self.values[name] for name in outputs]
+        self.outputs = [self.values[name] for name in ends]
 
     def backward(self, output_deltas: Sequence[Array]) -> tuple[Array, Array]:
         """The gradient in the source, and the flat gradient in the parameters."""

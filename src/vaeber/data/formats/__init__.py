@@ -28,9 +28,7 @@ def open_source(
         magic = file.read(6)
     is_parquet = magic.startswith(b"PAR1") and not magic.decode("latin-1").isprintable()
     if keys is not None and not is_parquet:
-        raise ValueError(
-            "it is not Parquet, as a folder's parts must be; name other files one by one"
-        )
+        raise ValueError("it is not Parquet, as a folder's parts must be; name such files singly")
     if magic.startswith(b"\0\0"):
         return IdxSource(path, zipped)
     if zipped and magic.startswith((b"\x93NUMPY", b"PAR1")):

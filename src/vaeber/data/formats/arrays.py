@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from vaeber.data import Array
 from vaeber.data.formats.source import Source
 from vaeber.data.tables import as_table
-from vaeber.data.types import Array
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -60,8 +60,7 @@ class NpySource(ArraySource):
         with self.path.open("rb") as file:
             for first, run in zip(firsts, runs, strict=True):
                 file.seek(self._offset + first * size)
-                if file.readinto(run.data) < len(run):
-                    raise ValueError("it is cut short: it holds less than its header states")
+                _fill(run, file)
         cells: Array = runs.ravel().view(self._dtype)
         return cells.reshape((stop - start, *axes), order="F" if self._by_column else "C")
 
@@ -77,20 +76,20 @@ class IdxSource(ArraySource):
     def __init__(self, path: Path, zipped: bool) -> None:
         self.path, self._zipped = path, zipped
         with self._open() as file:
-            *_, code, axes = _exactly(file, 4)
+            *_, code, axes = _fill(np.empty(4, "u1"), file).tolist()
             if code not in _IDX_TYPES:
                 raise ValueError(f"it starts like an IDX file, but type {code:#04x} is unknown")
-            self._shape = tuple(np.frombuffer(_exactly(file, 4 * axes), ">u4").tolist())
+            self._shape = tuple(_fill(np.empty(axes, ">u4"), file).tolist())
         self._dtype = np.dtype(_IDX_TYPES[code])
         super().__init__(path, self._shape)
 
     def read(self, features: list[int], ids: list[int], most: int) -> Iterator[tuple[Array, Any]]:
-        n, row_bytes = self._shape[0], len(self.labels) * self._dtype.itemsize
+        n, d = self._shape[0], len(self.labels)
         with self._open() as file:
             file.seek(4 + 4 * len(self._shape))
             for start in range(0, n, most):
-                values = _exactly(file, min(most, n - start) * row_bytes)
-                yield self._pick(np.frombuffer(values, self._dtype), features)
+                cells = np.empty(min(most, n - start) * d, self._dtype)
+                yield self._pick(_fill(cells, file), features)
             if file.read(1):  # reaching the end also makes gzip test its checksum
                 raise ValueError(f"it goes on after the {n:,} rows that its IDX header states")
 
@@ -98,8 +97,7 @@ class IdxSource(ArraySource):
         return gzip.open(self.path) if self._zipped else self.path.open("rb")
 
 
-def _exactly(file: BufferedIOBase, size: int) -> bytes:
-    data = file.read(size)
-    if len(data) < size:
-        raise ValueError("it is cut short: it holds less than its IDX header states")
-    return data
+def _fill(cells: Array, file: BufferedIOBase) -> Array:
+    if file.readinto(cells.data) < cells.nbytes:
+        raise ValueError("it is cut short: it holds less than its header states")
+    return cells

@@ -14,20 +14,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from vaeber.data import Array
 from vaeber.data.extras import require
 from vaeber.data.files import arrow_file
 from vaeber.data.formats.layout import Record, find_layout
-from vaeber.data.formats.numbers import NumberReader
+from vaeber.data.formats.numbers import NumberReader, is_number
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import Source, cell, place_name
-from vaeber.data.formats.spelling import is_number
-from vaeber.data.types import Array
 
-_BLOCK_BYTES = 2**22  # also the limit on a line
+_BLOCK_BYTES = 2**22
+_LONG_LINE = f"a line passes the limit of {_BLOCK_BYTES:,} bytes"
 _HEAD_LINES = 200
-_DECIMAL_COMMA = re.compile(
-    r"((?:^|[;\t|]) *[+-]?\d+),(?=\d+(?:[eE][+-]?\d+)? *(?:[;\t|]|$))", re.M
-)
+_DECIMAL_COMMA = re.compile(r"(?mi)((?:^|[;\t|]) *[+-]?\d+),(?=\d+(?:e[+-]?\d+)? *(?:[;\t|]|$))")
 _TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.I)
 _SNIFF = """
     SELECT Delimiter, len(Columns) FROM sniff_csv(?, all_varchar = true, header = false,
@@ -79,7 +77,7 @@ class DelimitedSource(Source):
             every_line = iter(lambda: file.readline(_BLOCK_BYTES), "")
             for line in islice(every_line, self._options.skip_rows, None):
                 if len(line) == _BLOCK_BYTES:
-                    raise ValueError(f"a line passes the limit of {_BLOCK_BYTES:,} bytes")
+                    raise ValueError(_LONG_LINE)
                 if "\0" in line:
                     raise UnicodeError
                 lines.append(line.removeprefix("\ufeff"))
@@ -128,9 +126,7 @@ class DelimitedSource(Source):
                     f"{fields}: {row.text!r:.60}"
                 ) from None
             if "straddl" in str(error):
-                raise ValueError(
-                    f"a quote is never closed, or a line passes {_BLOCK_BYTES:,} bytes"
-                ) from None
+                raise ValueError(f"a quote is never closed, or {_LONG_LINE}") from None
             raise
 
     def _without_empty_rows(self, batches: Iterator[Any], most: int) -> Iterator[Any]:
@@ -146,9 +142,8 @@ class DelimitedSource(Source):
                 kept = batch.filter(filled)
             else:
                 while waiting := min(most, self.empty_rows_skipped):
-                    yield pa.record_batch(
-                        [pa.repeat("", waiting)] * batch.num_columns, batch.schema
-                    )
+                    blank = pa.repeat("", waiting)
+                    yield pa.record_batch([blank] * batch.num_columns, batch.schema)
                     self.empty_rows_skipped -= waiting
                 kept = batch[: len(filled) - int(filled[::-1].argmax())]
             self.empty_rows_skipped += batch.num_rows - kept.num_rows
@@ -179,9 +174,8 @@ def _sniff_delimiter(lines: list[str]) -> str:
         try:
             delimiter, columns = database.execute(_SNIFF, [str(sample)]).fetchone()
         except duckdb.Error:
-            raise ValueError(
-                "its delimiter is unclear: look for a stray quote, or pass `delimiter`"
-            ) from None
+            problem = "its delimiter is unclear: look for a stray quote, or pass `delimiter`"
+            raise ValueError(problem) from None
     return str(delimiter) if columns > 1 else ","
 
 

@@ -1,17 +1,18 @@
 """Finds the header and the first row of data among the first records of a text file.
 
-A line is passed over only if it cannot be data. Where it could be, an error names the flag.
+A line is passed over only if it cannot be data. Where it could be, an error names the argument.
+DuckDB's sniffer makes no such promise: it takes all rows above a ragged one for title lines.
 """
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from vaeber.data.formats.numbers import is_missing, is_number, is_text
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import name_key, place_name
-from vaeber.data.formats.spelling import is_missing, is_number, is_text
 
 _NEGLIGIBLE_CHANCE = 1e-6
 
@@ -42,7 +43,8 @@ def find_layout(
     fields = Counter(len(record.cells) for record in reversed(records)).most_common(1)[0][0]
     above, header = options.skip_rows, None
     if options.header is not False:
-        header = _named_header(records, fields, options, features)
+        wanted = set(map(name_key, features or [*options.ids, *options.ignore]))
+        header = _named_header(records, fields, wanted, options.header)
         if header is None:
             titles = list(takewhile(lambda record: _is_title(record, fields), records))
             if len(titles) < len(records):
@@ -75,14 +77,11 @@ def find_layout(
     return Layout(header.line, max(fields, columns), columns, names + [""] * (columns - len(names)))
 
 
-def _named_header(
-    records: list[Record], fields: int, options: ReadOptions, features: Sequence[str]
-) -> Record | None:
-    """The record that holds the expected names."""
-    wanted = set(map(name_key, features or [*options.ids, *options.ignore]))
+def _named_header(records: list[Record], fields: int, wanted: set[str], sure: Any) -> Record | None:
+    """The record that holds the wanted names. The caller may be `sure` that there is a header."""
     for index, record in enumerate(records[: _first_data(records, fields) + 1] if wanted else ()):
         if wanted <= set(map(name_key, record.cells)):
-            if not options.header and _could_be_chance(wanted, records[index + 1 :]):
+            if not sure and _could_be_chance(wanted, records[index + 1 :]):
                 raise _header_or_data(record, "holds the columns' names, as other rows could")
             return record
     return None

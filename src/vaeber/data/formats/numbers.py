@@ -1,5 +1,6 @@
-"""Turns Arrow columns of text into numbers, or names the first cell that is none."""
+"""Numbers and missing values as text spells them, and Arrow columns of such text."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from vaeber.data import Floats
 from vaeber.data.formats.source import cell
-from vaeber.data.formats.spelling import MISSING, TRUTH_VALUES, is_number
-from vaeber.data.types import Floats
 
 _COULD_BE_THOUSANDS = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
+TRUTH_VALUES = {"true": "1", "false": "0"}
+_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)|true|false", re.A)
+
+
+def is_number(cell: str) -> bool:
+    """Under either decimal mark."""
+    return len(cell) < 400 and _NUMBER.fullmatch(cell.strip().lower()) is not None
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+def is_text(cell: str) -> bool:
+    """Neither a number nor a missing value."""
+    return not is_number(cell) and not is_missing(cell)
 
 
 class NumberReader:

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vaeber.data import Array
 from vaeber.data.files import arrow_file
 from vaeber.data.formats.folder import Keys
 from vaeber.data.formats.numbers import NumberReader
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import Source
 from vaeber.data.tables import in_own_type
-from vaeber.data.types import Array
 
 _SAMPLE_ROWS = 64
 _NUMERIC = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_null)
@@ -63,10 +63,8 @@ class ParquetSource(Source):
                 x = np.empty((len(fields), batch.num_rows), dtype)
                 for values, field in zip(x, fields, strict=True):
                     values[:] = _values(batch.column(field.name), field.name, numbers, first_row)
-                yield (
-                    in_own_type(x.T, (field.type for field in fields)),
-                    [_id(batch.column(name), name) for name in passed],
-                )
+                rows = in_own_type(x.T, (field.type for field in fields))
+                yield rows, [_id(batch.column(name), name) for name in passed]
                 first_row += batch.num_rows
 
     @contextmanager

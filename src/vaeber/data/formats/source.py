@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vaeber.data.types import Array
+from vaeber.data import Array
 
 MAX_COLUMNS = 2**20
 ROW_NAME = "row_name"
@@ -31,13 +31,8 @@ class Source(ABC):
             raise ValueError(f"its rows are too long: the limit is {MAX_COLUMNS:,} values")
         given = [""] * width if isinstance(columns, int) else columns
         self.labels = [label or place_name(index) for index, label in enumerate(given)]
-        self.row_names: set[int] = set()
-        if self.named:
-            self.row_names = {
-                index
-                for index, label in enumerate(given)
-                if (label or not index) and _ROW_NAME_LABEL.fullmatch(label)
-            }
+        labelled = (i for i, label in enumerate(given if self.named else ()) if label or not i)
+        self.row_names = {index for index in labelled if _ROW_NAME_LABEL.fullmatch(given[index])}
         if self.row_names:
             self.labels[min(self.row_names)] = ROW_NAME
         self.empty_rows_skipped = 0

@@ -12,18 +12,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from vaeber.backends.protocol import Scores
-from vaeber.data import checks
+from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
 from vaeber.data.bad_rows import Flag
-from vaeber.data.types import Array, BackendName, Floats, NanPolicy
 from vaeber.estimate.chains import hmc
-from vaeber.estimate.chains.explorer import Explorer
-from vaeber.estimate.chains.results import MarginalResult, jackknife_variance, marginal_fields
+from vaeber.estimate.chains.explorer import Explorer, MarginalResult, jackknife_variance
 from vaeber.estimate.driver import Part
 from vaeber.model.functions import log_sum_exp
 from vaeber.model.graph import Graph
 
 MAX_CHAINS = 2**12
-AVERAGED = ("value", "acceptance", "ess")
+AVERAGED = ("log_likelihood", "acceptance", "ess")
 _ACCEPTANCE = 0.7
 _LEAST_GAIN = 0.1
 _FIRST_STEP = 0.5  # in widths of the base density
@@ -53,7 +51,7 @@ class Particles(NamedTuple):
 class Annealing:
     def __init__(self, explorer: Explorer, steps: Any, chains: Any, leapfrog: Any, start: Start):
         if checks.choice(start, "start", ("encoder", "prior")) == "encoder":
-            explorer.require_encoder("start='encoder'")
+            explorer.model.require_encoder("start='encoder' needs an encoder")
         self.explorer, self.start, self.n_steps = explorer, start, checks.count(steps, "n_steps")
         self.n_chains = checks.count(chains, "n_chains", 2, MAX_CHAINS)
         self.n_leapfrog = checks.count(leapfrog, "n_leapfrog")
@@ -62,7 +60,7 @@ class Annealing:
     def particles(self, x: Array) -> Particles:
         """Anneals a block of rows. Chain 0 is the pilot."""
         random, posterior = self.explorer.random, self.explorer.posterior(x)
-        drawn, base, scale = self._base(x)
+        drawn, base, width = self._base(x)
         target = posterior(drawn.z)
         step = np.full((len(x), 1, 1), _FIRST_STEP)
         log_weights, accepted = np.zeros_like(drawn.log_p), np.zeros(len(x))
@@ -74,22 +72,20 @@ class Annealing:
             beta, here = self._beta(index + 1), base(target.z)
             log_weights += (beta - self._beta(index)) * (target.log_p - here.log_p)
             density, state = partial(tempered, beta), _blend(here, target, beta)
-            state, acceptance = hmc.transition(
-                density, state, step * scale, self.n_leapfrog, random
-            )
+            state, chance = hmc.transition(density, state, step * width, self.n_leapfrog, random)
             target = state.target or target
             gain = min(1, max(_LEAST_GAIN, 12 / (index + 1)))  # widths fall at most as index^-2
-            step = hmc.adapt(step, acceptance[:, :1, None], _ACCEPTANCE, gain)
-            accepted += acceptance[:, 1:].mean(axis=1)
+            step = hmc.adapt(step, chance[:, :1, None], _ACCEPTANCE, gain)
+            accepted += chance[:, 1:].mean(axis=1)
         log_weights[~np.isfinite(log_weights)] = -np.inf
-        return Particles(target.z[:, 1:], log_weights[:, 1:], accepted / self.n_steps, step * scale)
+        return Particles(target.z[:, 1:], log_weights[:, 1:], accepted / self.n_steps, step * width)
 
     def scores(self, x: Array) -> Scores:
         """The estimate of log p(x) for a block of rows, with its diagnostics."""
         _, log_weights, acceptance, _ = self.particles(x)
         total = log_sum_exp(log_weights)
         columns = {
-            "value": total - math.log(self.n_chains),
+            "log_likelihood": total - math.log(self.n_chains),
             "variance": jackknife_variance(_log_sums_of_others(log_weights)),
             "acceptance": acceptance,
             "ess": np.nan_to_num(np.exp(2 * total - log_sum_exp(2 * log_weights))),
@@ -97,13 +93,8 @@ class Annealing:
         return Scores(columns, (total == -np.inf) * Flag.OVERFLOW, {})
 
     def result(self, part: Part) -> AnnealedResult:
-        return AnnealedResult(
-            **marginal_fields(self.explorer, part, self.n_chains, self.n_leapfrog),
-            ess=part.summary.mean("ess"),
-            ess_per_point=part.columns["ess"],
-            n_steps=self.n_steps,
-            start=self.start,
-        )
+        fields = self.explorer.marginal_fields(part, self.n_chains, self.n_leapfrog)
+        return AnnealedResult(**fields | part.fields("ess"), n_steps=self.n_steps, start=self.start)
 
     def _base(self, x: Array) -> tuple[hmc.State, hmc.LogDensity, Array]:
         """The chains' first draws, the density that they come from, and its width."""

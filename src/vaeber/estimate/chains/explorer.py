@@ -1,4 +1,4 @@
-"""What the methods that run chains share."""
+"""What the methods that run chains share. Values are nats per row."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,16 +8,39 @@ import numpy as np
 
 from vaeber import backends
 from vaeber.backends.protocol import Scores
-from vaeber.data import checks
+from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
 from vaeber.data.bad_rows import Flag
-from vaeber.data.types import Array, BackendName, NanPolicy
+from vaeber.data.result import Mean
 from vaeber.estimate.chains import hmc
 from vaeber.estimate.driver import Part, Task, blank, checked_policy, run
+from vaeber.estimate.summary import student_t
 from vaeber.model.graph import Graph, require_model
 from vaeber.model.prior import normal_density
 
 _BLOCK_CELLS = 2**22
 _BLOCK_CHAINS = 2**13  # keeps the chains' own arrays in cache
+
+
+class MarginalResult(Mean):
+    """An estimate of log p(x) from independent chains."""
+
+    log_likelihood: float
+    bits_per_dim: float
+    acceptance: float
+    log_likelihood_per_point: Floats
+    mc_error_per_point: Floats
+    acceptance_per_point: Floats
+    binary: bool | None
+    """Whether Bernoulli data held only 0 and 1. If not, the values are no log-probabilities."""
+    n_chains: int
+    n_leapfrog: int
+    seed: int
+    _shown = "log_likelihood={log_likelihood:.7g}, {errors}, acceptance={acceptance:.2f}, n={n}"
+
+
+def jackknife_variance(without_each: Floats) -> Floats:
+    """The variance of each row's estimate, from the estimates that leave out one chain each."""
+    return np.asarray((without_each.shape[1] - 1) * without_each.var(axis=1))
 
 
 class Explorer:
@@ -30,10 +53,6 @@ class Explorer:
         self.backend = backends.select(backend)
         self.learner = self.backend.learner(self.model)
         self.random = np.random.default_rng(self.seed)
-
-    def require_encoder(self, purpose: str) -> None:
-        if not self.model.posterior:
-            raise ValueError(f"{purpose} needs an encoder, and this model has no encoder")
 
     def posterior(self, x: Array) -> hmc.LogDensity:
         return hmc.posterior_density(self.learner, self.model.prior_density, x, self.threads)
@@ -57,10 +76,8 @@ class Explorer:
 
     def block_rows(self, chains: int, cells_per_chain: int = 0) -> int:
         """How many rows fit at once, if each chain keeps some cells beside its activations."""
-        model = self.model
-        decoder, widths = model.decoder_nodes, model.widths
-        cells = sum(widths[node.name] for node in decoder if node.tensors) + cells_per_chain
-        cells += model.prior.components * model.latent_dim
+        cells = sum(self.model.widths[n.name] for n in self.model.decoder_nodes if n.tensors)
+        cells += self.model.prior.components * self.model.latent_dim + cells_per_chain
         return max(1, min(_BLOCK_CHAINS, _BLOCK_CELLS // cells) // chains)
 
     def run(
@@ -99,3 +116,21 @@ class Explorer:
             raise ValueError("every row of x has a missing cell")
         part.summary.warn_of_overflow()
         return part
+
+    @np.errstate(all="ignore")
+    def marginal_fields(self, part: Part, n_chains: int, n_leapfrog: int) -> dict[str, Any]:
+        """Of a `MarginalResult`, from the columns "log_likelihood", "acceptance" and "variance"."""
+        (columns, summary), key = part, "log_likelihood"
+        variance = columns["variance"][~np.isnan(columns[key])]
+        total = variance.sum()
+        degrees = (n_chains - 1) / np.square(variance / total).sum()  # Satterthwaite
+        return part.fields(key, "acceptance") | {
+            "mc_error": student_t(np.nan_to_num(degrees)) * math.sqrt(total) / summary.divisor,
+            "standard_error": summary.standard_error(key),
+            "bits_per_dim": -summary.mean(key) / (self.model.n_features * math.log(2)),
+            "mc_error_per_point": student_t(n_chains - 1) * np.sqrt(columns["variance"]),
+            "binary": not summary.fractional if self.model.terms.discrete else None,
+            "n_chains": n_chains,
+            "n_leapfrog": n_leapfrog,
+            "seed": self.seed,
+        }

@@ -4,34 +4,25 @@ import math
 from typing import Any
 
 from vaeber.backends.protocol import Scores
-from vaeber.data.result import Result
-from vaeber.data.types import Array, BackendName, Floats, NanPolicy
+from vaeber.data import Array, BackendName, Floats, NanPolicy
+from vaeber.data.result import Mean
+from vaeber.estimate.bound import choose_rule
 from vaeber.estimate.chains.annealing import AVERAGED, AnnealedResult, Annealing, Start
 from vaeber.estimate.chains.explorer import Explorer
-from vaeber.estimate.rule import choose_rule
 from vaeber.model.graph import Graph
 
 
-class GapResult(Result):
+class GapResult(Mean):
     """How many nats per row the encoder's error costs the bound. It is biased low."""
 
     gap: float
-    mc_error: float
-    """Half the width of a 95% interval for the noise of both estimates."""
-    standard_error: float
-    """Of the mean over rows, as a sample from a larger population."""
     log_likelihood: float
     elbo: float
     gap_per_point: Floats
     """Never clipped: noise can take a small gap below zero."""
     elbo_per_point: Floats
     annealed: AnnealedResult
-    n: int
-    n_missing: int
-    _shown = (
-        "gap={gap:.4g}, mc_error={mc_error:.3g}, standard_error={standard_error:.3g}, "
-        "log_likelihood={log_likelihood:.7g}, elbo={elbo:.7g}, n={n}"
-    )
+    _shown = "gap={gap:.4g}, {errors}, log_likelihood={log_likelihood:.7g}, elbo={elbo:.7g}, n={n}"
 
 
 def inference_gap(
@@ -51,7 +42,7 @@ def inference_gap(
 ) -> GapResult:
     """`annealed_log_likelihood`, whose arguments these are, less the ELBO at `n_samples` draws."""
     explorer = Explorer(model, seed, backend, n_threads)
-    explorer.require_encoder("the inference gap")
+    model.require_encoder("the inference gap needs an encoder")
     annealing = Annealing(explorer, n_steps, n_chains, n_leapfrog, start)
     rule = choose_rule(model, None, n_samples, seed)
     learner, threads = explorer.learner, explorer.threads
@@ -59,20 +50,16 @@ def inference_gap(
     def both(block: Array) -> Scores:
         columns, flags, _ = annealing.scores(block)
         bound = learner.score(block, learner.encode(block, threads), rule, threads)
-        elbo = bound.columns["elbo"]
-        return Scores(columns | {"elbo": elbo, "gap": columns["value"] - elbo}, flags, bound.sums)
+        columns["elbo"] = elbo = bound.columns["elbo"]
+        return Scores(columns | {"gap": columns["log_likelihood"] - elbo}, flags, bound.sums)
 
     averaged = (*AVERAGED, "elbo", "gap")
     part = explorer.run(x, both, annealing.block_rows, nan_policy, progress, averaged)
-    annealed, (columns, summary) = annealing.result(part), part
+    annealed = annealing.result(part)
     return GapResult(
-        gap=summary.mean("gap"),
-        mc_error=math.hypot(annealed.mc_error, summary.monte_carlo_error(rule)),
-        standard_error=summary.standard_error("gap"),
+        **part.fields("gap", "elbo"),
+        mc_error=math.hypot(annealed.mc_error, part.summary.monte_carlo_error(rule)),
+        standard_error=part.summary.standard_error("gap"),
         log_likelihood=annealed.log_likelihood,
-        elbo=summary.mean("elbo"),
-        gap_per_point=columns["gap"],
-        elbo_per_point=columns["elbo"],
         annealed=annealed,
-        **summary.counts,
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from vaeber.backends.protocol import Learner
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats, Random
 from vaeber.model.functions import dot
 from vaeber.model.prior import Density
 
@@ -47,11 +47,7 @@ def posterior_density(learner: Learner, prior: Density, x: Array, threads: int =
 
 @np.errstate(all="ignore")
 def transition(
-    log_density: LogDensity,
-    state: State,
-    step_size: Array | float,
-    n_leapfrog: int,
-    random: "np.random.Generator",
+    log_density: LogDensity, state: State, step_size: Array | float, n_leapfrog: int, random: Random
 ) -> tuple[State, Floats]:
     """One proposal and Metropolis test; the next state and each chain's acceptance probability.
 

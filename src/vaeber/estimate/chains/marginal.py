@@ -15,11 +15,9 @@ from typing import Any
 import numpy as np
 
 from vaeber.backends.protocol import Scores
-from vaeber.data import checks
+from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
 from vaeber.data.bad_rows import Flag
-from vaeber.data.types import Array, BackendName, Floats, NanPolicy
-from vaeber.estimate.chains.explorer import Explorer
-from vaeber.estimate.chains.results import MarginalResult, jackknife_variance, marginal_fields
+from vaeber.estimate.chains.explorer import Explorer, MarginalResult, jackknife_variance
 from vaeber.estimate.chains.sampler import MAX_DRAWS, MIN_WARMUP, Sampler, Trace
 from vaeber.estimate.chains.search import likely_draws
 from vaeber.model.functions import log_sum_exp
@@ -27,6 +25,7 @@ from vaeber.model.graph import Graph
 
 MAX_LATENTS = 5
 _MAX_CHAINS = 32
+_AVERAGED = ("log_likelihood", "acceptance")
 _FIRST_STEP = 0.1  # in widths of the prior
 
 
@@ -75,8 +74,8 @@ def marginal_log_likelihood(
         )
 
     size = explorer.block_rows(chains, count * (chains + model.latent_dim))
-    part = explorer.run(x, estimate, size, nan_policy, progress, ("value", "acceptance"), unsettled)
-    return MarginalResult(**marginal_fields(explorer, part, chains, leapfrog))
+    part = explorer.run(x, estimate, size, nan_policy, progress, _AVERAGED, unsettled)
+    return MarginalResult(**explorer.marginal_fields(part, chains, leapfrog))
 
 
 def _estimate(fitted: Trace, fresh: Trace, step_size: Array) -> Scores:
@@ -105,7 +104,8 @@ def _estimate(fitted: Trace, fresh: Trace, step_size: Array) -> Scores:
     value, variance = combine(measured), np.where(measured.sum(axis=1) > 1, variance, np.inf)
     unsettled = ~measured.any(axis=1) & np.isfinite(fresh.log_p).any(axis=(1, 2))
     flags = np.where(unsettled, Flag.FAILED, (value == -np.inf) * Flag.OVERFLOW)
-    return Scores({"value": value, "variance": variance, "acceptance": fresh.acceptance}, flags, {})
+    columns = {"log_likelihood": value, "variance": variance, "acceptance": fresh.acceptance}
+    return Scores(columns, flags, {})
 
 
 def _distances(fitted: Array, fresh: Array, step_size: Array) -> tuple[Floats, Floats]:

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from vaeber.backends.protocol import Scores
-from vaeber.data import checks
+from vaeber.data import Array, BackendName, Floats, NanPolicy, Random, checks
 from vaeber.data.bad_rows import Flag
 from vaeber.data.result import Result
-from vaeber.data.types import Array, BackendName, Floats, NanPolicy
 from vaeber.estimate.chains.annealing import MAX_CHAINS, Annealing, Particles, Start
 from vaeber.estimate.chains.explorer import Explorer
 from vaeber.estimate.chains.sampler import MAX_DRAWS, MIN_WARMUP, Sampler
@@ -76,13 +75,12 @@ def sample_posterior(
     chains = checks.count(n_chains, "n_chains", 2, MAX_CHAINS // _PARTICLES_PER_CHAIN)
     warmup = checks.count(n_warmup, "n_warmup", MIN_WARMUP)
     annealing = Annealing(explorer, warmup, _PARTICLES_PER_CHAIN * chains, n_leapfrog, start)
+    leapfrog, random = annealing.n_leapfrog, explorer.random
 
     def sample(block: Array) -> Scores:
         particles = annealing.particles(block)
-        z = _resample(particles.z, particles.log_weights, chains, explorer.random)
-        sampler = Sampler(
-            explorer.posterior(block), z, particles.step_size, annealing.n_leapfrog, explorer.random
-        )
+        z = _resample(particles.z, particles.log_weights, chains, random)
+        sampler = Sampler(explorer.posterior(block), z, particles.step_size, leapfrog, random)
         sampler.warm_up(warmup)
         trace = sampler.draw(count)
         columns = _diagnostics(trace.z, particles)
@@ -92,23 +90,15 @@ def sample_posterior(
     def overflow(row: int) -> Exception:
         return OverflowError(f"log p(x, z) overflowed at row {row}; check the scale of x")
 
-    size = annealing.block_rows
-    columns, summary = explorer.run(x, sample, size, nan_policy, progress, ["acceptance"], overflow)
-    return PosteriorResult(
-        acceptance=summary.mean("acceptance"),
-        acceptance_per_point=columns.pop("acceptance"),
-        **columns,
-        **summary.counts,
-        n_leapfrog=annealing.n_leapfrog,
-        seed=explorer.seed,
-    )
+    size, seed = annealing.block_rows, explorer.seed
+    part = explorer.run(x, sample, size, nan_policy, progress, ["acceptance"], overflow)
+    arrays = {key: values for key, values in part.columns.items() if key != "acceptance"}
+    return PosteriorResult(**part.fields("acceptance") | arrays, n_leapfrog=leapfrog, seed=seed)
 
 
-def _resample(z: Array, log_weights: Floats, count: int, random: "np.random.Generator") -> Array:
+def _resample(z: Array, log_weights: Floats, count: int, random: Random) -> Array:
     """`count` particles of each row, each picked by weight (the Gumbel-max trick)."""
-    picks = [
-        (log_weights + random.gumbel(size=log_weights.shape)).argmax(axis=1) for _ in range(count)
-    ]
+    picks = [(log_weights + random.gumbel(size=z.shape[:2])).argmax(axis=1) for _ in range(count)]
     return np.take_along_axis(z, np.stack(picks, axis=1)[..., None], axis=1)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats, Random
 from vaeber.estimate.chains import hmc
 
 MAX_DRAWS = 2**16
@@ -24,17 +24,9 @@ class Trace(NamedTuple):
 class Sampler:
     """Each chain has a step of its own in each latent, since modes differ in width."""
 
-    def __init__(
-        self,
-        log_density: hmc.LogDensity,
-        z: Array,
-        step_size: Array,
-        n_leapfrog: int,
-        random: "np.random.Generator",
-    ) -> None:
-        self.log_density, self.n_leapfrog, self.random = log_density, n_leapfrog, random
-        self.state = log_density(z)
-        self.step_size: Array = np.broadcast_to(step_size, z.shape)
+    def __init__(self, density: hmc.LogDensity, z: Array, step: Array, leaps: int, random: Random):
+        self.density, self.n_leapfrog, self.random = density, leaps, random
+        self.state, self.step_size = density(z), np.broadcast_to(step, z.shape)
 
     def warm_up(self, n_transitions: int) -> None:
         """A third to settle, a third to measure the latents' widths, and a third to tune."""
@@ -56,7 +48,7 @@ class Sampler:
 
     def _move(self, gain: float = 0.0) -> Floats:
         self.state, acceptance = hmc.transition(
-            self.log_density, self.state, self.step_size, self.n_leapfrog, self.random
+            self.density, self.state, self.step_size, self.n_leapfrog, self.random
         )
         if gain:
             self.step_size = hmc.adapt(self.step_size, acceptance[..., None], _ACCEPTANCE, gain)

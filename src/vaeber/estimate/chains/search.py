@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.data.types import Array
+from vaeber.data import Array
 from vaeber.estimate.chains.explorer import Explorer
 from vaeber.model import plain
-from vaeber.model.families.bernoulli import Bernoulli
+from vaeber.model.families import Bernoulli
 from vaeber.model.graph import Graph
 from vaeber.model.layers import Dense
-from vaeber.model.prior import Prior
 
 _POOL = 4096  # draws for each chain
 _SLICE = 512
@@ -28,26 +27,22 @@ def likely_draws(explorer: Explorer, x: Array, n_chains: int) -> Array:
     starts, best = explorer.prior_draws(len(x), n_chains), np.full((len(x), n_chains), -np.inf)
     for index in range(n_chains * _POOL // _SLICE):
         chain, z = index % n_chains, explorer.prior_draws(_SLICE)
-        merit = _log_likelihoods(explorer, scaled, z) + explorer.random.gumbel(
-            size=(len(x), _SLICE)
-        )
+        merit = explorer.random.gumbel(size=(len(x), _SLICE)) + _merits(explorer, scaled, z)
         highest = merit.max(axis=1)
         better = highest > best[:, chain]
         best[better, chain], starts[better, chain] = highest[better], z[merit.argmax(1)[better]]
     return starts
 
 
-def _log_likelihoods(explorer: Explorer, x: Array, z: Array) -> Any:
+def _merits(explorer: Explorer, x: Array, z: Array) -> Any:
     """log p(x | z) up to a constant, rows x draws."""
 
     def product(rows: Array, slopes: Array, offset: Array) -> Array:
         """As a one-layer network, it runs on the backend and within its thread count."""
         lowest = np.finfo(offset.dtype).min
         layer = Dense(np.nan_to_num(slopes.T), np.nan_to_num(offset, nan=lowest))
-        graph = Graph(plain.write(plain.Plain(None, [layer], Bernoulli()), Prior()))
-        return explorer.backend.engine(graph).decode(np.ascontiguousarray(rows), explorer.threads)[
-            0
-        ]
+        engine = explorer.backend.engine(Graph(plain.write(None, [layer], Bernoulli())))
+        return engine.decode(np.ascontiguousarray(rows), explorer.threads)[0]
 
     terms = explorer.model.terms.each(explorer.learner.decode(z, explorer.threads))
     return sum(term.family.pairwise(x[:, term.columns], own, product) for term, own in terms)

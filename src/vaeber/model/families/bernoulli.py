@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats, Random
 from vaeber.model.families.family import Family, Outputs, Product
 from vaeber.model.functions import sigmoid, softplus
 
@@ -30,7 +30,7 @@ class Bernoulli(Family):
         return sigmoid(outputs[0])
 
     @staticmethod
-    def sample(outputs: Outputs, random: "np.random.Generator") -> Array:
+    def sample(outputs: Outputs, random: Random) -> Array:
         chance = sigmoid(outputs[0])
         return np.asarray(random.random(chance.shape, chance.dtype) < chance, chance.dtype)
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from vaeber.data.types import Array, Floats
+from vaeber.data import Array, Floats, Random
 from vaeber.model.frozen import Frozen, positive_array
 from vaeber.model.layers import ScaleHead
 
@@ -58,7 +58,7 @@ class Family(Frozen, ABC):
 
     @staticmethod
     @abstractmethod
-    def sample(outputs: Outputs, random: "np.random.Generator") -> Array: ...
+    def sample(outputs: Outputs, random: Random) -> Array: ...
 
     @staticmethod
     @abstractmethod

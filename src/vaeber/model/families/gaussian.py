@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vaeber.data.types import Array
+from vaeber.data import Array, Random
 from vaeber.model.families.family import Outputs, Product, ScaleFamily
 from vaeber.model.functions import LOG_2PI
 
@@ -36,11 +36,9 @@ class Gaussian(ScaleFamily):
         return outputs[0]
 
     @staticmethod
-    def sample(outputs: Outputs, random: "np.random.Generator") -> Array:
-        mean, logvar = outputs
-        return np.asarray(
-            mean + np.exp(logvar / 2) * random.standard_normal(mean.shape, mean.dtype)
-        )
+    def sample(outputs: Outputs, random: Random) -> Array:
+        eps = random.standard_normal(outputs[0].shape, outputs[0].dtype)
+        return np.asarray(outputs[0] + np.exp(outputs[1] / 2) * eps)
 
     @staticmethod
     def link(mean: Array) -> Array:
