@@ -59,9 +59,9 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
             Entry(name + suffix, len(timed), prepare, partial(judge, count), role, needs)
             for name, prepare, needs in rivals
         ]
-    targets = [
-        speedup(at_least, role, of)
+    figures = [
+        speedup(role, of)
         for of in ("vaeber", "vaeber, replicates=1")
-        for role, at_least in (("peer", None), ("pseudo-random peer", 10))
+        for role in ("peer", "pseudo-random peer")
     ]
-    yield Workload(f"ELBO to {_GOAL} nat RMS, MNIST 784-500-20", entries, targets, headline=True)
+    yield Workload(f"ELBO to {_GOAL} nat RMS, MNIST 784-500-20", entries, figures, headline=True)

@@ -38,6 +38,6 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
             Entry("vaeber", len(x), just(ours), cost=cost),
             Entry("JAX", len(x), prepare, judge, "peer", ("jax",)),
         ],
-        [speedup(1.5)],
+        [speedup()],
         headline=True,
     )

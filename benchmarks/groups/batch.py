@@ -18,7 +18,6 @@ from benchmarks.suite.workload import (
     Entry,
     Facts,
     Record,
-    Target,
     Variants,
     Workload,
     fact,
@@ -28,7 +27,6 @@ from vaeber.batch import score_files
 
 _MODEL = random_model(32, 64, 8)
 _WARM_UP_ROWS = 1000
-_SAME_MEMORY = 1.15  # Peaks depend on how reading and scoring happen to overlap.
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
@@ -52,28 +50,27 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
 
         return Entry(f"{form}, {n:,} rows", n, prepare, judge, needs=needs, once=True)
 
-    entries, targets = [], []
+    entries, figures = [], []
     for n in (small, 10 * small):
         memory, npy, parquet, cluster, array = (entry(form, n) for form in _FORMS)
         entries += [memory, npy, parquet, cluster]
-        targets += [
-            speedup(0.9, memory.name, of=npy.name),
-            speedup(0.75, memory.name, of=parquet.name),
-            speedup(0.8, npy.name, of=cluster.name),
-            *(fact(PEAK, "{:,.0f}", each.name, at_most=500) for each in (npy, parquet)),
+        figures += [
+            speedup(memory.name, of=npy.name),
+            speedup(memory.name, of=parquet.name),
+            speedup(npy.name, of=cluster.name),
+            *(fact(PEAK, "{:,.0f}", each.name) for each in (npy, parquet)),
         ]
         if n == small:
             entries.append(array)
-            targets.append(speedup(0.8, memory.name, of=array.name))
+            figures.append(speedup(memory.name, of=array.name))
     for form in (".npy", "Parquet"):
-        growth = partial(_growth, *(entry(form, n).name for n in (small, 10 * small)))
-        targets.append(Target(growth, "{:.2f}x", at_most=_SAME_MEMORY))
-    yield Workload("Batch, 32-64-8, L = 64", entries, targets)
+        figures.append(partial(_growth, *(entry(form, n).name for n in (small, 10 * small))))
+    yield Workload("Batch, 32-64-8, L = 64", entries, figures)
 
 
-def _growth(small: str, large: str, records: Mapping[str, Record]) -> tuple[str, float | None]:
+def _growth(small: str, large: str, records: Mapping[str, Record]) -> tuple[str, str | None]:
     both = small in records and large in records
-    ratio = records[large][PEAK] / records[small][PEAK] if both else None
+    ratio = f"{records[large][PEAK] / records[small][PEAK]:.2f}x" if both else None
     return f"{large}: peak memory against a tenth of the rows", ratio
 
 

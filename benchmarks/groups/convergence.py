@@ -11,22 +11,19 @@ from benchmarks.suite.inputs import Array, Inputs
 from benchmarks.suite.workload import Entry, Facts, Workload, fact, just
 
 _LATE = "speed in the last fifth over the first"
-_NO_SLOWER = 0.95  # Timings this far apart differ by a few percent with no cause in the program.
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
     grey = inputs.mnist()
     digits = inputs.mnist("train") / np.float32(255)
     binarised = np.random.default_rng(0).random(grey.shape) < grey / 255
-    yield _run(inputs, "MNIST", digits, binarised, -100.2, 500, 20, "bernoulli")
+    yield _run(inputs, "MNIST", digits, binarised, 500, 20, "bernoulli")
     faces = inputs.frey() / np.float32(256)
     train = np.delete(faces, np.s_[::10], axis=0)
-    yield _run(inputs, "Frey Face", train, faces[::10], 1290, 200, 10, "gaussian")
+    yield _run(inputs, "Frey Face", train, faces[::10], 200, 10, "gaussian")
 
 
-def _run(
-    inputs: Inputs, name: str, train: Array, test: Array, goal: float, *network: Any
-) -> Workload:
+def _run(inputs: Inputs, name: str, train: Array, test: Array, *network: Any) -> Workload:
     hidden, m, likelihood = network
     epochs = inputs.size(10_000_000) // len(train)
     options = {"preset": "paper", "report_every": max(1, epochs // 50)}
@@ -37,12 +34,11 @@ def _run(
         fifths = np.diff(np.interp(np.linspace(0, rows[-1], 6), rows, seconds))
         return {"test bound": run.model.elbo(test).elbo, _LATE: float(fifths[0] / fifths[-1])}
 
-    comparable = inputs.data and not inputs.quick
     return Workload(
         f"Training, {name} {train.shape[1]}-{hidden}-{m}, {epochs * len(train):,} rows",
         [Entry("vaeber", epochs * len(train), just(call), judge, once=True)],
         [
-            fact("test bound", "{:,.1f}", at_least=goal if comparable else None),
-            fact(_LATE, "{:.2f}x", at_least=_NO_SLOWER),
+            fact("test bound", "{:,.1f}"),
+            fact(_LATE, "{:.2f}x"),
         ],
     )

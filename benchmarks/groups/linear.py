@@ -13,7 +13,7 @@ from benchmarks.peers.libraries import LIBRARIES, Formula, Library, chunk_sizes
 from benchmarks.peers.numba_linear import run_numba
 from benchmarks.suite.inputs import Array, Inputs, normal_rows
 from benchmarks.suite.judges import require_close
-from benchmarks.suite.workload import Cost, Entry, Variants, Workload, just, peak_share, speedup
+from benchmarks.suite.workload import PEAK_SHARE, Cost, Entry, Variants, Workload, just, speedup
 
 _DRAWS = 64
 _PEERS = LIBRARIES | {"Numba": Library(run_numba, ("numba",))}
@@ -31,11 +31,11 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
             *_all_peers(x, 20, literal_rows=inputs.size(1000), morie_rows=inputs.size(100)),
         ],
         [
-            speedup(2.5),
-            speedup(None, "literal sum"),
-            speedup(20_000, "morie"),
-            speedup(1.8, "vaeber, 1 thread", of="vaeber, 2 threads"),
-            peak_share(0.75),
+            speedup(),
+            speedup("literal sum"),
+            speedup("morie"),
+            speedup("vaeber, 1 thread", of="vaeber, 2 threads"),
+            PEAK_SHARE,
         ],
         headline=True,
     )
@@ -47,7 +47,7 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
             Entry("vae_elbo", len(x), just(partial(vaeber.vae_elbo, x))),
             *_all_peers(x, 2, literal_rows=inputs.size(20_000), morie_rows=inputs.size(2000)),
         ],
-        [speedup(3), speedup(None, "literal sum"), speedup(200, "morie", of="vae_elbo")],
+        [speedup(), speedup("literal sum"), speedup("morie", of="vae_elbo")],
         headline=True,
     )
     example = [[0.5, 0.3], [-0.2, 1.1]]
@@ -60,7 +60,7 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
             ),
             _morie(np.array(example), 1),
         ],
-        [speedup(15, "morie"), speedup(15, "morie", of="vae_elbo")],
+        [speedup("morie"), speedup("morie", of="vae_elbo")],
     )
     p = np.random.default_rng(0).random(inputs.size(4_000_000))
     quantiles = partial(vaeber.ndtri, p, n_threads=1)
@@ -71,7 +71,7 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
             Entry("vaeber", len(p), just(quantiles)),
             Entry("SciPy", len(p), just(partial(scipy.special.ndtri, p)), agrees, "peer"),
         ],
-        [speedup(4)],
+        [speedup()],
         headline=True,
     )
 

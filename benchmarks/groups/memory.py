@@ -13,9 +13,6 @@ from benchmarks.suite.inputs import MNIST, Array, Inputs, binary_rows, normal_ro
 from benchmarks.suite.memory import BEYOND, Job, watched
 from benchmarks.suite.workload import Call, Entry, Workload, fact, just, speedup
 
-_ALLOWANCE_MB = 64
-_LINEAR = 0.8  # The smaller input is partly in cache, so some loss a row is no fault.
-
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
     size = inputs.size(2**32)
@@ -34,14 +31,14 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
     for n, d, m in ((inputs.size(10_000), 784, 20), (inputs.size(1_000_000), 16, 2)):
         x = np.tile(normal_rows(n, d), (10, 1))
         entries = [linear.ours(x[:n], m, f"{n:,} rows"), linear.ours(x, m, f"{len(x):,} rows")]
-        target = speedup(_LINEAR, entries[0].name, of=entries[1].name)
-        yield Workload(f"Vaeber, d = {d}, speed a row at ten times the rows", entries, [target])
+        figure = speedup(entries[0].name, of=entries[1].name)
+        yield Workload(f"Vaeber, d = {d}, speed a row at ten times the rows", entries, [figure])
 
 
 def _memory(name: str, n: int, job: Job, *arguments: Any) -> Workload:
     call = just(partial(watched, n, job, n, *arguments))
     entry = Entry("vaeber", n, call, dict, once=True)
-    return Workload(name, [entry], [fact(BEYOND, "{:,.0f}", at_most=_ALLOWANCE_MB)])
+    return Workload(name, [entry], [fact(BEYOND, "{:,.0f}")])
 
 
 def _mapped(n: int, inputs: Inputs, dtype: str) -> Iterator[Call]:

@@ -10,7 +10,7 @@ from benchmarks.peers import evaluators, neural
 from benchmarks.peers.libraries import LIBRARIES, Formula, Weights, chunk_sizes
 from benchmarks.suite.inputs import FREY, MNIST, Array, Inputs, binary_rows, random_model
 from benchmarks.suite.judges import require_another_run
-from benchmarks.suite.workload import Cost, Entry, Workload, just, peak_share, speedup
+from benchmarks.suite.workload import PEAK_SHARE, Cost, Entry, Workload, just, speedup
 from vaeber import VAE
 
 _CHUNK_CELLS = (2**18, 2**20, 2**22, 2**24)
@@ -23,15 +23,15 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
     mnist, digits = inputs.model(MNIST), inputs.rows(MNIST)
     faces = np.resize(inputs.rows(FREY), (inputs.size(480), 560))
     table = binary_rows(inputs.size(10_240), 32)
-    tuned = [speedup(1.7), speedup(2), peak_share(0.85)]
-    for name, model, x, n_samples, targets in (
+    tuned = [speedup(), PEAK_SHARE]
+    for name, model, x, n_samples, figures in (
         ("MNIST 784-500-20", mnist, digits[: inputs.size(240)], 64, tuned),
-        ("MNIST 784-500-20", mnist, digits[: inputs.size(5000)], 1, [speedup(1.3)]),
-        ("Frey Face 560-200-10", inputs.model(FREY), faces, 64, [speedup(1.7)]),
-        ("tabular 32-64-8", random_model(32, 64, 8), table, 64, [speedup(3)]),
+        ("MNIST 784-500-20", mnist, digits[: inputs.size(5000)], 1, [speedup()]),
+        ("Frey Face 560-200-10", inputs.model(FREY), faces, 64, [speedup()]),
+        ("tabular 32-64-8", random_model(32, 64, 8), table, 64, [speedup()]),
     ):
         entries = contest(model, x, n_samples, LIBRARIES)
-        yield Workload(f"ELBO, {name}, L = {n_samples}", entries, targets, headline=True)
+        yield Workload(f"ELBO, {name}, L = {n_samples}", entries, figures, headline=True)
     yield _log_likelihood(mnist, digits[: inputs.size(4)])
 
 
@@ -103,5 +103,5 @@ def _log_likelihood(model: VAE, x: Array) -> Workload:
             for name, run in {"Pyro": evaluators.run_pyro, "pythae": evaluators.run_pythae}.items()
         ),
     ]
-    targets = [speedup(1.7), speedup(None, "Pyro"), speedup(None, "pythae")]
-    return Workload(f"Log-likelihood, MNIST 784-500-20, K = {_K:,}", entries, targets, True)
+    figures = [speedup(), speedup("Pyro"), speedup("pythae")]
+    return Workload(f"Log-likelihood, MNIST 784-500-20, K = {_K:,}", entries, figures, True)

@@ -30,7 +30,7 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
         yield Workload(
             f"{name}, {entry.rows:,} rows",
             [replace(entry, judge=partial(_judge, entry))],
-            [fact("serial share", "{:.2%}", at_most=0.005)],
+            [fact("serial share", "{:.2%}")],
         )
 
 

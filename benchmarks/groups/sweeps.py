@@ -30,5 +30,5 @@ def _sweeps(
         entries = [
             entry(f"{key} = {value:,}", *(centre | {key: value}).values()) for value in values
         ]
-        gains = [speedup(None, entries[0].name, of=each.name) for each in entries[1:]]
+        gains = [speedup(entries[0].name, of=each.name) for each in entries[1:]]
         yield Workload(f"{title} by {key}", entries, gains * (key == "threads"), round_seconds=0.02)

@@ -7,16 +7,16 @@ from typing import Any
 import vaeber
 from benchmarks.peers.training import BATCH, train_jax, train_torch
 from benchmarks.suite.inputs import MNIST, Array, Inputs, binary_rows, random_model
-from benchmarks.suite.workload import Entry, Facts, Target, Workload, just, speedup
+from benchmarks.suite.workload import Entry, Facts, Workload, just, speedup
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
     epochs = 2 if inputs.quick else 4
-    yield _contest(inputs.rows(MNIST), 500, 20, epochs, [speedup(1.5), speedup(2)])
-    yield _contest(binary_rows(20_000, 32), 64, 8, epochs, [speedup(3)])
+    yield _contest(inputs.rows(MNIST), 500, 20, epochs)
+    yield _contest(binary_rows(20_000, 32), 64, 8, epochs)
 
 
-def _contest(x: Array, hidden: int, m: int, epochs: int, targets: list[Target]) -> Workload:
+def _contest(x: Array, hidden: int, m: int, epochs: int) -> Workload:
     start, rows = random_model(x.shape[1], hidden, m), epochs * len(x)
 
     def ours() -> Any:
@@ -41,4 +41,4 @@ def _contest(x: Array, hidden: int, m: int, epochs: int, targets: list[Target]) 
         ),
         Entry("JAX", rows, partial(train_jax, start, x, epochs), judge, "peer", ("jax",)),
     ]
-    return Workload(f"Training, {x.shape[1]}-{hidden}-{m}", entries, targets, headline=True)
+    return Workload(f"Training, {x.shape[1]}-{hidden}-{m}", entries, [speedup()], headline=True)

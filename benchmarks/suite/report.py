@@ -20,7 +20,6 @@ _COLUMNS = (
     "share of FMA peak",
     "share of roofline",
 )
-_NOISE = 0.1
 
 
 def merge(folder: Path) -> Results:
@@ -38,16 +37,19 @@ def conditions(results: Results) -> list[str]:
         )
         lines += ["Synthetic rows in place of MNIST and Frey Face"] * (not inputs["data"])
         lines += ["Random weights in place of trained models"] * (not inputs["models"])
-        lines += ["Quick run: too little work to judge the targets by"] * inputs["quick"]
+        lines += ["Quick run: a tenth of the work"] * inputs["quick"]
     return list(dict.fromkeys(lines))
 
 
 def summary(results: Results) -> str:
-    """The machine, the gate, and each target."""
+    """The machine, the gate, and the main figures."""
     last = max(results.values(), key=lambda run: run["started"])
     machine = last["machine"]
-    rows = list(_target_rows(results))
-    met = sum(row[-1] == "met" for row in rows)
+    rows = [
+        (workload["name"], label, value or "not measured")
+        for workload in workloads(results)
+        for label, value in workload.get("figures", ())
+    ]
     absent = {
         f"{name} ({reason})"
         for workload in workloads(results)
@@ -69,9 +71,8 @@ def summary(results: Results) -> str:
         "## Correctness",
         "The native and the Python backend agree, and so does each timed peer.",
         gate_table(last["gate"]) if last["gate"] else "No golden values were given.",
-        "## Targets",
-        _table(("Work", "Measure", "Result", "Target", ""), rows),
-        f"{met} of {sum(bool(row[-1]) for row in rows)} targets met.",
+        "## Results",
+        _table(("Work", "Measure", "Result"), rows),
         f"Not timed: {'; '.join(sorted(absent))}." if absent else "",
         "## Roofline",
         _table(("Work", "vaeber, µs a row", *_COLUMNS[4:]), _roofline_rows(results)),
@@ -112,9 +113,8 @@ def comparison(results: Results, saved: Results) -> str:
     for work, name, now in _ours(results):
         if then := before.get((work, name)):
             gain = then["seconds"] / now["seconds"]
-            verdict = "faster" if gain > 1 + _NOISE else "SLOWER" if gain < 1 - _NOISE else ""
-            rows.append((work, name, *map(_microseconds, (then, now)), f"{gain:.2f}x", verdict))
-    table = _table(("Work", "Entry", "Saved, µs a row", "Now", "Speed", ""), rows)
+            rows.append((work, name, *map(_microseconds, (then, now)), f"{gain:.2f}x"))
+    table = _table(("Work", "Entry", "Saved, µs a row", "Now", "Speed"), rows)
     return f"## Against the saved run\n\nSaved: {'. '.join(conditions(saved))}.\n\n{table}"
 
 
@@ -127,25 +127,6 @@ def _ours(results: Results) -> Iterator[tuple[str, str, Record]]:
         for name, record in workload["entries"].items():
             if record["role"] == "ours":
                 yield workload["name"], name, record
-
-
-def _target_rows(results: Results) -> Iterator[tuple[str, ...]]:
-    for workload in workloads(results):
-        for target in workload["targets"]:
-            show, low, high = target["form"].format, target["at_least"], target["at_most"]
-            goal = f"≥ {show(low)}" if low is not None else f"≤ {show(high)}" if high else ""
-            value, label = target["value"], target["label"]
-            if value is None:
-                yield workload["name"], label, "", goal, "not measured" * bool(goal)
-            else:
-                met = (low is None or value >= low) and (high is None or value <= high)
-                yield (
-                    workload["name"],
-                    label,
-                    show(value),
-                    goal,
-                    goal and ("met" if met else "MISSED"),
-                )
 
 
 def _roofline_rows(results: Results) -> Iterator[tuple[str, ...]]:

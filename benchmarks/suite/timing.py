@@ -18,12 +18,11 @@ import pytest
 
 from benchmarks.suite.inputs import Inputs
 from benchmarks.suite.machine import roofline
-from benchmarks.suite.workload import Call, Entry, Record, Target, UnsupportedError, Workload, trial
+from benchmarks.suite.workload import Call, Entry, Record, UnsupportedError, Workload, trial
 
 _ROUNDS, _FEW_ROUNDS, _SLOW_SECONDS = 7, 3, 0.3
 _TURNS, _TURN_ROUNDS, _CLOSEST_PEERS = 3, 5, 2
 _calls: dict[str, dict[str, Call]] = defaultdict(dict)
-_TARGET_KEYS = ("label", "value", *Target._fields[1:])
 _records: dict[str, dict[str, Record]] = defaultdict(dict)
 _absent: dict[str, dict[str, str]] = defaultdict(dict)
 
@@ -137,8 +136,5 @@ def _summary(workload: Workload) -> dict[str, Any]:
             for entry in workload.entries
             if entry.name not in records
         },
-        "targets": [
-            dict(zip(_TARGET_KEYS, (*measure(records), *rest), strict=True))
-            for measure, *rest in workload.targets
-        ],
+        "figures": [figure(records) for figure in workload.figures],
     }

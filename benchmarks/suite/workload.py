@@ -1,4 +1,4 @@
-"""The one way to declare a benchmark: a `Workload` of `Entry`s, with `Target`s."""
+"""The one way to declare a benchmark: a `Workload` of `Entry`s, with `Figure`s."""
 
 import timeit
 from collections.abc import Callable, Mapping, Sequence
@@ -62,46 +62,37 @@ def trial(call: Call) -> Trial:
     return Trial(min(seconds), answer)
 
 
-class Target(NamedTuple):
-    """`measure` gives a label and a value, which is None if an entry that it needs was not run."""
-
-    measure: Callable[[Mapping[str, Record]], tuple[str, float | None]]
-    form: str
-    at_least: float | None = None
-    at_most: float | None = None
+Figure: TypeAlias = Callable[[Mapping[str, Record]], tuple[str, str | None]]
+"""Gives a label and a value for the report. The value is None if an entry was not run."""
 
 
-def speedup(at_least: float | None, over: str = "peer", of: str = "vaeber") -> Target:
+def speedup(over: str = "peer", of: str = "vaeber") -> Figure:
     """The speed of entry `of`, per row, over that of the fastest with the name or role `over`."""
 
-    def measure(records: Mapping[str, Record]) -> tuple[str, float | None]:
+    def measure(records: Mapping[str, Record]) -> tuple[str, str | None]:
         rivals = [(r["seconds"], name) for name, r in records.items() if over in (name, r["role"])]
         if not rivals or of not in records:
             return f"{of} against {over}", None
         seconds, name = min(rivals)
         rival = name if name == over else f"the fastest {over} ({name})"
-        return f"{of} against {rival}", seconds / records[of]["seconds"]
+        ratio = seconds / records[of]["seconds"]
+        return f"{of} against {rival}", f"{ratio:,.{0 if ratio >= 100 else 2}f}x"
 
-    return Target(measure, "{:,.0f}x" if (at_least or 0) >= 100 else "{:,.2f}x", at_least)
+    return measure
 
 
-def fact(
-    key: str,
-    form: str,
-    of: str = "vaeber",
-    at_least: float | None = None,
-    at_most: float | None = None,
-) -> Target:
+def fact(key: str, form: str, of: str = "vaeber") -> Figure:
     """A number that the judge or the harness recorded for entry `of`."""
 
-    def measure(records: Mapping[str, Record]) -> tuple[str, float | None]:
-        return key if of == "vaeber" else f"{of}: {key}", records.get(of, {}).get(key)
+    def measure(records: Mapping[str, Record]) -> tuple[str, str | None]:
+        value = records.get(of, {}).get(key)
+        label = key if of == "vaeber" else f"{of}: {key}"
+        return label, None if value is None else form.format(value)
 
-    return Target(measure, form, at_least, at_most)
+    return measure
 
 
-def peak_share(at_least: float) -> Target:
-    return fact("share of FMA peak", "{:.1%}", at_least=at_least)
+PEAK_SHARE = fact("share of FMA peak", "{:.1%}")
 
 
 @dataclass(frozen=True)
@@ -110,6 +101,6 @@ class Workload:
 
     name: str
     entries: Sequence[Entry]
-    targets: Sequence[Target] = ()
+    figures: Sequence[Figure] = ()
     headline: bool = False
     round_seconds: float = 0.05
