@@ -16,6 +16,10 @@ typedef struct {
     vec linear, excess;
 } lane_totals;
 
+INLINE vec lane_densities(lane_totals sum) {
+    return any(WHERE(sum.excess != 0)) ? sum.linear - log1p_vec(sum.excess) : sum.linear;
+}
+
 #define FAMILY(name)                                                                               \
     INLINE void name##_cells(vec x, const vec *outputs, lane_totals *sum, vec *derivatives)
 
@@ -29,8 +33,8 @@ typedef struct {
 typedef void family_cells(vec x, const vec *outputs, lane_totals *, vec *derivatives);
 
 /* Each lane's log-density under one draw. `deltas`, or any one of them, may be NULL. */
-INLINE vec sum_strip(family_cells *cells, int n_outputs, const strip *s, int64_t draw,
-                     real *const *deltas) {
+INLINE lane_totals sum_strip(family_cells *cells, int n_outputs, const strip *s, int64_t draw,
+                             real *const *deltas) {
     lane_totals sum = {splat(0), splat(0)};
     for (int64_t j = 0, left = s->count; left > 0; j += LANES, left -= LANES) {
         vec outputs[VB_MAX_OUTPUTS], derivatives[VB_MAX_OUTPUTS];
@@ -52,7 +56,7 @@ INLINE vec sum_strip(family_cells *cells, int n_outputs, const strip *s, int64_t
             }
         }
     }
-    return any(WHERE(sum.excess != 0)) ? sum.linear - log1p_vec(sum.excess) : sum.linear;
+    return sum;
 }
 
 #endif

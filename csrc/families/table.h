@@ -10,7 +10,7 @@
     X(gaussian, 2)
 
 #define DEFINE_FAMILY(name, n_outputs)                                                             \
-    static void name##_values(const strip *cells, int64_t draws, vec *sums) {                      \
+    static void name##_values(const strip *cells, int64_t draws, lane_totals *sums) {              \
         const strip s = *cells;                                                                    \
         for (int64_t draw = 0; draw < draws; draw++) {                                             \
             sums[draw] = sum_strip(name##_cells, n_outputs, &s, draw, NULL);                       \
@@ -18,7 +18,7 @@
     }                                                                                              \
     static double name##_gradient(const strip *cells, real *const deltas[VB_MAX_OUTPUTS]) {        \
         const strip s = *cells;                                                                    \
-        return lane_sum(sum_strip(name##_cells, n_outputs, &s, 0, deltas));                        \
+        return lane_sum(lane_densities(sum_strip(name##_cells, n_outputs, &s, 0, deltas)));        \
     }
 EACH_FAMILY(DEFINE_FAMILY)
 
@@ -26,7 +26,7 @@ EACH_FAMILY(DEFINE_FAMILY)
 static const struct {
     const char *name;
     /* The log-density of a strip, lane by lane, under each of some draws. */
-    void (*values)(const strip *, int64_t draws, vec *);
+    void (*values)(const strip *, int64_t draws, lane_totals *);
     /* The same under one draw, whose derivatives go to `deltas`. */
     double (*gradient)(const strip *, real *const deltas[VB_MAX_OUTPUTS]);
 } FAMILIES[] = {EACH_FAMILY(LIST_FAMILY)};

@@ -27,7 +27,7 @@ typedef struct {
     tape tape;
     real *x, *eps;
     uint32_t *words, *latest;
-    vec *totals;
+    lane_totals *totals;
 } pair_block;
 
 /* The pairs of a block that belong to one row. */
@@ -46,7 +46,7 @@ static pair_block carve_pairs(vb_arena *arena, const wave *w) {
     b.eps = vb_carve(arena, 1, padded(w->block * net->m), sizeof(real));
     b.words = vb_carve(arena, 1, w->block * net->m + LANES, sizeof(uint32_t));
     b.latest = vb_carve(arena, w->rule->replicates, padded(net->m), sizeof(uint32_t));
-    b.totals = vb_carve(arena, 1, w->block, sizeof(vec));
+    b.totals = vb_carve(arena, 1, w->block, sizeof(lane_totals));
     return b;
 }
 
@@ -108,7 +108,7 @@ static void add_strip(const wave *w, pair_block b, int64_t first_pair, const vb_
     for (int64_t i = 0; i < pairs; i += LANES) {
         vec square[LANES];
         for (int k = 0; k < LANES; k++) {
-            square[k] = b.totals[smaller(i + k, pairs - 1)];
+            square[k] = lane_densities(b.totals[smaller(i + k, pairs - 1)]);
         }
         real sums[LANES];
         store(sums, lane_sums(square));

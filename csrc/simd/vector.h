@@ -115,6 +115,13 @@ INLINE void store(real *to, vec v) {
     *(unaligned *)to = v;
 }
 
+/* A comparison as a mask of all ones or all zeros in each lane. */
+#define WHERE(comparison) ((bits)(comparison))
+
+INLINE bits first_lanes(int64_t count) {
+    return WHERE((vec){LANE_NUMBERS} < (real)count);
+}
+
 /* The first `count` lanes, or all if there are fewer lanes. The others load as zero. */
 INLINE vec load_some(const real *from, int64_t count) {
     if (count >= LANES) {
@@ -122,6 +129,8 @@ INLINE vec load_some(const real *from, int64_t count) {
     }
 #ifdef __AVX512F__
     return X86(maskz_loadu)((1u << count) - 1, from);
+#elif defined(__AVX2__)
+    return X86(maskload)(from, (__m256i)first_lanes(count));
 #else
     vec v = {0};
     memcpy(&v, from, (size_t)count * sizeof(real));
@@ -141,15 +150,8 @@ INLINE void store_some(real *to, vec v, int64_t count) {
 #endif
 }
 
-/* A comparison as a mask of all ones or all zeros in each lane. */
-#define WHERE(comparison) ((bits)(comparison))
-
 INLINE vec choose(bits mask, vec yes, vec no) {
     return (vec)((mask & (bits)yes) | (~mask & (bits)no));
-}
-
-INLINE bits first_lanes(int64_t count) {
-    return WHERE((vec){LANE_NUMBERS} < (real)count);
 }
 
 /* v in the first `count` lanes, and `rest` in the others. */

@@ -53,11 +53,8 @@ def score(
     Args:
         model: With feature names, it matches a DataFrame's columns by name.
         x: A two-dimensional Dask array, or a Dask DataFrame.
-        n_samples: Draws of z for each row.
-        seed: With a row's values, fixes its noise.
+        n_samples: As in `VAE.elbo`, like `seed`, `nan_policy` and `backend`.
         log_likelihood_samples: With this many draws, add a column "log_likelihood".
-        nan_policy: "raise", "propagate" or "omit", as in `VAE.elbo`.
-        backend: "native", "python", or "auto" for the native one where it was built.
         n_threads: For each task. Dask runs a task on every thread of a worker, so more than one
             oversubscribes it.
     """

@@ -52,17 +52,14 @@ def score_files(
         inputs: .npy, IDX, Parquet, CSV or TSV files, or folders of Parquet parts.
         output: A .csv, .parquet or .npy file, which appears whole or not at all.
         read: Id columns, the layout of text files, and input steps to replace the model's.
-        n_samples: Draws of z for each row's ELBO.
+        n_samples: As in `VAE.elbo`, like `seed`, `backend` and `progress`.
         log_likelihood_samples: With this many draws, also estimate each row's log-likelihood.
-        seed: With a row's values, fixes its noise.
         top: How many of the lowest-scoring rows the summary lists.
         nan_policy: For a row with a missing value: "omit" gives it an empty score and a reason.
         resume: Keep the finished parts of an interrupted run of the same job.
         overwrite: Replace an existing output. An input is never replaced.
         scheduler: The address of a Dask scheduler, or a `distributed.Client`.
-        backend: "native", "python", or "auto" for the native one where it was built.
         n_threads: As in `VAE.elbo`. On a cluster it counts for each task, and defaults to 1.
-        progress: Show a progress bar (needs tqdm).
     """
     checks.choice(nan_policy, "nan_policy", ("omit", "raise"))
     if isinstance(model, (str, os.PathLike)):

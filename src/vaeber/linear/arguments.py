@@ -67,7 +67,8 @@ def _decoder(decoder: Any, m: int, d: int) -> tuple[Floats, Floats]:
     bias = widen(real_array(_entry(decoder, "decoder", "b"), "decoder b")).flatten()
     if len(bias) != d:
         raise ValueError(f"decoder b must have length d, here {d}; got {len(bias)}")
-    return np.array(weights.whole(), np.float64, order="C"), bias
+    matrix = np.ascontiguousarray(weights.whole(), np.float64)
+    return matrix if matrix.flags.aligned else matrix.copy(), bias
 
 
 def _matrix(holder: Any, name: str, key: str, rule: str) -> Table:

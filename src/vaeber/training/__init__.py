@@ -1,7 +1,5 @@
 """Training. `fit` turns its arguments into `Rows`, a first model and a `Recipe`; a `Method` takes
 steps over a backend's `Learner`; and `Loop` records, validates and saves between slices of steps.
-
-All randomness is a function of the seed and the step number, so no generator has to be saved.
 """
 
 from vaeber.training.api import fit

@@ -17,7 +17,5 @@ class Aevb(Method):
         # The same steps, for rows that the backend cannot gather by itself.
         total = 0.0
         for step, numbers in self._minibatches(steps):
-            ramp = min(1, (step + 1) / max(1, warmup))
-            warmed = objective._replace(kl_weight=objective.kl_weight * ramp)
-            total += self._update(self.rows.take(numbers), warmed, step)
+            total += self._update(self.rows.take(numbers), objective, step, warmup)
         return total

@@ -85,7 +85,7 @@ def fit(
         epochs: Passes over the rows. By default, until held-out rows stop gaining, or for about
             30,000 minibatches.
         seed: Fixes the first weights, the held-out rows, the order of rows and all noise.
-        n_threads: By default, what OpenMP, the CPU affinity and the cgroup quota allow.
+        n_threads: As in `VAE.elbo`, like `backend` and `progress`.
         method: "aevb", "wake-sleep", "mcem" (Monte Carlo EM, which has no encoder) or "full-vb"
             (a posterior over the decoder's weights too).
         preset: "paper" takes its defaults from Kingma and Welling (2014).
@@ -117,10 +117,8 @@ def fit(
         patience: Epochs to wait for a gain. By default 10, or 1,000 minibatches if that is more.
         report_every: Epochs between the records of the history.
         callback: Called with the `Run` so far after each record. Returning True stops training.
-        progress: Show a progress bar (needs tqdm).
         checkpoint: A file in which to keep the state of training.
         resume: Go on from `checkpoint` if it exists. `epochs` and `patience` may have changed.
-        backend: "native", "python", or "auto" for the native one where it was built.
 
     Raises:
         DivergenceError: The bound became non-finite or absurd. It holds the last good model.

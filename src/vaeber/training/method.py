@@ -76,9 +76,9 @@ class Method(ABC):
         scores = self.learner.score(x, self.learner.encode(x, self.threads), rule, self.threads)
         return [scores.columns[key] for key in (rule.metric, "recon", "kl")]
 
-    def _update(self, x: Array, objective: Objective, step: int) -> float:
+    def _update(self, x: Array, objective: Objective, step: int, warmup: int = 0) -> float:
         """One step on these very rows."""
-        schedule = Schedule(len(x), step, 1, shuffle=False)
+        schedule = Schedule(len(x), step, 1, warmup, shuffle=False)
         return self.learner.train(x, objective, self.optimizer, schedule, self.threads)
 
     def _held_out(self, rows: Rows) -> Iterator[Array]:
