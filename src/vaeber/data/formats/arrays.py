@@ -14,7 +14,6 @@ from vaeber.data import Array
 from vaeber.data.formats.source import Source
 from vaeber.data.tables import as_table
 
-_BLOCK_BYTES = 2**21
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -67,7 +66,6 @@ class NpySource(ArraySource):
 
     def read(self, features: list[int], ids: list[int], most: int) -> Iterator[tuple[Array, Any]]:
         n = self._shape[0]
-        most = min(most, 1 + _BLOCK_BYTES // (len(self.labels) * self._dtype.itemsize))
         for start in range(0, n, most):
             yield self._pick(self.rows(start, min(start + most, n)), features)
 
