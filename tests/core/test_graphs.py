@@ -166,6 +166,13 @@ def test_evaluation_reuses_columns_and_takes_outputs_by_strips():
     assert columns(256, False) <= 8 + 2 * 64 + 256
 
 
+def test_no_output_overwrites_what_a_later_strip_reads(native):
+    """The scale reads nothing, and a strip of it would fit where the hidden layer is."""
+    model = random_model(600, (300,), 8, "feature")
+    x = model.sample(3)
+    assert model.elbo(x, 4).elbo == pytest.approx(model.elbo(x, 4, backend="python").elbo)
+
+
 @pytest.mark.parametrize("name", [*ELEMENTWISE, *FAMILIES, "dense"])
 def test_every_twin_has_a_kernel(native, name):
     assert native.find_kernel(name) >= 0
