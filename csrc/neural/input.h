@@ -34,7 +34,7 @@ static uint8_t support_flags(const vb_network *net, const real *row) {
         const bits discrete = WHERE(splat((real)term->discrete) != 0);
         const bool unlimited = low == -INFINITY && high == INFINITY && !term->discrete;
         for (int64_t j = 0, width = unlimited ? 0 : term->width; j < width; j += LANES) {
-            /* Adding 1 / epsilon rounds to a whole number, as any larger size is already. */
+            /* Adding 1 / epsilon rounds a smaller number to a whole one. Larger ones are whole. */
             const real whole = (real)(INT64_C(1) << MANTISSA_BITS);
             vec v = load(row + term->first + j), size = at_most(magnitude(v), whole);
             outside |= first_lanes(width - j) & (WHERE(v < low) | WHERE(v > high));

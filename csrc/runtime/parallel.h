@@ -24,8 +24,7 @@ typedef void vb_task(void *job, int64_t task, int thread);
 vb_team vb_team_for(const vb_call *, double multiply_adds, vb_denormals);
 
 /* Runs tasks 0 .. count - 1 in any order, rounding to nearest. Does nothing once the team's status
- * is not VB_OK, and returns whether it still is. The task of a run of one may call vb_run itself.
- */
+ * is not VB_OK, and returns whether it still is. If count is 1, the task may call vb_run too. */
 bool vb_run(vb_team *, int64_t count, vb_task *, void *job);
 
 #endif

@@ -12,7 +12,7 @@ import numpy as np
 
 from vaeber.data import Array, checks
 from vaeber.data.extras import require
-from vaeber.estimate.driver import model_tables
+from vaeber.data.tables import tables
 from vaeber.estimate.results import ACTIVE_VARIANCE, Estimate, LogLikelihoodResult
 from vaeber.linear.normal import ndtri
 from vaeber.model.frozen import require_type
@@ -106,13 +106,13 @@ def reconstructions(
 ) -> "Figure":
     """The first n rows of x, each above its reconstruction."""
     n = checks.count(n, "n", 1, _MAX_SIDE)
-    rows = np.empty((0, model.n_features))
-    for _, table in model_tables(model, x):
+    rows: Array = np.empty((0, model.n_features), bool)  # takes the type of what is added
+    for _, table in tables(x, "x", model.n_features, model.feature_names):
         rows = np.vstack([rows, table.take(slice(0, min(table.n, n - len(rows))))])
         if len(rows) == n:
             break
-    decoded = model.with_input_steps(None).reconstruct(rows)
-    ax = _mosaic(model, np.vstack([rows, decoded]), len(rows), shape, ax)
+    shown = model.input_steps.apply(rows) if model.input_steps else rows
+    ax = _mosaic(model, np.vstack([shown, model.reconstruct(rows)]), len(rows), shape, ax)
     ax.set_yticks([1.5, 0.5], ["x", "decoded"])
     return _figure(ax)
 

@@ -165,3 +165,40 @@ def test_flags_replace_all_of_a_models_steps_and_models_must_share_them(cli):
         assert "models differ" in cli(f"compare {pair} raw.npy", 1).err
         line = f"compare {pair} raw.npy --scale 255 --binarize 0.5 --json"
         assert cli(line).json["difference"] == 0
+
+
+@pytest.mark.parametrize(
+    ("scale", "raw"), [(255, PIXELS), (128, PIXELS), (255, PIXELS % 10), (10, PIXELS % 11)]
+)
+def test_prepared_rows_are_refused_whatever_their_range(scale, raw):
+    model = vaeber.fit(raw, epochs=1, input_steps=InputSteps(scale)).model
+    for dark in (raw, raw % 3):
+        assert model.elbo(dark).elbo == model.with_input_steps(None).elbo(dark / scale).elbo
+    for prepared in (raw / scale, *[model.sample(200)] * (scale > 100)):
+        with pytest.raises(ValueError, match="already prepared"):
+            model.elbo(prepared)
+
+
+def test_a_picture_of_prepared_rows_is_refused():
+    from vaeber import plots
+
+    model = random_model(3, (4,), 2, input_steps=InputSteps(255, 0.5))
+    with pytest.raises(ValueError, match="already prepared"):
+        plots.reconstructions(model, (PIXELS > 127) * 1.0, shape=(1, 3))
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        np.ma.array,
+        lambda x: x.astype(x.dtype.newbyteorder(">")),
+        lambda x: pd.DataFrame(x).astype(pd.ArrowDtype(pa.from_numpy_dtype(x.dtype))),
+        lambda x: pd.DataFrame(x).astype(pd.SparseDtype(x.dtype)),
+    ],
+)
+def test_a_cell_at_the_threshold_falls_on_one_side_in_every_container(container):
+    model = random_model(3, (4,), 2, input_steps=InputSteps(binarize=0.2))
+    x = np.float32([[0.2, 0.1, 0.9]])
+    assert model.elbo(container(x)).elbo == model.elbo(x).elbo != model.elbo(x.astype(float)).elbo
+    model = model.with_input_steps(InputSteps(255, 0.5))
+    assert model.elbo(container(PIXELS > 127)).elbo == model.elbo(PIXELS).elbo

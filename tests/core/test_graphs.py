@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from builders import random_model
 
-from vaeber import VAE, Prior, backends, load
+from vaeber import VAE, Prior, backends, fit, load
 from vaeber.backends import planner
 from vaeber.backends.protocol import Objective, Rule
 from vaeber.model.elementwise import ELEMENTWISE
@@ -148,6 +148,40 @@ def test_any_graph_is_saved_and_pickled_whole(tmp_path):
         replace(model, prior=Prior())
 
 
+def test_any_graph_goes_on_training(backend):
+    model = random_graph(2)
+    x = model.sample(50)
+    trained = fit(x, model=model, epochs=5, batch_size=10, backend=backend).model
+    assert trained.elbo(x).elbo > model.elbo(x).elbo
+
+
+def with_nodes_before_the_likelihood(*ops):
+    """A plain model with (name, op, attributes, tensors) after its last layer."""
+    *nodes, term = random_model(3, (4,), 2).nodes
+    for name, op, attributes, tensors in ops:
+        nodes.append(Node(name, op, (nodes[-1].name,), attributes, tensors))
+    return VAE.of(frozen_nodes([*nodes, term._replace(inputs=(nodes[-1].name,))]))
+
+
+def test_a_node_may_have_any_name(native):
+    model = with_nodes_before_the_likelihood(("", "elu", {"alpha": 3.0}, {}))
+    assert_close([model.sample(9, mean=True)], [model.sample(9, mean=True, backend="python")])
+
+
+def test_absurd_nodes_are_refused(native):
+    with pytest.raises(ValueError, match="alpha must be"):
+        with_nodes_before_the_likelihood(("a", "elu", {"alpha": np.inf}, {}))
+    long = [(f"t{i}", "tanh", {}, {}) for i in range(1500)]
+    model = with_nodes_before_the_likelihood(*long, ("s", "select", {}, {"columns": [2, 1, 0]}))
+    with pytest.raises(ValueError, match="no dense layer beside it"):
+        model.sample(1)
+
+
+def test_the_layers_that_a_model_shows_cannot_be_changed():
+    model = random_model(3, (4,), 2)
+    assert type(model.decoder) is type(model.encoder.hidden) is tuple
+
+
 def test_what_has_no_backward_pass_says_so(backend):
     model = random_graph(1, foldable=True)
     with pytest.raises(ValueError, match=r"'(affine|select)' has no backward pass"):
@@ -168,12 +202,12 @@ def test_evaluation_reuses_columns_and_takes_outputs_by_strips():
 
 def test_no_output_overwrites_what_a_later_strip_reads(native):
     """The scale reads nothing, and a strip of it would fit where the hidden layer is."""
-    model = random_model(600, (300,), 8, "feature")
+    model = random_model(600, (300,), 8, "learned_per_feature")
     x = model.sample(3)
     assert model.elbo(x, 4).elbo == pytest.approx(model.elbo(x, 4, backend="python").elbo)
 
 
-@pytest.mark.parametrize("name", [*ELEMENTWISE, *FAMILIES, "dense"])
+@pytest.mark.parametrize("name", [*FAMILIES, *(name for name in OPS if OPS[name].backward)])
 def test_every_twin_has_a_kernel(native, name):
     assert native.find_kernel(name) >= 0
     with pytest.raises(ValueError, match="no kernel"):

@@ -9,6 +9,7 @@ from builders import random_model
 from training_data import METHODS, bits, digits, factor_rows
 
 import vaeber
+from vaeber.model import storage
 from vaeber.training import checkpoint, loop
 from vaeber.training.api import METHODS as CLASSES
 
@@ -121,3 +122,13 @@ def test_no_file_is_overwritten_unasked(path):
     assert path.read_bytes() == before
     with pytest.raises(FileNotFoundError, match="folder"):
         vaeber.fit(x, checkpoint=path.parent / "absent" / "run")
+
+
+@pytest.mark.parametrize("lost", ["parameters", "history", "step"])
+def test_a_checkpoint_that_lacks_a_part_is_refused(tmp_path, lost):
+    x, path = np.random.default_rng(0).normal(size=(20, 3)), tmp_path / "run"
+    vaeber.fit(x, epochs=1, checkpoint=path)
+    model, *extras = storage.read(path, vaeber.VAE)
+    storage.write(path, model, *({k: v for k, v in part.items() if k != lost} for part in extras))
+    with pytest.raises(ValueError, match=f"damaged checkpoint.*{lost}"):
+        vaeber.fit(x, epochs=2, checkpoint=path, resume=True)

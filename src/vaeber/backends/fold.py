@@ -8,6 +8,7 @@ from vaeber.model.elementwise import ELEMENTWISE
 from vaeber.model.ops import Node
 
 FOLDED = ("affine", "select")
+_MOST_MOVES = 100
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -30,16 +31,16 @@ def fold(nodes: Sequence[Node]) -> list[Node]:
     return kept[::-1]
 
 
-def _folded(node: Node, made: dict[str, Node]) -> Node:
+def _folded(node: Node, made: dict[str, Node], depth: int = 0) -> Node:
     before = made.get(node.inputs[0]) if node.inputs else None
-    if before is None:
+    if before is None or depth > _MOST_MOVES:
         return node
     if (before.op, node.op) == ("affine", "dense"):
         gain, shift = before.tensors["gain"], before.tensors["shift"]
         weight = node.tensors["weight"]
         bias = node.tensors["bias"] + np.broadcast_to(shift, len(weight)) @ weight
         tensors = {"weight": gain.reshape(-1, 1) * weight, "bias": bias}
-        return _folded(node._replace(inputs=before.inputs, tensors=tensors), made)
+        return _folded(node._replace(inputs=before.inputs, tensors=tensors), made, depth + 1)
     if before.op == "dense" and node.op in FOLDED:
         weight, bias = before.tensors["weight"], before.tensors["bias"]
         if node.op == "select":
@@ -59,5 +60,5 @@ def _folded(node: Node, made: dict[str, Node]) -> Node:
         return node
     # The two change places, which brings this node nearer to a layer.
     moved = node._replace(name=f"{node.name} before {before.name}", inputs=before.inputs)
-    made[moved.name] = _folded(moved, made)
+    made[moved.name] = _folded(moved, made, depth + 1)
     return before._replace(name=node.name, inputs=(moved.name,))

@@ -32,8 +32,8 @@ def plan(
     """The stages, programs, layers and terms of a vb_plan, as arrays of its structs."""
 
     def step(node: Node) -> bytes:
-        name, op, _, attributes, _ = node
-        values = [attributes[key] for key in OPS[op].attributes] if name else []
+        op = node.op
+        values = [node.attributes[key] for key in OPS[op].attributes] if op in OPS else []
         return pack(f"q{len(values)}d{8 * (_MAX_ATTRIBUTES - len(values))}x", kernel(op), *values)
 
     weighted = [n for n in (*graph.encoder_nodes, *graph.decoder_nodes) if OPS[n.op].parameters]
@@ -48,7 +48,7 @@ def plan(
         columns, size = place(first, inner, outputs, lanes, strip, kept)
         programs += pack("4q", len(packed), len(stages), len(outputs), size)
         # Going backwards, a value's last reader comes first and sets its delta. The others add.
-        last = {name: (stage.name, k) for stage in stages for k, name in enumerate(stage.op.inputs)}
+        last = {name: (s.name, s.op.inputs.index(name)) for s in stages for name in s.op.inputs}
         for name, op, width, functions in stages:
             operands = [0] * 2 * _MAX_INPUTS
             for k, read in enumerate(op.inputs):

@@ -50,9 +50,10 @@ class InputSteps:
         It is 0 where the two are too alike to tell apart.
         """
         scale = self.scale or 1
-        if scale * (self.binarize or 0) >= 1 or (size <= 2 and scale * size >= 10):
-            return 1
-        return 4 * size if size > 2 and scale >= 100 else 0
+        if self.binarize is not None:
+            return float(scale * self.binarize >= 1)
+        fractions = scale >= 10 and 1 / scale < size <= 2
+        return max(fractions, 4 * size * (scale >= 100))
 
 
 class Preparer:
@@ -69,6 +70,8 @@ class Preparer:
             sizes = np.abs(x, dtype=np.float64)
             self.largest = sizes.max(initial=self.largest, where=np.isfinite(sizes))
             self.rows += len(x) * bool(self.largest)
+            if 1 < self.largest <= self.ceiling <= 8 and not np.any(np.modf(sizes)[0] > 0):
+                self.ceiling = 0  # small whole numbers are a dark image, not fractions
             if self.rows >= _ENOUGH_ROWS:
                 self.finish()
         return self.steps.apply(x)

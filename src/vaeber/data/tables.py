@@ -1,5 +1,6 @@
 """Rows of numbers from any container, read a block at a time so that no input is copied whole."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -13,8 +14,8 @@ from vaeber.data.arrays import copied_rows, is_instance, is_readable, readable, 
 from vaeber.data.labels import names_of, places, row_in_order
 
 _BLOCK_CELLS = 2**20
-# A frame of one such type keeps it, as an array does, because input steps depend on it.
-_KEPT_TYPES = {"bool": "?", "boolean": "?", "float32": "f", "float": "f"}
+# Rows of one such type keep it in any container, because input steps depend on it.
+_KEPT_TYPES = {"?": re.compile("(?i)bool"), "f": re.compile(r"(?i)float32|^float(\[|$)|f4$")}
 
 
 @dataclass(slots=True)
@@ -59,7 +60,7 @@ def array_table(array: Array, name: str, names: tuple[str, ...] | None = None) -
     n, d = array.shape
     if is_readable(array):
         return Table(name, n, d, array.__getitem__, array, names)
-    return Table(name, n, d, lambda rows: widen(array[rows]), None, names)
+    return Table(name, n, d, lambda at: in_own_type(widen(array[at]), [array.dtype]), None, names)
 
 
 def as_table(
@@ -104,7 +105,7 @@ def _tables(value: Any, name: str, width: int | None, columns: Any) -> Tables:
     columns = columns or (() if width else None)
     shape, names = (0, 0), columns
     for chunk in _chunks(value, name, columns):
-        # Without `columns`, the first chunk's names put later chunks in order, but drop nothing.
+        # The first chunk's names order later chunks. One with more columns is refused below.
         wider = names is not columns and getattr(chunk, "shape", shape)[1:] > shape[1:]
         table = as_table(chunk, name, width, None if wider else names, first_row)
         if not first_row:
@@ -192,9 +193,11 @@ def is_sparse(value: Any) -> bool:
 
 def in_own_type(rows: Array, types: Iterable[Any]) -> Array:
     """Rows of floats as booleans or float32, if every column had that type and it holds them."""
-    codes = {_KEPT_TYPES.get(str(kind).lower()) for kind in set(types)}
-    kept = codes == {"f"} or (codes == {"?"} and not np.isnan(rows).any())
-    return rows.astype(codes.pop(), copy=False) if kept else rows
+    names = set(map(str, set(types)))
+    for code, spelling in _KEPT_TYPES.items():
+        if names and all(map(spelling.search, names)) and (code == "f" or not np.isnan(rows).any()):
+            return rows.astype(code, copy=False)
+    return rows
 
 
 def _not_numeric(name: str, column: object, dtype: object) -> TypeError:

@@ -45,6 +45,7 @@ def require_fit(vector: Array, shape: tuple[int, ...], name: str) -> None:
 
 
 def _same_width(node: Node, width: int) -> int:
+    checks.non_negative(node.attributes.get("alpha", 0), f"{node.name} alpha")
     for key, vector in node.tensors.items():
         require_fit(vector, (width,), f"{'scaler' if node.name == 'x' else node.name} {key}")
     return width

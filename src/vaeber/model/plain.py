@@ -106,8 +106,8 @@ def layers_by_name(nodes: Mapping[str, Node]) -> Plain:
         then = nodes.get(f"{name}.activation", Node("", "identity"))
         return Dense(**{**nodes[name].tensors, **then.attributes}, activation=then.op)
 
-    def stack(network: str) -> list[Dense]:
-        return [dense(name) for name in takewhile(nodes.get, (f"{network}.{i}" for i in count()))]
+    def stack(network: str) -> tuple[Dense, ...]:
+        return tuple(map(dense, takewhile(nodes.get, (f"{network}.{i}" for i in count()))))
 
     def head(name: str) -> ScaleHead:
         kind: Any = nodes.get(f"{name}.logvar", Node("", "logvar")).op.removesuffix("_to_logvar")

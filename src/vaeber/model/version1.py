@@ -27,7 +27,7 @@ def migrate(header: dict[str, Any], tensors: dict[str, Array]) -> list[Node]:
             nodes += [Node(f"{name}.clip", "clip", (), clip), Node(f"{name}.logvar", layer["kind"])]
     extra, prior, scaler = header["extra"], take("prior"), take("scaler")
     if "model" in extra.get("inputs", ()):
-        extra["inputs"]["model"] = None  # a checkpoint's first model, by a hash that is not ours
+        extra["inputs"]["model"] = None  # version 1 hashed `model=` otherwise, so skip that check
     layers = plain.layers_by_name({node.name: node for node in nodes})
     written = plain.write(*layers, Prior(prior["mean"], prior["sigma"], prior["weights"]))
     for name in header["layers"].keys() - {node.name for node in written}:

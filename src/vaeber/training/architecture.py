@@ -154,11 +154,9 @@ def _centred(model: VAE, columns: Columns) -> VAE:
 def going_on_from(model: VAE, architecture: Architecture) -> VAE:
     """The model, once it is clear that no option asks for another one."""
     require_model(model, "model")
-    same: dict[str, Any] = {
-        "latent_dim": model.latent_dim,
-        "hidden": [layer.outputs for layer in model.decoder[-2::-1]],
-        "likelihood": model.terms.name,
-    }
+    same: dict[str, Any] = {"latent_dim": model.latent_dim, "likelihood": model.terms.name}
+    if architecture.hidden is not None:
+        same["hidden"] = [layer.outputs for layer in model.decoder[-2::-1]]
     for name in architecture.chosen():
         value = getattr(architecture, name)
         if name == "dtype":

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.data import Array
+from vaeber.data import Array, checks
 from vaeber.data.files import PathLike
 from vaeber.model import storage
 from vaeber.training.method import Method
@@ -18,9 +18,8 @@ from vaeber.training.run import Record
 from vaeber.vae import VAE
 
 _MOST_UNSAVED_SECONDS = 30
-# No step depends on the first three, so a finished run can be extended. The checkpoint's own model
-# holds the others.
-_UNRECORDED = ("epochs", "patience", "feature_names", "scaler", "prior", "scale")
+_MAY_CHANGE = ("epochs", "patience", "feature_names")  # no step depends on them
+_UNRECORDED = (*_MAY_CHANGE, "scaler", "prior", "scale")  # the checkpoint's model holds these
 
 
 @dataclass
@@ -74,11 +73,14 @@ class Checkpoint:
                     f"cannot resume from {self.path}: {name} has changed from {then:.80} to "
                     f"{now:.80}; restore it, or use another checkpoint"
                 )
-        method.restore(tensors)
-        best, total, self.saved_seconds = tensors["sums"].tolist()
-        history = [Record(int(e), int(n), *rest) for e, n, *rest in tensors["history"].tolist()]
+        try:
+            method.restore(tensors)
+            best, total, self.saved_seconds = tensors["sums"].tolist()
+            history = [Record(int(e), int(n), *rest) for e, n, *rest in tensors["history"].tolist()]
+            epoch, step = (checks.count(metadata[key], key, 0) for key in ("epoch", "step"))
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{self.path} is a damaged checkpoint: {error!r}") from None
         model = method.start.holding(model.parameters).changed(weight_logvar=model.weight_logvar)
-        epoch, step = metadata["epoch"], metadata["step"]
         return Position(model, epoch, best, step, total, self.saved_seconds, history)
 
 

@@ -74,7 +74,7 @@ class Annealing:
             density, state = partial(tempered, beta), _blend(here, target, beta)
             state, chance = hmc.transition(density, state, step * width, self.n_leapfrog, random)
             target = state.target or target
-            gain = min(1, max(_LEAST_GAIN, 12 / (index + 1)))  # widths fall at most as index^-2
+            gain = min(1, max(_LEAST_GAIN, 12 / (index + 1)))  # large while the density narrows
             step = hmc.adapt(step, chance[:, :1, None], _ACCEPTANCE, gain)
             accepted += chance[:, 1:].mean(axis=1)
         log_weights[~np.isfinite(log_weights)] = -np.inf

@@ -63,7 +63,7 @@ class Family(Frozen, ABC):
     @staticmethod
     @abstractmethod
     def link(mean: Array) -> Array:
-        """The location that has this mean, kept finite at the ends of the support."""
+        """The location that has this mean, kept finite. `--top` takes it as a cell's best fit."""
 
     @classmethod
     def first_bias(cls, mean: Floats, n: int) -> Array:

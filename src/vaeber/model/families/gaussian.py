@@ -47,7 +47,8 @@ class Gaussian(ScaleFamily):
     @classmethod
     def pairwise(cls, x: Array, outputs: Outputs, product: Product) -> Array:
         mean, logvar = np.broadcast_arrays(*outputs)
-        wide, precision = x.astype(np.float64), np.exp(-logvar.astype(np.float64))  # squares cancel
+        # In float64, because the terms of the expanded square nearly cancel.
+        wide, precision = x.astype(np.float64), np.exp(-logvar.astype(np.float64))
         slopes = np.hstack([mean * precision, -precision / 2])
         offset = -(logvar + mean * precision * mean).sum(axis=1) / 2
         return product(np.hstack([wide, wide**2]), slopes, offset)
