@@ -138,6 +138,7 @@ def test_each_term_checks_its_own_columns(backend):
 
 
 def test_any_graph_is_saved_and_pickled_whole(tmp_path):
+    pytest.importorskip("safetensors")  # free-threaded Python has no wheel of it
     model = random_graph(1, foldable=True)
     model.save(tmp_path / "m")
     x = model.sample(4)
