@@ -47,13 +47,13 @@ def shuffled(positions: Array, n: int, seed: int, epoch: int) -> Array:
     return rows.astype(np.intp)
 
 
-def minibatches(n: int, size: int, seed: int, steps: range) -> Iterator[tuple[int, Array]]:
-    """Each step with the numbers of its rows."""
+def minibatches(n: int, size: int, seed: int | None, steps: range) -> Iterator[tuple[int, Array]]:
+    """Each step with the numbers of its rows, which are shuffled if there is a seed."""
     step, per_epoch = steps.start, -(-n // size)
     while step < steps.stop:
         epoch, batch = divmod(step, per_epoch)
-        stop = min(n, (batch + steps.stop - step) * size)
-        order = shuffled(np.arange(batch * size, stop), n, seed, epoch)
+        order = np.arange(batch * size, min(n, (batch + steps.stop - step) * size))
+        order = order if seed is None else shuffled(order, n, seed, epoch)
         for start in range(0, len(order), size):
             yield step, order[start : start + size]
             step += 1

@@ -90,7 +90,7 @@ def compare(
         standard_error=standard_error,
         a=summary.mean("a"),
         b=summary.mean("b"),
-        binary=not summary.fractional if a.terms.discrete else None,
+        binary=summary.binary(a),
         metric=metric,
         estimator=estimator,
         n_samples=rule.n_samples,

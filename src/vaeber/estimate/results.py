@@ -95,7 +95,7 @@ def summary_fields(model: Graph, rule: Rule, summary: Summary) -> dict[str, Any]
         "kl_per_latent": latent_kl if model.prior.components == 1 else None,
         "mu_variance": mu_variance,
         "active_units": int(np.count_nonzero(mu_variance > ACTIVE_VARIANCE)),
-        "binary": not summary.fractional if model.terms.discrete else None,
+        "binary": summary.binary(model),
         **summary.counts,
         **rule._asdict(),
     }

@@ -11,6 +11,7 @@ import numpy as np
 from vaeber.backends.protocol import Rule
 from vaeber.data import Array
 from vaeber.data.bad_rows import Flag, warn
+from vaeber.model.graph import Graph
 
 # Student's t at 99.5% by degrees of freedom. Intervals claim 95% but use this two-sided 99% point,
 # because the errors of a few quasi-random replicates are skewed rather than normal.
@@ -79,6 +80,10 @@ class Summary:
     @property
     def counts(self) -> dict[str, int]:
         return {"n": self.n, "n_missing": self.missing}
+
+    def binary(self, model: Graph) -> bool | None:
+        """Whether every cell was a whole number; None unless the likelihood is discrete."""
+        return not self.fractional if model.terms.discrete else None
 
     def mean(self, key: str) -> Any:
         return self.sums[key] / self.divisor

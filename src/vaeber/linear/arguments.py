@@ -44,7 +44,7 @@ def posterior_tables(encoder: Any) -> list[Table]:
     """The encoder's mu and logvar."""
     rule = "encoder mu/logvar must be n-by-m"
     mu, logvar = (_matrix(encoder, "encoder", key, rule) for key in ("mu", "logvar"))
-    if (mu.n, mu.d) != (logvar.n, logvar.d) or not mu.d:
+    if mu.shape != logvar.shape or not mu.d:
         rule = rule if mu.n == logvar.n else "encoder mu/logvar must have one row per observation"
         raise ValueError(f"{rule}: mu is {mu.n}-by-{mu.d} and logvar is {logvar.n}-by-{logvar.d}")
     return [mu, logvar]
@@ -62,7 +62,7 @@ def decoder_is_undefined(model: LinearModel, nan_policy: NanPolicy) -> bool:
 
 def _decoder(decoder: Any, m: int, d: int) -> tuple[Floats, Floats]:
     weights = _matrix(decoder, "decoder", "W", rule := "decoder W must be m-by-d")
-    if (weights.n, weights.d) != (m, d):
+    if weights.shape != (m, d):
         raise ValueError(f"{rule}, here {m}-by-{d}; got {weights.n}-by-{weights.d}")
     bias = widen(real_array(_entry(decoder, "decoder", "b"), "decoder b")).flatten()
     if len(bias) != d:

@@ -176,11 +176,8 @@ class Graph:
         """The flags that prepared rows get for their cells alone."""
         scaled = self.scaled(x)
         flags = np.zeros(len(x), np.uint8)
-        for family, columns, *_ in self.terms:
-            if family.discrete:
-                flags[(scaled[:, columns] != np.rint(scaled[:, columns])).any(axis=1)] = (
-                    Flag.FRACTIONAL
-                )
+        for cells in (scaled[:, term.columns] for term in self.terms if term.family.discrete):
+            flags[(cells != np.rint(cells)).any(axis=1)] = Flag.FRACTIONAL
         flags[self.terms.outside(scaled).any(axis=1)] = Flag.OUTSIDE
         flags[~np.isfinite(x).all(axis=1)] = Flag.MISSING
         return flags

@@ -50,11 +50,10 @@ class PythonLearner(PythonEngine):
     ) -> float:
         n, size, total = len(x) - len(schedule.gaps), schedule.batch_size, 0.0
         state = [self.state[slot][self._reach(objective)] for slot in get_args(Slot)]
-        for step in range(schedule.first_step, schedule.first_step + schedule.steps):
-            epoch, batch = divmod(step, math.ceil(n / size))
-            rows = np.arange(batch * size, min(batch * size + size, n))
+        steps = range(schedule.first_step, schedule.first_step + schedule.steps)
+        seed = objective.rule.seed if schedule.shuffle else None
+        for step, rows in keys.minibatches(n, size, seed, steps):
             if schedule.shuffle:
-                rows = keys.shuffled(rows, n, objective.rule.seed, epoch)
                 rows += np.searchsorted(schedule.gaps, rows, side="right")
             ramp = min(1, (step + 1) / max(1, schedule.kl_warmup_steps))
             now = objective._replace(

@@ -129,7 +129,7 @@ class Explorer:
             "standard_error": summary.standard_error(key),
             "bits_per_dim": -summary.mean(key) / (self.model.n_features * math.log(2)),
             "mc_error_per_point": student_t(n_chains - 1) * np.sqrt(columns["variance"]),
-            "binary": not summary.fractional if self.model.terms.discrete else None,
+            "binary": summary.binary(self.model),
             "n_chains": n_chains,
             "n_leapfrog": n_leapfrog,
             "seed": self.seed,
