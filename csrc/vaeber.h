@@ -21,6 +21,7 @@
  *   program  the stages of the encoder or the decoder, each with its columns on a tape
  *   tape     a program's values, side by side, with a row for each of a block's rows or pairs
  *   delta    the gradient of the objective in a value
+ *   frame    m orthogonal directions, with a point either way along each
  *   term     a family of likelihoods on a range of x's columns
  */
 #ifndef VAEBER_H
@@ -38,7 +39,8 @@
 _Static_assert(sizeof(float_t) == sizeof(float) && sizeof(0.1) == sizeof(double),
                "vaeber needs IEEE arithmetic: remove -mfpmath=387 and -fsingle-precision-constant");
 
-enum { VB_SOBOL_BITS = 52, VB_BUCKETS = 64, VB_MAX_REPLICATES = 32, VB_MAX_CURVE = 32 };
+enum { VB_SOBOL_BITS = 52, VB_MAX_REPLICATES = 32, VB_MAX_CURVE = 32, VB_RADIUS_TERMS = 24 };
+enum { VB_MIXTURE_WORDS = 2 }; /* that a draw from a mixture takes beside one for each latent */
 
 typedef enum { VB_OK, VB_NO_MEMORY, VB_INTERRUPTED } vb_status;
 
@@ -154,31 +156,52 @@ typedef struct {
     double log_constant;
     const void *prior_mean, *prior_logvar; /* components x m */
     const double *prior_log_norm;
-    const uint64_t *directions; /* VB_SOBOL_BITS x m; NULL where only random noise is used */
+    const uint64_t *directions; /* VB_SOBOL_BITS x sobol_width */
+    int64_t sobol_width;        /* at most m + VB_MIXTURE_WORDS */
     bool trainable;
 } vb_plan;
 
 typedef enum { VB_PARAMETERS, VB_FIRST_MOMENT, VB_SECOND_MOMENT, VB_SLOTS } vb_slot;
 typedef enum { VB_ESTIMATOR_A, VB_ESTIMATOR_B, VB_IMPORTANCE } vb_estimator;
+typedef enum { VB_RANDOM, VB_SOBOL, VB_CUBATURE } vb_noise;
 enum { VB_MISSING = 1, VB_OUTSIDE = 2, VB_FRACTIONAL = 4, VB_OVERFLOW = 8 };
 
 typedef struct {
     vb_estimator estimator;
     int64_t n_samples;
     uint64_t seed;
-    bool sobol;
+    vb_noise noise;
     int replicates;
+    int64_t curve_end;
+    const double *log_radius; /* VB_RADIUS_TERMS, for cubature or a mixture */
 } vb_rule;
 
 typedef struct {
-    const void *mu, *logvar; /* n x m */
+    int64_t components, degrees;
+    const double *weights;         /* n x components */
+    const void *centres, *factors; /* for each of those, m and m x m */
+} vb_mixture;
+
+typedef struct {
+    const void *mu, *logvar;   /* n x m */
+    const vb_mixture *mixture; /* NULL to draw from those */
 } vb_proposal;
 
 typedef struct {
-    double *value, *recon, *kl, *ess;
+    int64_t starts;
+    void *centres, *factors; /* for each row and start, m and m x m: the start, and then its fit */
+    double *bounds;
+    int64_t *passes;
+} vb_fits;
+
+typedef struct {
+    double *value, *recon, *kl;
+    double *ess, *pareto_k; /* under VB_IMPORTANCE */
+    double *spread;         /* under the others */
+    double *without;        /* n x replicates, if there are several */
+    uint64_t *keys;
     uint8_t *flags;
-    /* 3 x m latent sums, VB_MAX_CURVE curve sums, VB_BUCKETS x replicates. */
-    double *sums;
+    double *sums; /* 3 x m latent sums, and VB_MAX_CURVE curve sums */
 } vb_scores;
 
 typedef enum { VB_BOUND, VB_DECODER, VB_ENCODER } vb_objective_kind;
@@ -231,6 +254,9 @@ typedef struct {
                         void *outputs);
     vb_status (*score)(const vb_call *, const vb_network *, const vb_matrix *x, const vb_proposal *,
                        const vb_rule *, const vb_scores *);
+
+    vb_status (*fit)(const vb_call *, const vb_network *, const vb_matrix *x, uint64_t seed,
+                     const vb_fits *);
 
     /* These need a trainable network. */
     vb_status (*latent_gradient)(const vb_call *, const vb_network *, const vb_matrix *x,

@@ -1,6 +1,7 @@
 /* The kernels as one translation unit, compiled once for each instruction set and dtype.
  * The build defines VB_VARIANT, the name of the table below, and VB_BITS, 32 or 64. */
 #include "neural/coders.h"
+#include "neural/fit.h"
 #include "neural/score.h"
 #include "neural/train.h"
 #include "simd/apply.h"
@@ -25,6 +26,7 @@ const vb_variant VB_VARIANT = {
     .encode = encode,
     .decode = decode,
     .score = score,
+    .fit = fit,
     .latent_gradient = latent_gradient,
     .gradient = gradient,
     .train = train,

@@ -8,7 +8,9 @@ FAMILY(bernoulli) {
     vec logit = outputs[0], small = exp_of_negative(-magnitude(logit));
     sum->linear += fmadd(x, logit, -at_least(logit, 0));
     sum->excess = fmadd(sum->excess, small, sum->excess + small);
-    derivatives[0] = x - sigmoid_from(logit, small).value;
+    dual chance = sigmoid_from(logit, small);
+    derivatives[0] = x - chance.value;
+    fisher[0] = chance.slope;
 }
 
 #endif

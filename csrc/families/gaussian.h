@@ -10,6 +10,8 @@ FAMILY(gaussian) {
     sum->linear = fmadd(fmadd(standard, standard, logvar), splat(-0.5f), sum->linear);
     derivatives[0] = standard * inverse_sigma;
     derivatives[1] = fmadd(standard, standard, splat(-1)) * 0.5f;
+    fisher[0] = inverse_sigma * inverse_sigma;
+    fisher[1] = splat(0.5f);
 }
 
 #endif

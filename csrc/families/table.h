@@ -19,16 +19,20 @@
     static double name##_gradient(const strip *cells, real *const deltas[VB_MAX_OUTPUTS]) {        \
         const strip s = *cells;                                                                    \
         return lane_sum(lane_densities(sum_strip(name##_cells, n_outputs, &s, 0, deltas)));        \
+    }                                                                                              \
+    static void name##_fisher(const strip *cells, int64_t draws, real *means) {                    \
+        mean_fisher(name##_cells, n_outputs, cells, draws, means);                                 \
     }
 EACH_FAMILY(DEFINE_FAMILY)
 
-#define LIST_FAMILY(name, n_outputs) {#name, name##_values, name##_gradient},
+#define LIST_FAMILY(name, n_outputs) {#name, name##_values, name##_gradient, name##_fisher},
 static const struct {
     const char *name;
     /* The log-density of a strip, lane by lane, under each of some draws. */
     void (*values)(const strip *, int64_t draws, lane_totals *);
     /* The same under one draw, whose derivatives go to `deltas`. */
     double (*gradient)(const strip *, real *const deltas[VB_MAX_OUTPUTS]);
+    void (*fisher)(const strip *, int64_t draws, real *means);
 } FAMILIES[] = {EACH_FAMILY(LIST_FAMILY)};
 
 #endif

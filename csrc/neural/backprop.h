@@ -90,7 +90,7 @@ static void gather(const batch_block *p) {
             binarize(x, b->net->d, key);
         }
         if (objective->kind == VB_BOUND) {
-            draw_words(b->net, &objective->rule, key, 0, p->draws, p->latest,
+            draw_words(b->net, &objective->rule, m, key, 0, p->draws, p->latest,
                        p->words + i * p->draws * m);
         }
     }

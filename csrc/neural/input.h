@@ -9,7 +9,7 @@
 enum { INPUT_RUN = 512 };
 
 typedef struct {
-    uint64_t digest; /* of the raw values rounded to float32, with -0 as 0 */
+    uint64_t digest; /* of the standardised values */
     uint8_t flags;
 } row_facts;
 
@@ -17,12 +17,19 @@ INLINE uint64_t row_key(row_facts facts, uint64_t seed) {
     return derive(mix64(seed), facts.digest);
 }
 
-/* A cell's share of the digest. Denormals count as zero, so that flushing them changes nothing. */
+/* Denormals count as zero, so that flushing them changes nothing, and so does -0. */
+INLINE uint32_t word_of(float value) {
+    uint32_t word;
+    memcpy(&word, &value, sizeof word);
+    return word & UINT32_C(0x7F800000) ? word : 0;
+}
+
+/* A cell's share of the digest, which is the same in either dtype: of the cell rounded to float32,
+ * and from 4,096 up, where that is coarse, also of what the rounding took off. */
 INLINE uint32_t digest_of(double cell, int64_t column) {
     float rounded = (float)cell;
-    uint32_t word;
-    memcpy(&word, &rounded, sizeof word);
-    word = (word & UINT32_C(0x7F800000) ? word : 0) + (uint32_t)column * GOLDEN_32;
+    uint32_t rest = word_of((float)(cell - rounded)) & -(uint32_t)(fabsf(rounded) >= 4096);
+    uint32_t word = word_of(rounded) + ((uint32_t)column + rest) * GOLDEN_32;
     MIX32(word);
     return word;
 }
@@ -52,24 +59,24 @@ static row_facts load_row(const vb_network *net, const vb_matrix *x, int64_t row
     uint64_t missing = 0;
     store(to + padded(net->d) - LANES, splat(0));
     for (int64_t first = 0; first < net->d; first += INPUT_RUN) {
-        double widened[INPUT_RUN];
+        double widened[INPUT_RUN], scaled[INPUT_RUN];
         int64_t count = smaller(INPUT_RUN, net->d - first);
         const double *cells = read_cells(x, row, first, count, widened);
         for (int64_t j = 0; j < count; j++) {
             missing |= !(fabs(cells[j]) <= DBL_MAX);
         }
-        for (int64_t j = 0; inspect && j < count; j++) {
-            facts.digest += digest_of(cells[j], first + j);
-        }
         if (net->divisor) {
             const double *shift = net->shift + first, *divisor = net->divisor + first;
             for (int64_t j = 0; j < count; j++) {
-                to[first + j] = (real)((cells[j] - shift[j]) / divisor[j]);
+                scaled[j] = (cells[j] - shift[j]) / divisor[j];
             }
-        } else {
-            for (int64_t j = 0; j < count; j++) {
-                to[first + j] = (real)cells[j];
-            }
+            cells = scaled;
+        }
+        for (int64_t j = 0; inspect && j < count; j++) {
+            facts.digest += digest_of(cells[j], first + j);
+        }
+        for (int64_t j = 0; j < count; j++) {
+            to[first + j] = (real)cells[j];
         }
     }
     facts.flags = missing ? VB_MISSING : inspect ? support_flags(net, to) : 0;

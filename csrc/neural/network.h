@@ -31,8 +31,9 @@ struct vb_network {
     real *prior_mean, *prior_logvar, *prior_precision; /* components x padded(m) */
     double *prior_log_norm;
     /* Row c is the XOR of directions 0 .. c, which leads from Sobol' point i - 1 to a point i that
-     * has c trailing zeros. WORD_BITS x padded(m). */
+     * has c trailing zeros. WORD_BITS x sobol_stride. */
     uint32_t *sobol_steps;
+    int64_t sobol_stride;
 };
 
 /* A copy of rows x columns items, with rows `stride` items apart; NULL for NULL. */
@@ -102,7 +103,8 @@ static vb_network carve_network(vb_arena *arena, const vb_plan *plan, int64_t sl
     net.prior_logvar = carve_copy(arena, plan->prior_logvar, k, m, padded(m), sizeof(real));
     net.prior_precision = vb_carve(arena, k, padded(m), sizeof(real));
     net.prior_log_norm = carve_copy(arena, plan->prior_log_norm, 1, k, k, sizeof(double));
-    net.sobol_steps = vb_carve(arena, WORD_BITS, padded(m), sizeof(uint32_t));
+    net.sobol_stride = padded(m + VB_MIXTURE_WORDS);
+    net.sobol_steps = vb_carve(arena, WORD_BITS, net.sobol_stride, sizeof(uint32_t));
     return net;
 }
 
@@ -120,11 +122,12 @@ static vb_status create_network(const vb_plan *plan, vb_network **created) {
     for (int64_t j = 0; j < net.components * padded(net.m); j += LANES) {
         store(net.prior_precision + j, exp_vec(-load(net.prior_logvar + j)));
     }
-    for (int64_t j = 0; plan->directions && j < net.m; j++) {
+    for (int64_t j = 0; j < plan->sobol_width; j++) {
         uint32_t step = 0;
         for (int bit = 0; bit < WORD_BITS; bit++) {
-            step ^= (uint32_t)(plan->directions[bit * net.m + j] >> (VB_SOBOL_BITS - WORD_BITS));
-            net.sobol_steps[bit * padded(net.m) + j] = step;
+            step ^= (uint32_t)(plan->directions[bit * plan->sobol_width + j] >>
+                               (VB_SOBOL_BITS - WORD_BITS));
+            net.sobol_steps[bit * net.sobol_stride + j] = step;
         }
     }
     *created = memcpy(arena.base, &net, sizeof net);

@@ -4,19 +4,22 @@
 #ifndef VB_NEURAL_PAIRS_H
 #define VB_NEURAL_PAIRS_H
 
+#include "neural/frame.h"
 #include "neural/input.h"
+#include "neural/mixture.h"
 #include "neural/program.h"
 #include "neural/proposal.h"
-#include "neural/rule.h"
 
 /* Pair p of a wave is draw first_draw + p % n_draws of row first_row + p / n_draws. */
 typedef struct {
     const vb_network *net;
     const vb_matrix *x;
     const real *mu, *logvar;
+    mixture mixture; /* of row 0; with components, it takes the place of mu and logvar */
     const vb_rule *rule;
     int64_t first_row, rows, first_draw, n_draws;
     double *log_p, *ratio; /* for each pair; no ratio under estimator B */
+    real *weights;         /* for each pair, under cubature */
     row_facts *facts;      /* for each row */
     int64_t block;
     vb_team *helpers;
@@ -28,6 +31,8 @@ typedef struct {
     real *x, *eps;
     uint32_t *words, *latest;
     lane_totals *totals;
+    frame_set frames;
+    mixture_scratch mixing;
 } pair_block;
 
 /* The pairs of a block that belong to one row. */
@@ -36,17 +41,29 @@ typedef struct {
     int64_t draw, offset, count;
 } row_pairs;
 
+/* The numbers that make one point. */
+INLINE int64_t point_width(const wave *w) {
+    return w->net->m + (w->mixture.components ? VB_MIXTURE_WORDS : 0);
+}
+
 static pair_block carve_pairs(vb_arena *arena, const wave *w) {
     const vb_network *net = w->net;
     int64_t rows = smaller(w->block, w->block / w->rule->n_samples + 2);
-    pair_block b;
+    int64_t width = point_width(w);
+    pair_block b = {0};
     b.tape = carve_tape(arena, net->programs[VB_SCORE].stride, w->block, false);
     b.tape.helpers = w->helpers;
     b.x = vb_carve(arena, rows, net->row_cells, sizeof(real));
-    b.eps = vb_carve(arena, 1, padded(w->block * net->m), sizeof(real));
-    b.words = vb_carve(arena, 1, w->block * net->m + LANES, sizeof(uint32_t));
-    b.latest = vb_carve(arena, w->rule->replicates, padded(net->m), sizeof(uint32_t));
+    b.eps = vb_carve(arena, 1, w->block * width + LANES, sizeof(real));
+    b.words = vb_carve(arena, 1, w->block * width + LANES, sizeof(uint32_t));
+    b.latest = vb_carve(arena, w->rule->replicates, padded(width), sizeof(uint32_t));
     b.totals = vb_carve(arena, 1, w->block, sizeof(lane_totals));
+    if (w->rule->noise == VB_CUBATURE) {
+        b.frames = carve_frames(arena, net->m);
+    }
+    if (w->mixture.components) {
+        b.mixing = carve_mixture(arena, w->mixture);
+    }
     return b;
 }
 
@@ -60,10 +77,10 @@ INLINE row_pairs next_row_pairs(const wave *w, row_pairs s, int64_t pairs) {
     return (row_pairs){s.row + 1, 0, offset, smaller(pairs - offset, w->n_draws)};
 }
 
-/* Loads the block's rows, and leaves z on the tape. */
-static void draw_latents(const wave *w, pair_block b, int64_t first_pair) {
+/* Loads the block's rows, and draws their standard normal points. */
+static void draw_points(const wave *w, pair_block b, int64_t first_pair) {
     const vb_network *net = w->net;
-    const int64_t m = net->m, pairs = b.tape.rows, stride = b.tape.stride;
+    const int64_t width = point_width(w), pairs = b.tape.rows;
     const row_pairs start = first_row_pairs(w, first_pair, pairs);
     for (row_pairs s = start; s.count; s = next_row_pairs(w, s, pairs)) {
         real *x = b.x + (s.row - start.row) * net->row_cells;
@@ -71,19 +88,39 @@ static void draw_latents(const wave *w, pair_block b, int64_t first_pair) {
         if (s.draw == 0) {
             w->facts[s.row] = facts;
         }
-        draw_words(net, w->rule, row_key(facts, w->rule->seed), w->first_draw + s.draw, s.count,
-                   b.latest, b.words + s.offset * m);
+        uint64_t key = row_key(facts, w->rule->seed);
+        if (w->weights) {
+            draw_frames(b.frames, net->m, w->rule, key, w->first_draw + s.draw, s.count,
+                        b.eps + s.offset * width, w->weights + first_pair + s.offset);
+        } else {
+            draw_words(net, w->rule, width, key, w->first_draw + s.draw, s.count, b.latest,
+                       b.words + s.offset * width);
+        }
     }
-    *(words *)(b.words + pairs * m) = (words){0};
-    normals_from(b.words, b.eps, pairs * m);
-    for (row_pairs s = start; s.count; s = next_row_pairs(w, s, pairs)) {
-        const real *mu = w->mu + (w->first_row + s.row) * m;
-        const real *logvar = w->logvar + (w->first_row + s.row) * m;
-        reparameterise(m, mu, logvar, b.eps + s.offset * m, s.count,
-                       b.tape.value + s.offset * stride, stride);
-        for (int64_t i = s.offset; w->ratio && i < s.offset + s.count; i++) {
-            w->ratio[first_pair + i] =
-                log_ratio(net, logvar, b.eps + i * m, b.tape.value + i * stride);
+    if (!w->weights) {
+        *(words *)(b.words + pairs * width) = (words){0};
+        normals_from(b.words, b.eps, pairs * width);
+    }
+}
+
+/* Moves the points by each row's proposal, and leaves z on the tape. */
+static void move_points(const wave *w, pair_block b, int64_t first_pair) {
+    const vb_network *net = w->net;
+    const int64_t m = net->m, width = point_width(w), pairs = b.tape.rows, stride = b.tape.stride;
+    for (row_pairs s = first_row_pairs(w, first_pair, pairs); s.count;
+         s = next_row_pairs(w, s, pairs)) {
+        const int64_t row = w->first_row + s.row;
+        const real *eps = b.eps + s.offset * width, *logvar = w->logvar + row * m;
+        real *z = b.tape.value + s.offset * stride;
+        double *ratio = w->ratio ? w->ratio + first_pair + s.offset : NULL;
+        if (w->mixture.components) {
+            draw_mixture(net, later_mixture(w->mixture, row), b.mixing, w->rule,
+                         b.words + s.offset * width, eps, s.count, z, stride, ratio);
+            continue;
+        }
+        reparameterise(m, w->mu + row * m, logvar, eps, s.count, z, stride);
+        for (int64_t l = 0; ratio && l < s.count; l++) {
+            ratio[l] = log_ratio(net, logvar, eps + l * m, z + l * stride);
         }
     }
 }
@@ -94,9 +131,7 @@ static void add_strip(const wave *w, pair_block b, int64_t first_pair, const vb_
                       const vb_stage *outputs, int64_t first) {
     const vb_network *net = w->net;
     const int64_t pairs = b.tape.rows, stride = b.tape.stride;
-    for (int k = 0; k < term->outputs; k++) {
-        run_stage(net, &outputs[k], b.tape, first, smaller(STRIP_WIDTH, term->width - first));
-    }
+    run_strip(net, term, outputs, b.tape, first);
     const row_pairs start = first_row_pairs(w, first_pair, pairs);
     for (row_pairs s = start; s.count; s = next_row_pairs(w, s, pairs)) {
         const real *x = b.x + (s.row - start.row) * net->row_cells;
@@ -104,18 +139,7 @@ static void add_strip(const wave *w, pair_block b, int64_t first_pair, const vb_
             strip_of(net, term, outputs, x, first, b.tape.value + s.offset * stride, stride);
         FAMILIES[term->family].values(&cells, s.count, b.totals + s.offset);
     }
-    /* Summing the lanes of many pairs at once takes a fraction of the shuffles. */
-    for (int64_t i = 0; i < pairs; i += LANES) {
-        vec square[LANES];
-        for (int k = 0; k < LANES; k++) {
-            square[k] = lane_densities(b.totals[smaller(i + k, pairs - 1)]);
-        }
-        real sums[LANES];
-        store(sums, lane_sums(square));
-        for (int64_t k = 0; k < smaller(LANES, pairs - i); k++) {
-            w->log_p[first_pair + i + k] += sums[k];
-        }
-    }
+    add_totals(b.totals, pairs, w->log_p + first_pair);
 }
 
 static void pairs_task(void *context, int64_t task, int thread) {
@@ -125,7 +149,8 @@ static void pairs_task(void *context, int64_t task, int thread) {
     pair_block b = carve_pairs(&arena, w);
     int64_t first_pair = task * w->block;
     b.tape.rows = smaller(w->block, w->rows * w->n_draws - first_pair);
-    draw_latents(w, b, first_pair);
+    draw_points(w, b, first_pair);
+    move_points(w, b, first_pair);
     const program *decoder = &net->programs[VB_SCORE];
     run_stages(net, decoder->stages, decoder->outputs, b.tape);
     for (int64_t i = 0; i < b.tape.rows; i++) {

@@ -57,11 +57,29 @@ INLINE double log_prior(const vb_network *net, const real *z) {
     return log_mean(terms, 1);
 }
 
+/* The share of p(z) that a component holds. */
+INLINE double share_of(const vb_network *net, int64_t component, const real *z, double log_p) {
+    return net->components == 1 ? 1 : exp(log_component(net, component, z) - log_p);
+}
+
+/* The components' precisions, weighted by their shares at a padded z. */
+static void prior_precision(const vb_network *net, const real *z, real *precision) {
+    memset(precision, 0, (size_t)padded(net->m) * sizeof *precision);
+    double log_p = log_prior(net, z);
+    for (int64_t component = 0; component < net->components; component++) {
+        const real *own = net->prior_precision + component * padded(net->m);
+        vec share = splat((real)share_of(net, component, z, log_p));
+        for (int64_t j = 0; j < net->m; j += LANES) {
+            store(precision + j, fmadd(share, load(own + j), load(precision + j)));
+        }
+    }
+}
+
 /* Adds `weight` times the gradient of log p(z) to a padded d_z. */
 static void add_prior_gradient(const vb_network *net, const real *z, double weight, real *d_z) {
     double log_p = net->components == 1 ? 0 : log_prior(net, z);
     for (int64_t component = 0; component < net->components; component++) {
-        double share = net->components == 1 ? 1 : exp(log_component(net, component, z) - log_p);
+        double share = share_of(net, component, z, log_p);
         int64_t first = component * padded(net->m);
         for (int64_t j = 0; j < net->m; j += LANES) {
             vec offset = load(net->prior_mean + first + j) - load(z + j);

@@ -60,6 +60,14 @@ static void backward(const vb_network *net, const program *p, tape t) {
     }
 }
 
+/* Computes a term's outputs for the strip that starts at its column `first`. */
+static void run_strip(const vb_network *net, const vb_term *term, const vb_stage *outputs, tape t,
+                      int64_t first) {
+    for (int k = 0; k < term->outputs; k++) {
+        run_stage(net, &outputs[k], t, first, smaller(STRIP_WIDTH, term->width - first));
+    }
+}
+
 /* The strip of a term that starts at its column `first`, for a row x. The outputs for it are at
  * `values` plus each stage's column. A family's last output may be fixed instead. */
 INLINE strip strip_of(const vb_network *net, const vb_term *term, const vb_stage *outputs,

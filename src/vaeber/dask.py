@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vaeber.backends.protocol import Points
 from vaeber.batch.cluster import delay, require_on_cluster
-from vaeber.batch.scores import ScoreSummary, job_rules, job_summary, job_task, records
+from vaeber.batch.scores import ScoreSummary, job_requests, job_summary, job_task, records
 from vaeber.data import Array, BackendName, NanPolicy, checks
 from vaeber.data.arrays import is_instance
 from vaeber.data.extras import require
+from vaeber.estimate.request import ProposalName
 from vaeber.vae import VAE
 
 __all__ = ["LazyScores", "score"]
@@ -40,10 +42,14 @@ class LazyScores(NamedTuple):
 def score(
     model: VAE,
     x: Any,
-    n_samples: int = 64,
+    n_samples: int | None = None,
     seed: int = 0,
     *,
+    log_likelihood: bool = False,
     log_likelihood_samples: int | None = None,
+    proposal: ProposalName = "fitted",
+    tolerance: float | None = None,
+    noise: Points | None = None,
     nan_policy: NanPolicy = "raise",
     backend: BackendName = "auto",
     n_threads: int = 1,
@@ -53,14 +59,17 @@ def score(
     Args:
         model: With feature names, it matches a DataFrame's columns by name.
         x: A two-dimensional Dask array, or a Dask DataFrame.
-        n_samples: As in `VAE.elbo`, like `seed`, `nan_policy` and `backend`.
-        log_likelihood_samples: With this many draws, add a column "log_likelihood".
+        n_samples: As in `VAE.elbo`, like `seed`, `tolerance`, `noise`, `nan_policy` and `backend`.
+        log_likelihood: Add "log_likelihood" and "pareto_k", with `VAE.log_likelihood`'s `proposal`.
+        log_likelihood_samples: Its `n_samples`, which turns it on too.
         n_threads: For each task. Dask runs a task on every thread of a worker, so more than one
             oversubscribes it.
     """
     dask = require("dask", "dask")
-    rules = job_rules(model, n_samples, log_likelihood_samples, seed)
-    task = job_task(model, rules, nan_policy, backend, checks.count(n_threads, "n_threads"))
+    requests = job_requests(
+        model, n_samples, seed, log_likelihood, log_likelihood_samples, proposal, tolerance, noise
+    )
+    task = job_task(model, requests, nan_policy, backend, checks.count(n_threads, "n_threads"))
     is_frame = is_instance(x, "dask.dataframe", "DataFrame")
     if is_frame:
         x = x.optimize()  # which can fuse partitions, and so changes the divisions
@@ -91,7 +100,7 @@ def score(
         sized = zip(pieces, x.chunks[0], strict=True)
         arrays = [dask.array.from_delayed(piece, (n,), meta=meta) for piece, n in sized]
         rows = dask.array.concatenate(arrays, allow_unknown_chunksizes=True)
-    return LazyScores(rows, dask.delayed(partial(job_summary, model, rules))(summaries[0]))
+    return LazyScores(rows, dask.delayed(partial(job_summary, model, requests))(summaries[0]))
 
 
 def _check_cluster(scheduler: Any) -> None:

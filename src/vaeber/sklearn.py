@@ -43,12 +43,13 @@ class _Estimator(base.BaseEstimator):
     weight_decay: float | None = None
     kl_weight: float = 1.0
     scoring: Literal["elbo", "log_likelihood"] = "elbo"
-    n_samples: int = 64
+    n_samples: int | None = None
+    tolerance: float | None = None
     random_state: Any = None
     n_threads: int | None = None
 
     def score_samples(self, X: Any) -> Floats:
-        """Each row's lower bound on log p(x), in nats. A row scores the same in any batch."""
+        """Each row's ELBO or log p(x), in nats. A row scores the same in any batch."""
         return self._scores(self._rows(X))
 
     def __sklearn_tags__(self) -> Any:
@@ -64,7 +65,7 @@ class _Estimator(base.BaseEstimator):
         self._scoring()
         rows = validation.validate_data(self, X, accept_sparse="csr", dtype=_FLOATS)
         seed = int(validation.check_random_state(self.random_state).randint(2**31 - 1))
-        own = ("scoring", "n_samples", "random_state", "contamination")
+        own = ("scoring", "n_samples", "tolerance", "random_state", "contamination")
         options = {name: value for name, value in self.get_params().items() if name not in own}
         names = getattr(self, "feature_names_in_", None)
         if names is None and is_instance(X, "pandas", "DataFrame"):
@@ -81,14 +82,18 @@ class _Estimator(base.BaseEstimator):
             X = X if found is None else X.iloc[:, found]
         return validation.validate_data(self, X, accept_sparse="csr", dtype=_FLOATS, reset=False)
 
-    def _scoring(self) -> tuple[str, int]:
-        name = checks.choice(self.scoring, "scoring", ("elbo", "log_likelihood"))
-        return name, checks.count(self.n_samples, "n_samples", 1, checks.MAX_DRAWS)
+    def _scoring(self) -> str:
+        """Checks the arguments of scoring, so that a bad one is found before the training."""
+        if self.n_samples is not None:
+            checks.count(self.n_samples, "n_samples", 1, checks.MAX_DRAWS)
+        if self.tolerance is not None:
+            checks.positive(self.tolerance, "tolerance")
+        return checks.choice(self.scoring, "scoring", ("elbo", "log_likelihood"))
 
     def _scores(self, rows: Any) -> Floats:
-        name, draws = self._scoring()
-        estimate = getattr(self.model_, name)
-        result = estimate(rows, draws, self.seed_, n_threads=self.n_threads, replicates=1)
+        name = self._scoring()
+        options = {"tolerance": self.tolerance, "n_threads": self.n_threads, "replicates": 1}
+        result = getattr(self.model_, name)(rows, self.n_samples, self.seed_, **options)
         return np.asarray(result[f"{name}_per_point"])
 
 
@@ -101,8 +106,8 @@ class VAEDensity(
 
     Args:
         latent_dim: This and the arguments up to `kl_weight` go to `vaeber.fit`.
-        scoring: Score by the "elbo", or by the tighter importance-weighted "log_likelihood".
-        n_samples: Draws of z for each scored row.
+        scoring: Score by the "elbo", or by the "log_likelihood".
+        n_samples: As in the `VAE` method that `scoring` names, like `tolerance`.
         random_state: Fixes training and the noise of scores, as elsewhere in scikit-learn.
         n_threads: By default, what OpenMP allows; joblib's workers lower that by themselves.
 

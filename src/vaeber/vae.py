@@ -8,15 +8,16 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.protocol import Estimator, Objective, Scores
+from vaeber.backends.protocol import Estimator, Objective, Points, Scores
 from vaeber.data import Array, BackendName, NanPolicy, Noise, checks
 from vaeber.data.arrays import require_finite
 from vaeber.data.files import PathLike
 from vaeber.data.input_steps import InputSteps
 from vaeber.data.tables import tables
-from vaeber.estimate.bound import block_rows, bound_task, choose_rule, given_posterior
+from vaeber.estimate.bound import block_rows, bound_task, given_posterior
 from vaeber.estimate.driver import Task, run
 from vaeber.estimate.gradient import GradientResult, mean_gradient
+from vaeber.estimate.request import ProposalName, choose_rule, elbo_request, log_likelihood_request
 from vaeber.estimate.results import ElboResult, LogLikelihoodResult, result_fields
 from vaeber.importers.state_dict import from_state_dict
 from vaeber.importers.torch_module import from_torch
@@ -101,7 +102,7 @@ class VAE(Graph):
     def elbo(
         self,
         x: Any,
-        n_samples: int = 64,
+        n_samples: int | None = None,
         seed: int = 0,
         estimator: Literal["A", "B"] | None = None,
         n_threads: int | None = None,
@@ -109,7 +110,8 @@ class VAE(Graph):
         *,
         mu: Any = None,
         logvar: Any = None,
-        noise: Noise = "sobol",
+        tolerance: float | None = None,
+        noise: Points | None = None,
         replicates: int | None = None,
         nan_policy: NanPolicy = "raise",
         check: bool = False,
@@ -119,7 +121,8 @@ class VAE(Graph):
 
         Args:
             x: Rows in raw units: an array, a data frame, a sparse matrix or an iterator of chunks.
-            n_samples: Draws of z for each row.
+            n_samples: A budget of decoder passes for each row: by default 64, or one frame of
+                2 m + 1 if that is more and there are at most 256 latents.
             seed: With a row's values, fixes its noise, however rows are batched.
             estimator: "B" (Eq. 7) takes the KL in closed form, and "A" (Eq. 6) samples it.
                 By default B, or A under a mixture prior.
@@ -127,44 +130,55 @@ class VAE(Graph):
             backend: "native", "python", or "auto" for the native one where it was built.
             mu: With `logvar`, a precomputed posterior that stands in for the encoder.
             logvar: See `mu`.
-            noise: Shifted "sobol" points, or pseudo-"random" draws.
-            replicates: Independent runs among the draws, whose spread gives `mc_error`. 1 is the
-                most accurate but gives no error bar; 8 gives a tight one even for a single row.
+            tolerance: In nats. Each row gets the work that brings its own error under it.
+            noise: By default "cubature" where the budget holds a frame. Shifted "sobol" points and
+                pseudo-"random" draws take exactly `n_samples` passes.
+            replicates: The independent runs behind `mc_error`. 1 turns it off, which saves time.
             nan_policy: "raise", "propagate" or "omit", as in `Vaeber`.
             check: Recompute a spread of rows on the Python backend, and raise if they differ.
             progress: Show a progress bar (needs tqdm).
         """
-        if estimator is not None:
-            checks.choice(estimator, "estimator", ("A", "B"))
-        rule = choose_rule(self, estimator, n_samples, seed, noise, replicates)
-        task = bound_task(self, [rule], nan_policy, backend, n_threads, check)
+        request = elbo_request(self, n_samples, seed, estimator, noise, replicates, tolerance)
+        task = bound_task(self, [request], nan_policy, backend, n_threads, check)
         part = run(task, x, given_posterior(self, mu, logvar), progress)
-        return ElboResult(**result_fields(self, rule, part))
+        return ElboResult(**result_fields(self, request, part))
 
     def log_likelihood(
         self,
         x: Any,
-        n_samples: int = 5000,
+        n_samples: int | None = None,
         seed: int = 0,
         n_threads: int | None = None,
         backend: BackendName = "auto",
         *,
         mu: Any = None,
         logvar: Any = None,
+        proposal: ProposalName = "fitted",
+        tolerance: float | None = None,
         noise: Noise = "sobol",
         replicates: int | None = None,
         nan_policy: NanPolicy = "raise",
         check: bool = False,
         progress: bool = False,
     ) -> LogLikelihoodResult:
-        """The importance-weighted estimate of log p(x) (Burda et al. 2016). Arguments as in `elbo`.
+        """log p(x) by importance sampling (Burda et al. 2016). Other arguments are as in `elbo`.
 
-        It is biased low: its expectation rises from the ELBO toward log p(x) with `n_samples`.
+        Args:
+            n_samples: The draws of each row. By default a fitted proposal takes 512, and up to
+                4,096 for a row with poor weights, and the encoder takes 5,000.
+            proposal: "fitted" fits one to each row's posterior. "encoder" gives the figure that
+                papers report, which can be many nats low, and serves where a fit is too large.
         """
-        rule = choose_rule(self, "importance", n_samples, seed, noise, replicates)
-        task = bound_task(self, [rule], nan_policy, backend, n_threads, check)
+        request = log_likelihood_request(
+            self, n_samples, seed, proposal, noise, replicates, tolerance
+        )
+        # A fitted proposal's draws say nothing of the encoder's bound.
+        bound = (
+            [elbo_request(self, seed=seed, replicates=1)] if request.proposal == "fitted" else []
+        )
+        task = bound_task(self, [*bound, request], nan_policy, backend, n_threads, check)
         part = run(task, x, given_posterior(self, mu, logvar), progress)
-        return LogLikelihoodResult(**result_fields(self, rule, part))
+        return LogLikelihoodResult(**result_fields(self, request, part))
 
     def gradient(
         self,
@@ -178,10 +192,10 @@ class VAE(Graph):
         noise: Noise = "sobol",
         kl_weight: float = 1.0,
     ) -> GradientResult:
-        """The exact gradient in `parameters` of what `elbo` gives for the same arguments.
+        """The exact gradient in `parameters` of what `elbo` gives for the same draws and `noise`.
 
         Pass a new `seed` at each optimiser step. `estimator="importance"` differentiates
-        `log_likelihood` instead, and `kl_weight` scales log q - log p in either.
+        `log_likelihood(proposal="encoder")` instead. `kl_weight` scales log q - log p in either.
         """
         self.require_encoder()
         count = checks.count(n_samples, "n_samples", 1, checks.MAX_GRADIENT_DRAWS)

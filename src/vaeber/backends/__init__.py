@@ -56,7 +56,9 @@ def rounding_error(model: Graph, name: BackendName) -> float:
             model.plans["probes"] = prior.sample(_PROBES, m, np.random.default_rng(0))
         z = model.plans["probes"].astype(model.dtype)
         outputs = [output.astype(float) for output in engine(model, name).decode(z, 1)]
-        cells = model.terms.cells(outputs, lambda term, own: own[0] ** 2 * term.family.fisher(own))
+        cells = model.terms.cells(
+            outputs, lambda term, own: own[0] ** 2 * term.family.fisher(own)[0]
+        )
         squares += np.nansum(cells, axis=1).max()
     return float(np.sqrt(squares) * np.finfo(model.dtype).eps / 2)
 

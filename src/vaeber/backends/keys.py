@@ -1,6 +1,7 @@
 """Keys derived from a seed, and the order of an epoch's rows, as both backends compute them."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -29,6 +30,12 @@ def root(seed: int) -> Array:
 def step_seed(seed: int, step: int) -> int:
     """The seed of one training step."""
     return int(derive(root(seed), 2 * step)[0])
+
+
+@lru_cache(maxsize=64)
+def side_seed(seed: int, purpose: int) -> int:
+    """The seed of draws that must be independent of those behind a value."""
+    return int(derive(mix64(root(seed)), purpose)[0])
 
 
 def shuffled(positions: Array, n: int, seed: int, epoch: int) -> Array:

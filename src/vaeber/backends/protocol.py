@@ -4,7 +4,7 @@ Arguments arrive checked. `x` is a matrix of any native real dtype and any strid
 the model's input steps but not its scaler. `threads` is a count, or 0 for the backend's choice.
 """
 
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from vaeber.model.families import Outputs
 from vaeber.model.graph import Graph
 from vaeber.model.ops import OPS
 
-BUCKETS = 64
-"""Rows fall into this many groups by their noise key, so groups have independent noise."""
 MAX_REPLICATES = 32
+MIXTURE_WORDS = 2
+"""The numbers that a draw from a `Mixture` takes beside one for each latent."""
 
 Estimator: TypeAlias = Literal["A", "B", "importance"]
+Points: TypeAlias = Noise | Literal["cubature"]
 Slot: TypeAlias = Literal["parameters", "first_moment", "second_moment"]
 
 
@@ -58,15 +59,18 @@ class LinearEngine(Protocol):
 class Rule(NamedTuple):
     """The points at which a row is evaluated, and the estimator that joins their values.
 
-    They are standard normal and of equal weight. Point l is Sobol' point l // replicates under
-    shift l % replicates, or random.
+    Draws are standard normal and of equal weight: draw l is Sobol' point l // replicates under
+    shift l % replicates, or random. Cubature has the centre and then whole frames, which are dealt
+    to the replicates in turn; csrc/neural/frame.h defines them.
     """
 
     estimator: Estimator
     n_samples: int = 1
     seed: int = 0
-    noise: Noise = "sobol"
+    noise: Points = "sobol"
     replicates: int = 1
+    curve_end: int = 0
+    """The last of `curve_draws`, if that is not `n_samples`."""
 
     @property
     def metric(self) -> str:
@@ -75,8 +79,9 @@ class Rule(NamedTuple):
     @property
     def curve_draws(self) -> list[int]:
         """The numbers of points after which the importance estimate is noted."""
-        powers = [1 << power for power in range((self.n_samples - 1).bit_length())]
-        return [*powers, self.n_samples] if self.estimator == "importance" else []
+        end = self.curve_end or self.n_samples
+        powers = [1 << power for power in range((end - 1).bit_length())]
+        return [*powers, end] if self.estimator == "importance" else []
 
 
 class Proposal(NamedTuple):
@@ -84,6 +89,39 @@ class Proposal(NamedTuple):
 
     mu: Array
     logvar: Array
+
+
+class Mixture(NamedTuple):
+    """Student t distributions for each row: z = centre + t @ factor, which is lower triangular.
+
+    A row's weights sum to 1, and a component of weight 0 is never read.
+    """
+
+    weights: Floats
+    centres: Array
+    factors: Array
+
+    @property
+    def degrees(self) -> int:
+        """They grow with the latents, or a t's radius would spread ever more widely."""
+        return int(self.centres.shape[-1]) + 20
+
+
+class Fits(NamedTuple):
+    """For each row and start, a normal near a mode of the posterior, placed as in a `Mixture`."""
+
+    centres: Array
+    factors: Array
+    bounds: Floats
+    """Roughly its ELBO; -inf if it is not finite, is singular, or repeats an earlier start's."""
+    passes: Array
+
+
+PerRow = TypeVar("PerRow", Proposal, Mixture)
+
+
+def take(arrays: PerRow, rows: Any) -> PerRow:
+    return type(arrays)(*(array[rows] for array in arrays))
 
 
 class Objective(NamedTuple):
@@ -151,13 +189,21 @@ class Engine(Protocol):
     def decode(self, z: Array, threads: int) -> Outputs:
         """What the decoder gives the likelihood's terms, in scaled units."""
 
-    def score(self, x: Array, proposal: Proposal, rule: Rule, threads: int) -> Scores:
-        """The columns are the rule's metric, "recon", "kl", and under importance sampling "ess".
+    def score(
+        self, x: Array, proposal: Proposal, rule: Rule, threads: int, mixture: Mixture | None = None
+    ) -> Scores:
+        """Importance sampling draws from the `mixture` in place of the proposal, if there is one.
+
+        The columns are the rule's metric, "recon", "kl" and "key" (of the row's noise). The ELBO
+        adds "spread" (the variance of log p(x | z) over the points), and importance sampling "ess"
+        and "pareto_k". Several replicates add "without": the estimates that leave out one each.
 
         The sums are "latent" (3 x m: of mu, its square, and the closed-form KL, which is 0 under a
-        mixture prior), "curve" (of the estimate at each of the rule's `curve_draws`) and
-        "METRIC buckets" (BUCKETS x replicates: of each replicate's estimate less the row's).
+        mixture prior) and under importance sampling "curve" (of the estimate at `curve_draws`).
         """
+
+    def fit(self, x: Array, centres: Array, factors: Array, seed: int, threads: int) -> Fits:
+        """Moves each of these normals toward the posterior until it settles."""
 
 
 class Learner(Engine, Protocol):

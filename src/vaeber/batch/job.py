@@ -9,19 +9,20 @@ from typing import Any, Literal
 
 import vaeber
 from vaeber import backends
-from vaeber.backends.protocol import Rule
+from vaeber.backends.protocol import Points
 from vaeber.batch.cluster import run_on_cluster
 from vaeber.batch.inputs import Block, Inputs
 from vaeber.batch.outputs import check_output, writer_for
 from vaeber.batch.overlap import read_ahead, write_behind
 from vaeber.batch.parts import Parts
-from vaeber.batch.scores import ScoreSummary, job_rules, job_summary, job_task
+from vaeber.batch.scores import ScoreSummary, job_requests, job_summary, job_task
 from vaeber.batch.worst import MAX_TOP, Worst
 from vaeber.data import BackendName, checks
 from vaeber.data.files import PathLike, atomic_path
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.tables import array_table
 from vaeber.estimate.driver import Part, progress_bar, run_tables
+from vaeber.estimate.request import ProposalName, Request
 from vaeber.estimate.summary import Summary
 from vaeber.model import storage
 from vaeber.vae import VAE, load
@@ -33,8 +34,12 @@ def score_files(
     output: PathLike | None = None,
     *,
     read: ReadOptions | None = None,
-    n_samples: int = 64,
+    n_samples: int | None = None,
+    log_likelihood: bool = False,
     log_likelihood_samples: int | None = None,
+    proposal: ProposalName = "fitted",
+    tolerance: float | None = None,
+    noise: Points | None = None,
     seed: int = 0,
     top: int = 0,
     nan_policy: Literal["omit", "raise"] = "omit",
@@ -52,8 +57,9 @@ def score_files(
         inputs: .npy, IDX, Parquet, CSV or TSV files, or folders of Parquet parts.
         output: A .csv, .parquet or .npy file, which appears whole or not at all.
         read: Id columns, the layout of text files, and input steps to replace the model's.
-        n_samples: As in `VAE.elbo`, like `seed`, `backend` and `progress`.
-        log_likelihood_samples: With this many draws, also estimate each row's log-likelihood.
+        n_samples: As in `VAE.elbo`, like `seed`, `tolerance`, `noise`, `backend` and `progress`.
+        log_likelihood: Also estimate each row's log p(x), with `VAE.log_likelihood`'s `proposal`.
+        log_likelihood_samples: Its `n_samples`, which turns it on too.
         top: How many of the lowest-scoring rows the summary lists.
         nan_policy: For a row with a missing value: "omit" gives it an empty score and a reason.
         resume: Keep the finished parts of an interrupted run of the same job.
@@ -66,9 +72,11 @@ def score_files(
         if output is not None:
             check_output(output, [model], overwrite)
         model = load(model)
-    rules = job_rules(model, n_samples, log_likelihood_samples, seed)
+    requests = job_requests(
+        model, n_samples, seed, log_likelihood, log_likelihood_samples, proposal, tolerance, noise
+    )
     source = Inputs(inputs, read or ReadOptions(), model, nan_policy)
-    job = Job(model, rules, source, top, backend, n_threads, progress, scheduler)
+    job = Job(model, requests, source, top, backend, n_threads, progress, scheduler)
     if output is None and resume:
         raise ValueError("`resume=True` needs the output of the job that it completes")
     return job.run() if output is None else job.write(Path(output), resume, overwrite)
@@ -77,7 +85,7 @@ def score_files(
 @dataclass
 class Job:
     model: VAE
-    rules: list[Rule]
+    requests: list[Request]
     inputs: Inputs
     top: int
     backend: BackendName
@@ -90,7 +98,7 @@ class Job:
         # A worker runs a call on each of its threads, so by default a call takes one thread.
         threads = 1 if self.n_threads is None and self.scheduler else self.n_threads
         prepared = self.model.with_input_steps(None)  # the inputs apply the steps
-        self.task = job_task(prepared, self.rules, "omit", self.backend, threads)
+        self.task = job_task(prepared, self.requests, "omit", self.backend, threads)
 
     def run(
         self,
@@ -116,7 +124,7 @@ class Job:
         inputs.require_unchanged()
         top = worst.explain(self.model, inputs.labels, self.backend)
         notes = {"n_resumed": resumed, "top": top, **inputs.notes}
-        return job_summary(self.model, self.rules, summary, **notes)
+        return job_summary(self.model, self.requests, summary, **notes)
 
     def write(self, output: Path, resume: bool, overwrite: bool) -> ScoreSummary:
         """`run`, with each block saved as a part, and the parts joined at the end."""
@@ -163,6 +171,6 @@ class Job:
             "vaeber version": vaeber.__version__,
             "backend or its instruction set": [backend.name, backend.describe()["instruction_set"]],
             "model": storage.digest(*storage.contents(self.model)),
-            "options": [self.rules, asdict(self.inputs.options)],
+            "options": [self.requests, asdict(self.inputs.options)],
             "input": self.inputs.stamps,
         }

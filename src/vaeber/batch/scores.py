@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.backends.protocol import Rule
-from vaeber.data import Array, BackendName, NanPolicy
+from vaeber.backends.protocol import Points
+from vaeber.data import Array, BackendName, NanPolicy, checks
 from vaeber.data.result import Mean
-from vaeber.estimate.bound import bound_task, choose_rule
+from vaeber.estimate.bound import bound_task
 from vaeber.estimate.driver import Task
+from vaeber.estimate.request import ProposalName, Request, elbo_request, log_likelihood_request
 from vaeber.estimate.results import summary_fields
 from vaeber.estimate.summary import Summary
 from vaeber.model.graph import require_model
@@ -21,34 +22,59 @@ class ScoreSummary(Mean):
     elbo: float
     recon: float
     kl: float
-    _shown = "elbo={elbo:.7g}, {errors}, n={n}, n_missing={n_missing}"
+
+    @property
+    def _shown(self) -> str:  # type: ignore[override]
+        weighted = ", log_likelihood={log_likelihood:.7g}, n_unreliable={n_unreliable}"
+        extra = weighted * ("log_likelihood" in self) + ", n_capped={n_capped}" * bool(
+            self["n_capped"]
+        )
+        return "elbo={elbo:.7g}, {errors}, n={n}, n_missing={n_missing}" + extra
 
 
-def job_rules(model: VAE, n_samples: int, weighted_samples: int | None, seed: int) -> list[Rule]:
+def job_requests(
+    model: VAE,
+    n_samples: int | None,
+    seed: int,
+    log_likelihood: bool,
+    log_likelihood_samples: int | None,
+    proposal: ProposalName,
+    tolerance: float | None,
+    noise: Points | None,
+) -> list[Request]:
     """For the ELBO, and on request for the log-likelihood."""
     require_model(model, "model")
     model.require_encoder()
-    rules = [choose_rule(model, None, n_samples, seed)]
-    if weighted_samples is not None:
-        rules.append(choose_rule(model, "importance", weighted_samples, seed))
-    return rules
+    checks.choice(proposal, "proposal", ("fitted", "encoder"))
+    requests = [elbo_request(model, n_samples, seed, None, noise, None, tolerance)]
+    if log_likelihood or log_likelihood_samples is not None:
+        options = proposal, None if noise == "cubature" else noise, None, tolerance
+        requests.append(log_likelihood_request(model, log_likelihood_samples, seed, *options))
+    return requests
 
 
 def job_task(
-    model: VAE, rules: list[Rule], nan_policy: NanPolicy, backend: BackendName, threads: int | None
+    model: VAE,
+    requests: list[Request],
+    nan_policy: NanPolicy,
+    backend: BackendName,
+    threads: int | None,
 ) -> Task:
-    columns = ["elbo", "recon", "kl", *(rule.metric for rule in rules[1:])]
-    return bound_task(model, rules, nan_policy, backend, threads)._replace(kept=columns)
+    columns = ["elbo", "recon", "kl", *["log_likelihood", "pareto_k"] * (len(requests) - 1)]
+    return bound_task(model, requests, nan_policy, backend, threads)._replace(kept=columns)
 
 
-def job_summary(model: VAE, rules: list[Rule], summary: Summary, **more: Any) -> ScoreSummary:
+def job_summary(model: VAE, requests: list[Request], summary: Summary, **more: Any) -> ScoreSummary:
     if not summary.n:
         raise ValueError("x is empty")
-    bound, *weighted = (summary_fields(model, rule, summary) for rule in rules)
+    bound, *weighted = (summary_fields(model, request, summary) for request in requests)
     for fields in weighted:
-        bound |= {key: fields[key] for key in ("log_likelihood", "bits_per_dim", "ess")}
+        own = "log_likelihood", "bits_per_dim", "ess", "n_unreliable", "proposal"
+        bound |= {key: fields[key] for key in own}
         bound["log_likelihood_mc_error"] = fields["mc_error"]
         bound["log_likelihood_samples"] = fields["n_samples"]
+        bound["log_likelihood_passes"] = fields["passes"]
+        bound["n_capped"] += fields["n_capped"]
     return ScoreSummary(**bound, n_overflowed=summary.overflowed, **more)
 
 

@@ -47,12 +47,19 @@ def add_model(parser: ArgumentParser, name: str = "model") -> None:
 
 
 def add_draws(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--n-samples", type=int, default=64, metavar="L", help="draws for each ELBO (default: 64)")
+    add = parser.add_argument_group("accuracy").add_argument
+    text = "give each row the work that brings its error under this"
+    add("--tolerance", type=float, metavar="NATS", help=text)
+    text = "a budget of decoder passes for each ELBO (default: 64, or one frame)"
+    add("--n-samples", type=int, metavar="L", help=text)
+    text = "default: cubature where a frame fits the budget, else sobol"
+    add("--noise", choices=("cubature", "sobol", "random"), help=text)
     add("--seed", type=int, default=0, help="fixes the draws (default: 0)")
     add("--log-likelihood", action="store_true", help="estimate log p(x) by importance sampling")
-    text = "draws for that estimate, which this flag turns on too (default: 5000)"
+    text = "its draws; turns it on too (default: 512 or more, or 5000 from the encoder)"
     add("--log-likelihood-samples", type=int, metavar="K", help=text)
+    text = "fitted to each row (the default), or the encoder's, as papers report"
+    add("--proposal", choices=("fitted", "encoder"), default="fitted", help=text)
 
 
 def add_output(parser: ArgumentParser, metavar: str, text: str, required: bool = True) -> None:
@@ -60,9 +67,10 @@ def add_output(parser: ArgumentParser, metavar: str, text: str, required: bool =
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
 
 
-def log_likelihood_samples(arguments: Namespace) -> int | None:
-    count: int | None = arguments.log_likelihood_samples
-    return 5000 if count is None and arguments.log_likelihood else count
+def draws(arguments: Namespace) -> dict[str, Any]:
+    """The flags of `add_draws`, as keyword arguments."""
+    names = "n_samples seed log_likelihood log_likelihood_samples proposal tolerance noise"
+    return {name: getattr(arguments, name) for name in names.split()}
 
 
 def picked(arguments: Namespace, names: str) -> dict[str, Any]:

@@ -30,9 +30,9 @@ def run(arguments: Namespace) -> dict[str, Any]:
     inputs = shared.open_inputs(arguments, a if b.feature_names else b)
     if steps_for(a, inputs.options) == steps_for(b, inputs.options):  # or else `compare` refuses
         a, b = a.with_input_steps(None), b.with_input_steps(None)  # the inputs apply the steps
-    options = shared.picked(arguments, "n_samples seed nan_policy")
-    if (weighted := shared.log_likelihood_samples(arguments)) is not None:
-        options |= {"n_samples": weighted, "metric": "log_likelihood"}
+    options = shared.picked(arguments, "n_samples seed proposal tolerance noise nan_policy")
+    if arguments.log_likelihood or arguments.log_likelihood_samples is not None:
+        options |= {"n_samples": arguments.log_likelihood_samples, "metric": "log_likelihood"}
     result = compare(a, b, shared.chunks(inputs, arguments), **options)
     fields = {key: value for key, value in result.items() if key != "difference_per_point"}
     return fields | inputs.notes | {"models": [arguments.a, arguments.b]}

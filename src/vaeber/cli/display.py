@@ -60,10 +60,19 @@ def cautions(result: Mapping[str, Any]) -> Iterator[str]:
         yield f"Left out for a missing or infinite value: {counted(result['n_missing'], 'row')}."
     if result.get("n_overflowed"):
         yield f"Overflowed to -inf (check the scale): {counted(result['n_overflowed'], 'row')}."
+    if result.get("n_unreliable"):
+        rows = counted(result["n_unreliable"], "row")
+        yield f"Unreliable log-likelihood (a high Pareto k; more likely low than high): {rows}."
+    if result.get("n_capped"):
+        yield f"Reached the cap on passes before --tolerance: {counted(result['n_capped'], 'score')}."
     if result.get("empty_rows_skipped"):
         yield f"Skipped as empty (--empty-rows): {counted(result['empty_rows_skipped'], 'row')}."
     if result.get("binary") is False:
         yield "Not all values are 0 or 1, so these Bernoulli scores are no log-probabilities."
+
+
+def proposal_note(result: Mapping[str, Any]) -> str:
+    return "fitted proposal" if result["proposal"] == "fitted" else "from the encoder, biased low"
 
 
 def worst_rows(top: Sequence[Mapping[str, Any]], separator: str = "; ") -> list[list[str]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 import vaeber
 from vaeber import plots
-from vaeber.cli.display import cautions, counted, number, worst_rows
+from vaeber.cli.display import cautions, counted, number, proposal_note, worst_rows
 from vaeber.estimate.results import ACTIVE_VARIANCE
 
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
@@ -39,7 +39,9 @@ svg { max-width: 100%; height: auto; }
 def render(result: Mapping[str, Any], model: str, data: str) -> str:
     """The page for the result of `vaeber report`."""
     rows = counted(result["n"], "row")
-    draws = f"estimator {result['estimator']}, {result['n_samples']:,} draws, seed {result['seed']}"
+    draws = "estimator {estimator}, {n_samples:,} passes of {noise} noise, seed {seed}".format(
+        **result
+    )
     parts = [
         _HEAD,
         _text(f"Model: {model}"),
@@ -64,7 +66,14 @@ def _bound(result: Mapping[str, Any]) -> list[str]:
     ]
     if "log_likelihood" in result:
         noise = f"± {number(result['log_likelihood_mc_error'], 2)}"
-        table.append(["log-likelihood (biased low)", number(result["log_likelihood"]), noise, ""])
+        table.append(
+            [
+                f"log-likelihood ({proposal_note(result)})",
+                number(result["log_likelihood"]),
+                noise,
+                "",
+            ]
+        )
     note = "Nats per row; higher is better. The ELBO is the reconstruction term less the KL."
     return ["<h2>The bound</h2>", _text(note, "note"), _table(table)]
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from vaeber.batch.job import Job
 from vaeber.batch.outputs import check_output
-from vaeber.batch.scores import job_rules
+from vaeber.batch.scores import job_requests
 from vaeber.cli import arguments as shared
 from vaeber.cli import score
 from vaeber.cli.page import render
@@ -38,10 +38,10 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> dict[str, Any]:
     check_output(arguments.output, [arguments.model, *arguments.data], arguments.overwrite)
-    model, weighted = load(arguments.model), shared.log_likelihood_samples(arguments)
-    rules = job_rules(model, arguments.n_samples, weighted, arguments.seed)
+    model = load(arguments.model)
+    requests = job_requests(model, **shared.draws(arguments))
     inputs, progress = shared.open_inputs(arguments, model), shared.shows_progress(arguments)
-    job = Job(model, rules, inputs, progress=progress, **shared.picked(arguments, "top"))
+    job = Job(model, requests, inputs, progress=progress, **shared.picked(arguments, "top"))
     with tempfile.TemporaryFile(dir=Path(arguments.output).resolve().parent) as file:
         summary = job.run(lambda block, part, is_new: file.write(part.columns["elbo"].data))
         file.flush()

@@ -1,8 +1,8 @@
 """Score every row of some files with a model.
 
 The output has a row for each input row, in order: any --id columns, then elbo,
-recon, kl, log_likelihood on request, and the reason for an empty score. Memory
-does not grow with the input, and --resume completes a job that was cut short.
+recon, kl, log_likelihood and pareto_k on request, and the reason for an empty
+score. Memory does not grow with the input. --resume completes a job cut short.
 
 examples:
   vaeber score model.safetensors day1.csv day2.csv -o scores.csv --id serial
@@ -15,7 +15,7 @@ from typing import Any
 
 from vaeber.batch import score_files
 from vaeber.cli import arguments as shared
-from vaeber.cli.display import aligned, cautions, counted, number, worst_rows
+from vaeber.cli.display import aligned, cautions, counted, number, proposal_note, worst_rows
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -35,9 +35,9 @@ def run(arguments: Namespace) -> dict[str, Any]:
         arguments.data,
         arguments.output,
         read=shared.read_options(arguments),
-        log_likelihood_samples=shared.log_likelihood_samples(arguments),
         progress=shared.shows_progress(arguments),
-        **shared.picked(arguments, "n_samples seed top nan_policy resume overwrite scheduler"),
+        **shared.draws(arguments),
+        **shared.picked(arguments, "top nan_policy resume overwrite scheduler"),
     )
     return {**summary, "output": arguments.output}
 
@@ -48,7 +48,7 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
     table = [["elbo", number(result["elbo"]), f"mc_error {noise}, standard error {spread}"]]
     table += [[name, number(result[name]), ""] for name in ("recon", "kl")]
     if "log_likelihood" in result:
-        remark = f"mc_error {number(result['log_likelihood_mc_error'], 2)}, biased low"
+        remark = f"mc_error {number(result['log_likelihood_mc_error'], 2)}, {proposal_note(result)}"
         table.append(["log_likelihood", number(result["log_likelihood"]), remark])
     yield from aligned(table)
     yield from cautions(result)

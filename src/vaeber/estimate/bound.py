@@ -2,47 +2,61 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends import sobol
-from vaeber.backends.protocol import MAX_REPLICATES, Estimator, Proposal, Rule, Scores
-from vaeber.data import Array, BackendName, NanPolicy, Noise, checks
+from vaeber.backends.keys import side_seed
+from vaeber.backends.protocol import (
+    Engine,
+    Mixture,
+    Proposal,
+    Rule,
+    Scores,
+    take,
+)
+from vaeber.data import Array, BackendName, NanPolicy, checks
+from vaeber.data.bad_rows import Flag
 from vaeber.data.tables import Table, as_table
 from vaeber.estimate.driver import Check, Task, checked_policy
+from vaeber.estimate.effort import FIRST_SPARE, Chooser, Effort, block_cells
+from vaeber.estimate.error_bars import replicate_sums, spare_sums
+from vaeber.estimate.request import Request
+from vaeber.estimate.summary import added
 from vaeber.model.graph import Graph
 
-_BLOCK_LATENTS = 2**19  # bounds the memory for mu and logvar
+_BLOCK_CELLS = 2**20  # bounds the memory for the proposals
 _BLOCK_ROWS = 2**17
 _BLOCK_WORK = 2**38  # multiply-adds: a few seconds on one core, so that progress shows
 _CHECK_TOLERANCE = {4: 2e-4, 8: 1e-9}  # by bytes a weight
 
 
-def block_rows(model: Graph, n_samples: int) -> int:
-    """How many rows go to the backend at once."""
-    by_work = _BLOCK_WORK // (model.n_parameters * n_samples)
-    return max(1, min(_BLOCK_ROWS, _BLOCK_LATENTS // model.latent_dim, by_work))
+def block_rows(model: Graph, passes: int, cells: int = 0) -> int:
+    """How many rows go to the backend at once, if each takes so many passes and numbers."""
+    by_work = _BLOCK_WORK // (model.n_parameters * passes)
+    return max(1, min(_BLOCK_ROWS, _BLOCK_CELLS // (cells or 2 * model.latent_dim), by_work))
 
 
 def bound_task(
     model: Graph,
-    rules: Sequence[Rule],
+    requests: Sequence[Request],
     nan_policy: NanPolicy,
     backend: BackendName,
     n_threads: int | None,
     check: bool = False,
 ) -> Task:
-    """Its columns are each rule's metric, and the first one's "recon" and "kl". It pickles."""
-    model, metrics = backends.precise(model, backend), [rule.metric for rule in rules]
-    keys, twin = [*metrics, "recon", "kl"], None
+    """It gives the columns of each request, and the first one's "recon" and "kl". It pickles."""
+    model, metrics = backends.precise(model, backend), [each.rule.metric for each in requests]
+    keys, threads, twin = [*metrics, "recon", "kl"], checks.threads(n_threads), None
     if check and backends.select(backend).name == "native":
         tolerance = _CHECK_TOLERANCE[model.dtype.itemsize]
-        twin = Check(partial(_score, model, rules, "python", 0), keys, tolerance)
-    work = partial(_score, model, rules, backend, checks.threads(n_threads))
-    size = block_rows(model, sum(rule.n_samples for rule in rules))
+        twin = Check(partial(_score, model, requests, backend, threads, True), keys, tolerance)
+    work = partial(_score, model, requests, backend, threads, False)
+    passes = sum(each.rule.n_samples * (8 if each.adapts else 1) for each in requests)
+    size = block_rows(model, passes, max(block_cells(model, each) for each in requests))
     averaged = keys + ["ess"] * ("log_likelihood" in metrics)
+    averaged += [f"{each.rule.metric} passes" for each in requests if each.adapts]
     return Task(work, model, size, checked_policy(nan_policy), averaged, metrics, twin)
 
 
@@ -67,54 +81,87 @@ def blanked(x: Array, given: Sequence[Array]) -> Array:
 
 
 def _score(
-    model: Graph, rules: Sequence[Rule], backend: BackendName, threads: int, x: Array, *given: Array
+    model: Graph,
+    requests: Sequence[Request],
+    backend: BackendName,
+    threads: int,
+    replay: bool,
+    x: Array,
+    *given: Array,
 ) -> Scores:
-    engine = backends.engine(model, backend)
+    """In a replay, the backend makes each row's choices again, and the twin gives the values."""
+    chooser = backends.engine(model, backend)
+    engine = backends.engine(model, "python") if replay else chooser
     if given:
         # Clipped, a value too large for the dtype overflows the bound instead of making it NaN.
         largest, x = np.finfo(model.dtype).max, blanked(x, given)
-        narrowed = (np.clip(part, -largest, largest).astype(model.dtype, "C") for part in given)
-        proposal = Proposal(*narrowed)
+        q = Proposal(*(np.clip(part, -largest, largest).astype(model.dtype, "C") for part in given))
     else:
-        proposal = engine.encode(x, threads)
-    scores = engine.score(x, proposal, rules[0], threads)
-    for rule in rules[1:]:
-        columns, _, sums = engine.score(x, proposal, rule, threads)
-        scores = Scores(columns | scores.columns, scores.flags, sums | scores.sums)
+        q = engine.encode(x, threads)
+    chosen_from = chooser.encode(x, threads) if replay and not given else q
+    parts = []
+    for request in requests:
+        effort = (
+            Chooser(chooser, model, request, threads)(x, chosen_from) if request.adapts else None
+        )
+        parts.append(Scorer(engine, request, threads, not replay)(x, q, effort))
+    scores = parts[0]
+    for columns, flags, sums in parts[1:]:
+        scores = Scores(columns | scores.columns, flags | scores.flags, sums | scores.sums)
     return scores
 
 
-def choose_rule(
-    model: Graph,
-    estimator: Estimator | None,
-    n_samples: Any,
-    seed: Any = 0,
-    noise: Noise = "sobol",
-    replicates: Any = None,
-) -> Rule:
-    """The default estimator is B where the prior has a closed-form KL, and else A."""
-    mixture = model.prior.components > 1
-    if estimator is None:
-        estimator = "A" if mixture else "B"
-    if checks.choice(estimator, "estimator", ("A", "B", "importance")) == "B" and mixture:
-        raise ValueError(
-            "estimator 'B' needs the KL in closed form, and a mixture prior has none; "
-            "use estimator='A'"
-        )
-    checks.choice(noise, "noise", ("sobol", "random"))
-    if noise == "sobol" and model.latent_dim > sobol.MAX_DIMENSIONS:
-        raise ValueError(f"past {sobol.MAX_DIMENSIONS:,} latents, pass noise='random'")
-    count = checks.count(n_samples, "n_samples", 1, checks.MAX_DRAWS)
-    if replicates is None:
-        replicates = min(count, _default_replicates(estimator, count, noise))
-    replicates = checks.count(replicates, "replicates", 1, min(count, MAX_REPLICATES))
-    return Rule(estimator, count, checks.seed(seed), noise, replicates)
+class Scorer(NamedTuple):
+    """Gives rows the work that was chosen for them, and sums what is known of their errors."""
 
+    engine: Engine
+    request: Request
+    threads: int
+    with_bar: bool = True
 
-def _default_replicates(estimator: Estimator, n_samples: int, noise: Noise) -> int:
-    """More replicates steady the error bar, but shorten each Sobol' run and so cost accuracy."""
-    if estimator == "importance":
-        return 4
-    if noise == "random" or n_samples >= 2048:
-        return 8
-    return 4 if n_samples >= 256 else 2
+    def __call__(self, x: Array, q: Proposal, effort: Effort | None = None) -> Scores:
+        if effort is None:
+            return self._alike(x, q, self.request.rule, None)
+        metric, columns, sums = self.request.rule.metric, dict[str, Array](), dict[str, Any]()
+        flags, passes = np.empty(len(x), np.uint8), effort.passes.astype(np.float64)
+        for doublings in np.unique(effort.doublings).tolist():
+            rows, rule = effort.doublings == doublings, self.request.times(1 << doublings)
+            mixture = effort.mixture and take(effort.mixture, rows)
+            values, flags[rows], more = self._alike(x[rows], take(q, rows), rule, mixture)
+            for key, column in values.items():
+                columns.setdefault(key, np.empty(len(x), column.dtype))[rows] = column
+            sums = added(sums, more)
+            passes[rows] += rule.n_samples
+        columns[f"{metric} passes"] = np.where(flags & Flag.UNSCORED, np.nan, passes)
+        sums[f"{metric} capped"] = int(np.count_nonzero(effort.capped))
+        return Scores(columns, flags, sums)
+
+    @np.errstate(all="ignore")
+    def _alike(self, x: Array, q: Proposal, rule: Rule, mixture: Mixture | None) -> Scores:
+        """For rows that share a rule."""
+        columns, flags, sums = scores = self.engine.score(x, q, rule, self.threads, mixture)
+        keys, spread, without = (columns.pop(key, flags) for key in ("key", "spread", "without"))
+        metric, spares = rule.metric, self.request.spare_runs(rule)
+        values = columns[metric]
+        if rule.estimator == "importance":
+            limit = min(0.7, 1 - 1 / np.log10(rule.n_samples))  # Vehtari et al. (2024)
+            columns["unreliable"] = (columns["pareto_k"] > limit) & np.isfinite(values)
+            sums["unreliable"] = int(np.count_nonzero(columns["unreliable"]))
+        if not self.with_bar or not (spares or rule.replicates > 1):
+            return scores
+        finite = np.flatnonzero(np.isfinite(values))
+        kept: Any = slice(None) if len(finite) == len(x) else finite
+
+        def rerun(picked: Array, run: int) -> Array:
+            rows, other = (
+                finite[picked],
+                rule._replace(seed=side_seed(rule.seed, FIRST_SPARE + run)),
+            )
+            return self.engine.score(x[rows], take(q, rows), other, self.threads).columns[metric]
+
+        if spares:
+            found = spare_sums(keys[kept], values[kept], spread[kept], spares, rerun)
+            sums[f"{metric} spares"] = found
+        else:
+            sums[f"{metric} replicates"] = replicate_sums(keys[kept], without[kept])
+        return scores

@@ -6,17 +6,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vaeber.backends.protocol import Estimator, Rule, Scores
-from vaeber.data import Array, BackendName, Floats, NanPolicy, Noise, checks
+from vaeber.backends.protocol import Estimator, Points, Scores
+from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
 from vaeber.data.result import Mean
 from vaeber.data.tables import Tables
-from vaeber.estimate.bound import block_rows, bound_task, choose_rule
+from vaeber.estimate.bound import bound_task
 from vaeber.estimate.driver import Check, Task, Work, model_tables, progress_bar, run_tables
-from vaeber.estimate.summary import student_t
+from vaeber.estimate.error_bars import monte_carlo_error
+from vaeber.estimate.request import ProposalName, can_fit, elbo_request, log_likelihood_request
+from vaeber.estimate.results import warn_of_rows
+from vaeber.estimate.summary import added, student_t
 from vaeber.model import plain
 from vaeber.model.graph import Graph, require_model
-
-_DEFAULT_DRAWS = {"elbo": 64, "log_likelihood": 5000}
 
 
 class Comparison(Mean):
@@ -33,6 +34,11 @@ class Comparison(Mean):
     metric: str
     estimator: str
     n_samples: int
+    """The larger of the two models'."""
+    n_unreliable: int
+    """The rows whose log-likelihood is unreliable under either model."""
+    n_capped: int
+    """Of both models together."""
     _shown = (
         "difference={difference:.7g}, interval=({interval[0]:.7g}, {interval[1]:.7g}), "
         "a={a:.7g}, b={b:.7g}, metric={metric!r}, n={n}"
@@ -47,7 +53,9 @@ def compare(
     seed: int = 0,
     *,
     metric: Literal["elbo", "log_likelihood"] = "elbo",
-    noise: Noise = "sobol",
+    proposal: ProposalName = "fitted",
+    tolerance: float | None = None,
+    noise: Points | None = None,
     replicates: int | None = None,
     nan_policy: NanPolicy = "raise",
     backend: BackendName = "auto",
@@ -57,29 +65,35 @@ def compare(
 ) -> Comparison:
     """The mean of a's score less b's, in one pass over x. Arguments are as in `VAE.elbo`.
 
-    `n_samples` defaults as in the method that `metric` names. Each model reads the columns that
-    its own method would. Where the two would then disagree about a column, the call is refused.
+    `n_samples` and `proposal` are as in the method that `metric` names. Each model reads the
+    columns that its own method would, and the call is refused where the two would disagree.
     """
-    default = _DEFAULT_DRAWS[checks.choice(metric, "metric", _DEFAULT_DRAWS)]
+    checks.choice(metric, "metric", ("elbo", "log_likelihood"))
+    checks.choice(proposal, "proposal", ("fitted", "encoder"))
     _require_comparable(a, b)
     tables, b = _shared_tables(a, b, x), _in_order_of(a, b)
-    mixture = max(a.prior.components, b.prior.components) > 1
-    estimator: Estimator = "importance" if metric != "elbo" else "A" if mixture else "B"
-    count = default if n_samples is None else n_samples
-    wider = max(a, b, key=lambda model: model.latent_dim)
-    rule = choose_rule(wider, estimator, count, seed, noise, replicates)
-    left, right = (bound_task(m, [rule], nan_policy, backend, n_threads, check) for m in (a, b))
+    options = noise, replicates, tolerance
+    if metric == "elbo":
+        estimator: Estimator = "A" if max(a.prior.components, b.prior.components) > 1 else "B"
+        requests = [elbo_request(m, n_samples, seed, estimator, *options) for m in (a, b)]
+    else:  # two kinds of proposal would differ in their bias
+        proposal = proposal if can_fit(a) and can_fit(b) else "encoder"
+        requests = [log_likelihood_request(m, n_samples, seed, proposal, *options) for m in (a, b)]
+    left, right = (
+        bound_task(model, [request], nan_policy, backend, n_threads, check)
+        for model, request in zip((a, b), requests, strict=True)
+    )
     twin = None
     if left.check and right.check:
-        tolerance = max(left.check.tolerance, right.check.tolerance)
-        twin = Check(partial(_paired, rule, left.check.work, right.check.work), "ab", tolerance)
-    work, kept = partial(_paired, rule, left.work, right.work), ["difference"]
-    size = min(block_rows(model, rule.n_samples) for model in (a, b))
+        rounding = max(left.check.tolerance, right.check.tolerance)
+        twin = Check(partial(_paired, metric, left.check.work, right.check.work), "ab", rounding)
+    work, kept = partial(_paired, metric, left.work, right.work), ["difference"]
+    size = min(left.block_rows or 1, right.block_rows or 1)
     task = Task(work, a, size, nan_policy, ["a", "b", *kept], kept, twin, kept)
     with progress_bar(progress, getattr(x, "shape", [None])[0]) as advance:
         part = run_tables(task, tables, (), advance)
-    (summary := part.summary).warn_of_overflow()
-    difference, mc_error = summary.mean("difference"), summary.monte_carlo_error(rule)
+    warn_of_rows(summary := part.summary, requests[0])
+    difference, mc_error = summary.mean("difference"), monte_carlo_error(summary, metric)
     standard_error = summary.standard_error("difference")
     # The spread of rows misses the noise that equal rows share, so both errors count.
     half = math.hypot(student_t(summary.scored - 1) * standard_error, mc_error)
@@ -92,16 +106,26 @@ def compare(
         b=summary.mean("b"),
         binary=summary.binary(a),
         metric=metric,
-        estimator=estimator,
-        n_samples=rule.n_samples,
+        estimator=requests[0].rule.estimator,
+        n_samples=max(request.rule.n_samples for request in requests),
+        n_unreliable=summary.sums.get("unreliable", 0),
+        n_capped=summary.sums.get(f"{metric} capped", 0),
     )
 
 
 @np.errstate(all="ignore")
-def _paired(rule: Rule, left: Work, right: Work, x: Array) -> Scores:
-    first, second, buckets = left(x), right(x), f"{rule.metric} buckets"
-    a, b = first.columns[rule.metric], second.columns[rule.metric]
-    sums = {buckets: first.sums[buckets] - second.sums[buckets]}
+def _paired(metric: str, left: Work, right: Work, x: Array) -> Scores:
+    first, second = left(x), right(x)
+    a, b = first.columns[metric], second.columns[metric]
+    bars, capped = (f"{metric} replicates", f"{metric} spares"), f"{metric} capped"
+    sums = added(
+        {key: first.sums[key] for key in bars if key in first.sums},
+        {key: -second.sums[key] for key in bars if key in second.sums},
+    )
+    sums[capped] = first.sums.get(capped, 0) + second.sums.get(capped, 0)
+    if metric != "elbo":
+        either = first.columns["unreliable"] | second.columns["unreliable"]
+        sums["unreliable"] = int(np.count_nonzero(either))
     return Scores({"difference": a - b, "a": a, "b": b}, first.flags | second.flags, sums)
 
 

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.backends.protocol import Rule
 from vaeber.data import Array, Floats, checks
+from vaeber.data.bad_rows import warn
 from vaeber.data.result import Mean
 from vaeber.estimate.driver import Part
+from vaeber.estimate.effort import MOST_PASSES
+from vaeber.estimate.error_bars import monte_carlo_error
+from vaeber.estimate.request import Request
 from vaeber.estimate.summary import Summary
 from vaeber.model.graph import Graph
 
@@ -33,6 +36,13 @@ class Estimate(Mean):
     binary: bool | None
     """Whether Bernoulli data held only 0 and 1. If not, the values are no log-probabilities."""
     n_samples: int
+    """The passes of the decoder behind a row's value, or the fewest where rows differ."""
+    passes: float
+    """The mean passes a row, with its fits and pilots, and without the error bar's."""
+    passes_per_point: Floats
+    tolerance: float | None
+    n_capped: int
+    """The rows that needed more work for the `tolerance` than a row may get."""
     replicates: int
     estimator: str
     noise: str
@@ -44,7 +54,7 @@ class ElboResult(Estimate):
 
     _shown = (
         "elbo={elbo:.7g}, {errors}, recon={recon:.7g}, kl={kl:.7g}, estimator={estimator!r}, "
-        "n={n}, n_samples={n_samples}"
+        "n={n}, n_samples={n_samples}, noise={noise!r}"
     )
 
     def total(self, n_rows: int) -> float:
@@ -53,26 +63,32 @@ class ElboResult(Estimate):
 
 
 class LogLikelihoodResult(Estimate):
-    """An importance-weighted estimate of log p(x). It is biased low, less so with more draws."""
+    """The log of an unbiased estimate of p(x): biased low, by about half its variance or more."""
 
     log_likelihood: float
     log_likelihood_per_point: Floats
     bits_per_dim: float
     ess: float
     ess_per_point: Floats
-    """The effective sample size, from 1 to `n_samples`."""
+    """The effective sample size, from 1 to the draws behind the row's value."""
+    pareto_k_per_point: Floats
+    unreliable_per_point: Array
+    """Whether the row's Pareto k is above min(1 - 1 / log10(draws), 0.7)."""
+    n_unreliable: int
+    proposal: str
     curve: Floats
     """The mean estimate after each number of draws in `curve_draws`."""
     curve_draws: Array
     _shown = (
-        "log_likelihood={log_likelihood:.7g} (biased low), {errors}, ess={ess:.3g}, n={n}, "
-        "n_samples={n_samples}"
+        "log_likelihood={log_likelihood:.7g}, {errors}, ess={ess:.3g}, n={n}, "
+        "n_unreliable={n_unreliable}, n_samples={n_samples}, proposal={proposal!r}"
     )
 
 
 @np.errstate(all="ignore")
-def summary_fields(model: Graph, rule: Rule, summary: Summary) -> dict[str, Any]:
+def summary_fields(model: Graph, request: Request, summary: Summary) -> dict[str, Any]:
     """Every field of a result but the per-row ones, with the headline value first."""
+    rule = request.rule
     value, recon, kl = summary.mean(rule.metric), summary.mean("recon"), summary.mean("kl")
     mu, mu_squared, latent_kl = summary.mean("latent")
     if summary.overflowed and summary.divisor > 0:
@@ -85,26 +101,52 @@ def summary_fields(model: Graph, rule: Rule, summary: Summary) -> dict[str, Any]
             "ess": summary.mean("ess"),
             "curve": summary.mean("curve"),
             "curve_draws": np.array(rule.curve_draws),
+            "n_unreliable": summary.sums["unreliable"],
+            "proposal": request.proposal,
             "elbo": recon - kl,
         }
     return fields | {
         "recon": recon,
         "kl": kl,
-        "mc_error": summary.monte_carlo_error(rule),
+        "mc_error": monte_carlo_error(summary, rule.metric),
         "standard_error": summary.standard_error(rule.metric),
         "kl_per_latent": latent_kl if model.prior.components == 1 else None,
         "mu_variance": mu_variance,
         "active_units": int(np.count_nonzero(mu_variance > ACTIVE_VARIANCE)),
         "binary": summary.binary(model),
         **summary.counts,
-        **rule._asdict(),
+        **request.fields,
+        "passes": summary.mean(f"{rule.metric} passes") if request.adapts else rule.n_samples,
+        "n_capped": summary.sums.get(f"{rule.metric} capped", 0),
     }
 
 
-def result_fields(model: Graph, rule: Rule, part: Part) -> dict[str, Any]:
+def result_fields(model: Graph, request: Request, part: Part) -> dict[str, Any]:
     """Every field of a result."""
-    columns, summary = part
-    summary.warn_of_overflow()
+    (columns, summary), rule = part, request.rule
+    warn_of_rows(summary, request)
     if "elbo" not in columns:
         columns["elbo"] = columns["recon"] - columns["kl"]
-    return summary_fields(model, rule, summary) | {f"{k}_per_point": v for k, v in columns.items()}
+    if request.adapts:
+        columns["passes"] = columns.pop(f"{rule.metric} passes")
+    else:  # one number for all rows
+        columns["passes"] = np.ndarray(summary.n, float, np.float64(rule.n_samples), strides=0)
+    per_point = {f"{key}_per_point": column for key, column in columns.items()}
+    return summary_fields(model, request, summary) | per_point
+
+
+def warn_of_rows(summary: Summary, request: Request) -> None:
+    """One warning for each kind of doubtful row."""
+    summary.warn_of_overflow()
+    if count := summary.sums.get("unreliable"):
+        fitted = request.proposal == "fitted"
+        warn(
+            f"the log-likelihood of {count:,} of {summary.scored:,} rows is unreliable, and more "
+            "likely low than high: a few draws hold much of their weight (a high Pareto k). "
+            + ("A `tolerance` gives them more work" if fitted else "The encoder is a poor proposal")
+        )
+    if count := summary.sums.get(f"{request.rule.metric} capped"):
+        warn(
+            f"{count:,} of {summary.scored:,} rows may miss the tolerance of {request.tolerance:g} "
+            f"nats, since it gives a row at most {MOST_PASSES:,} passes; `n_samples` can give more"
+        )

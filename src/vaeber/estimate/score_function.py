@@ -12,9 +12,9 @@ import numpy as np
 from vaeber.backends.protocol import Objective
 from vaeber.data import Array, BackendName, Floats, checks
 from vaeber.data.result import Result
-from vaeber.estimate.bound import choose_rule
 from vaeber.estimate.chains.explorer import Explorer
 from vaeber.estimate.gradient import GradientResult, gradient_result, sum_over_rows
+from vaeber.estimate.request import choose_rule
 from vaeber.estimate.summary import student_t
 from vaeber.model.graph import Graph
 

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.backends.protocol import Rule
 from vaeber.data import Array
 from vaeber.data.bad_rows import Flag, warn
 from vaeber.model.graph import Graph
 
-# Student's t at 99.5% by degrees of freedom. Intervals claim 95% but use this two-sided 99% point,
+# Student's t at 99% by degrees of freedom. Intervals claim 95% but use this two-sided 98% point,
 # because the errors of a few quasi-random replicates are skewed rather than normal.
 _T_DEGREES = (1, 2, 3, 4, 5, 7, 10, 20)
-_T_QUANTILES = (63.66, 9.925, 5.841, 4.604, 4.032, 3.499, 3.169, 2.845)
+_T_QUANTILES = (31.82, 6.965, 4.541, 3.747, 3.365, 2.998, 2.764, 2.528)
 _COUNTS = ("n", "missing", "fractional", "overflowed")
 
 
@@ -59,13 +58,13 @@ class Summary:
 
     @np.errstate(all="ignore")
     def __add__(self, other: "Summary") -> "Summary":
-        a, b, squares = self.scored, other.scored, _added(self.squares, other.squares)
+        a, b, squares = self.scored, other.scored, added(self.squares, other.squares)
         for key in squares if a and b else ():
             gap = self.sums[key] / a - other.sums[key] / b
             squares[key] += gap * gap * a * b / (a + b)  # Chan, Golub and LeVeque
         counts = {name: getattr(self, name) + getattr(other, name) for name in _COUNTS}
         first, omit = min(self.first_overflow, other.first_overflow), self.omit or other.omit
-        sums = _added(self.sums, other.sums)
+        sums = added(self.sums, other.sums)
         return Summary(omit=omit, sums=sums, squares=squares, first_overflow=first, **counts)
 
     @property
@@ -91,27 +90,6 @@ class Summary:
     def standard_error(self, key: str) -> float:
         return math.sqrt(self.squares[key] / (self.scored - 1 or math.nan) / self.divisor)
 
-    @np.errstate(all="ignore")
-    def monte_carlo_error(self, rule: Rule) -> float:
-        """Half the width of an interval that covers the expected mean at least 95% of the time.
-
-        Replicates are independent, and so are buckets, because equal rows share a bucket.
-        NaN with a single replicate.
-        """
-        buckets, replicates = self.sums[f"{rule.metric} buckets"], rule.replicates
-        if replicates < 2:
-            return math.nan
-        centred = buckets - buckets.sum(axis=1, keepdims=True) / replicates
-        squares = np.vecdot(centred, centred)
-        total = float(squares.sum())
-        if not 0 < total < math.inf:
-            return total / self.divisor
-        shares, variance = squares / total, total / (replicates - 1)
-        degrees = (replicates - 1) / float(shares @ shares)  # Satterthwaite
-        # Under heavy-tailed weights, pooling the replicates hardly lowers a log-mean's variance.
-        pooled = variance if rule.estimator == "importance" else variance / replicates
-        return student_t(degrees) * math.sqrt(pooled) / self.divisor
-
     def warn_of_overflow(self) -> None:
         if self.overflowed:
             others = f" and {self.overflowed - 1:,} more" if self.overflowed > 1 else ""
@@ -123,8 +101,8 @@ class Summary:
 
 def student_t(degrees: float) -> float:
     """The multiple of a standard error that gives the half-width of an interval."""
-    return _T_QUANTILES[bisect(_T_DEGREES, max(1, degrees)) - 1]
+    return _T_QUANTILES[bisect(_T_DEGREES, max(1, degrees + 1e-6)) - 1]
 
 
-def _added(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, Any]:
+def added(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, Any]:
     return {key: a.get(key, 0) + b.get(key, 0) for key in {**a, **b}}

@@ -32,3 +32,12 @@ def log_sum_exp(terms: Array, axis: int = -1) -> Array:
 def dot(left: Array, right: Array) -> Array:
     """Inner products over the last axis."""
     return np.asarray(np.einsum("...i,...i->...", left, right))
+
+
+def whitened(offsets: Array, factor: Array) -> Array:
+    """offsets @ inverse(factor), for lower triangular factors. A singular one raises no error."""
+    solved = offsets.astype(np.float64, "C")
+    for j in reversed(range(factor.shape[-1])):
+        solved[..., j] /= factor[..., j, j, None]
+        solved[..., :j] -= solved[..., j, None] * factor[..., j, None, :j]
+    return solved

@@ -63,6 +63,12 @@ class Prior(Frozen):
 
         return components if self.components == 1 else mixture
 
+    def precision(self, z: Array) -> Floats:
+        """For rows of z, the components' precisions, weighted by their shares of p(z)."""
+        mean, logvar, _ = self.tables(z.shape[-1], z.dtype)
+        log_each = normal_density(mean, logvar)(z[:, None])[0] + np.log(self.weights)
+        return np.asarray(np.exp(log_each - log_sum_exp(log_each)[:, None]) @ np.exp(-logvar))
+
     def log_ratio(self, z: Array, eps: Array, logvar: Array) -> tuple[Floats, Array]:
         """log q(z | x) - log p(z) for the z that eps gave, and the gradient of log p in z."""
         log_p, gradient = self.density(z.shape[-1], z.dtype)(z)

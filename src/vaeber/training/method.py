@@ -10,7 +10,7 @@ import numpy as np
 from vaeber.backends.keys import minibatches
 from vaeber.backends.protocol import Backend, Objective, Rule, Schedule, Slot
 from vaeber.data import Array, Floats, Random
-from vaeber.estimate.bound import choose_rule
+from vaeber.estimate.request import choose_rule
 from vaeber.training.recipe import Purpose, Recipe, generator
 from vaeber.training.rows import Rows
 from vaeber.vae import VAE

@@ -8,7 +8,7 @@ import numpy as np
 
 from vaeber.backends.protocol import Objective, Optimizer
 from vaeber.data import Random, checks
-from vaeber.estimate.bound import choose_rule
+from vaeber.estimate.request import choose_rule
 from vaeber.model.graph import Graph
 
 _WIDE_COLUMNS = 256

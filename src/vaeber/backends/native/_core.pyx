@@ -17,21 +17,22 @@ from threading import get_ident, main_thread
 
 import numpy as np
 
-from vaeber.backends import sobol
-from vaeber.backends.protocol import Proposal, Scores
+from vaeber.backends import radii, sobol
+from vaeber.backends.protocol import Fits, Proposal, Scores
 
 cdef extern from "Python.h":
     int check_signals "PyErr_CheckSignals"()
 
-cdef object empty = np.empty, BYTE = np.dtype(np.uint8)
+cdef object empty = np.empty, BYTE = np.dtype(np.uint8), KEY = np.dtype(np.uint64)
 
 FUNCTIONS = ("ndtri", "exp", "expm1", "exp_excess", "log", "log1p")
 SLOTS = ("parameters", "first_moment", "second_moment")
 ESTIMATORS = ("A", "B", "importance")
+NOISES = ("random", "sobol", "cubature")
 OBJECTIVES = ("bound", "decoder", "encoder")
 
 cdef enum:
-    MAX_VIEWS = 12
+    MAX_VIEWS = 20
     SMALL = 64  # up to this d, m and n_samples, a call on a few rows is mostly its preparation
 
 
@@ -242,8 +243,9 @@ cdef class Linear:
 
 
 cdef vb_rule rule_of(rule) except *:
-    estimator, n_samples, seed, noise, replicates = rule
-    return vb_rule(ESTIMATORS.index(estimator), n_samples, seed, noise == "sobol", replicates)
+    estimator, count, seed, noise, replicates, curve_end = rule
+    kind, points = ESTIMATORS.index(estimator), NOISES.index(noise)
+    return vb_rule(kind, count, seed, points, replicates, curve_end or count, NULL)
 
 
 @cython.final
@@ -284,8 +286,9 @@ cdef class Network:
         c.prior_mean = views.cells(mean, c.components * c.m, self.size)
         c.prior_logvar = views.cells(logvar, c.components * c.m, self.size)
         c.prior_log_norm = <double *>views.cells(log_norm, c.components)
-        directions = sobol.directions(c.m) if c.m <= sobol.MAX_DIMENSIONS else None
-        c.directions = <uint64_t *>views.cells(directions, VB_SOBOL_BITS * c.m)
+        c.sobol_width = min(c.m + VB_MIXTURE_WORDS, sobol.MAX_DIMENSIONS)
+        directions = sobol.directions(c.sobol_width)
+        c.directions = <uint64_t *>views.cells(directions, VB_SOBOL_BITS * c.sobol_width)
         views.finish(self.variant.create_network(&c, &self.net))
         self.variant.write(self.net, 0, views.cells(model.flatten(), self.n_parameters, self.size))
 
@@ -320,28 +323,60 @@ cdef class Network:
             flat = flat[n * width :]
         return matrices
 
-    def score(self, x, proposal, rule, int threads):
+    def score(self, x, proposal, rule, int threads, mixture=None):
         cdef Views views = Views()
         cdef vb_scores out
         cdef vb_proposal q
+        cdef vb_mixture t
         matrix, c_rule, call = views.matrix(x, self.d), rule_of(rule), self.core.call(threads)
-        cdef int64_t n = matrix.rows, curve_at = 3 * self.m, buckets_at = curve_at + VB_MAX_CURVE
+        cdef int64_t n = matrix.rows, m = self.m, degrees = 0
         cdef bint weighted = rule.estimator == "importance"
-        q.mu = views.cells(proposal[0], n * self.m, self.size)
-        q.logvar = views.cells(proposal[1], n * self.m, self.size)
+        q.mu = views.cells(proposal[0], n * m, self.size)
+        q.logvar, q.mixture = views.cells(proposal[1], n * m, self.size), NULL
+        if rule.noise == "cubature":
+            if weighted or rule.n_samples % (2 * m) != 1 or rule.n_samples < 2 * m * rule.replicates:
+                raise ValueError("cubature needs the ELBO, and whole frames for each replicate")
+            degrees = m + 2
+        if mixture is not None:
+            if not weighted:
+                raise ValueError("only importance sampling draws from a mixture")
+            t.components, t.degrees, q.mixture = mixture.weights.shape[1], mixture.degrees, &t
+            t.weights, degrees = <double *>views.cells(mixture[0], n * t.components), t.degrees
+            t.centres = views.cells(mixture[1], n * t.components * m, self.size)
+            t.factors = views.cells(mixture[2], n * t.components * m * m, self.size)
+        if degrees:
+            c_rule.log_radius = <double *>views.cells(radii.log_radius(degrees), VB_RADIUS_TERMS)
+        out.flags, out.sums = <uint8_t *>views.new(n, BYTE), <double *>views.new(3 * m + VB_MAX_CURVE)
         out.value, out.recon = <double *>views.new(n), <double *>views.new(n)
-        out.kl, out.ess = <double *>views.new(n), <double *>views.new(n * weighted)
-        out.flags = <uint8_t *>views.new(n, BYTE)
-        out.sums = <double *>views.new(buckets_at + VB_BUCKETS * c_rule.replicates)
+        out.kl, out.keys = <double *>views.new(n), <uint64_t *>views.new(n, KEY)
+        if weighted:
+            out.ess, out.pareto_k = <double *>views.new(n), <double *>views.new(n)
+        else:
+            out.spread = <double *>views.new(n)
+        if c_rule.replicates > 1:
+            out.without = <double *>views.new((n, c_rule.replicates))
         with nogil:
             status = self.variant.score(&call, self.net, &matrix, &q, &c_rule, &out)
-        value, recon, kl, ess, flags, sums = views.finish(status)
-        columns = {rule.metric: value, "recon": recon, "kl": kl}
-        named = {"latent": sums[:curve_at].reshape(3, -1)}
-        named[f"{rule.metric} buckets"] = sums[buckets_at:].reshape(VB_BUCKETS, -1)
+        flags, sums, *columns = views.finish(status)
+        names = [rule.metric, "recon", "kl", "key", *(["ess", "pareto_k"] if weighted else ["spread"])]
+        named = {"latent": sums[: 3 * m].reshape(3, -1)}
         if weighted:
-            columns["ess"], named["curve"] = ess, sums[curve_at:][: len(rule.curve_draws)]
-        return Scores(columns, flags, named)
+            named["curve"] = sums[3 * m :][: len(rule.curve_draws)]
+        return Scores(dict(zip([*names, "without"], columns)), flags, named)
+
+    def fit(self, x, centres, factors, uint64_t seed, int threads):
+        cdef Views views = Views()
+        cdef vb_fits out
+        matrix, call = views.matrix(x, self.d), self.core.call(threads)
+        out.starts = centres.shape[1]
+        shape = matrix.rows, out.starts
+        out.centres = views.new((*shape, self.m), self.dtype)
+        out.factors = views.new((*shape, self.m, self.m), self.dtype)
+        out.bounds, out.passes = <double *>views.new(shape), <int64_t *>views.new(shape, np.int64)
+        views.made[0][:], views.made[1][:] = centres, factors
+        with nogil:
+            status = self.variant.fit(&call, self.net, &matrix, seed, &out)
+        return Fits(*views.finish(status))
 
     def read(self, slot):
         views = self.learning()

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 cdef extern from "vaeber.h" nogil:
     ctypedef bint c_bool "bool"
 
-    enum: VB_SOBOL_BITS, VB_BUCKETS, VB_MAX_CURVE, VB_PROGRAMS
+    enum: VB_SOBOL_BITS, VB_RADIUS_TERMS, VB_MIXTURE_WORDS, VB_MAX_CURVE, VB_PROGRAMS
 
     ctypedef enum vb_status:
         VB_OK, VB_NO_MEMORY, VB_INTERRUPTED
@@ -15,6 +15,7 @@ cdef extern from "vaeber.h" nogil:
     ctypedef int vb_function
     ctypedef int vb_slot
     ctypedef int vb_estimator
+    ctypedef int vb_noise
     ctypedef int vb_objective_kind
 
     ctypedef struct vb_call:
@@ -69,24 +70,45 @@ cdef extern from "vaeber.h" nogil:
         const void *prior_logvar
         const double *prior_log_norm
         const uint64_t *directions
+        int64_t sobol_width
         c_bool trainable
 
     ctypedef struct vb_rule:
         vb_estimator estimator
         int64_t n_samples
         uint64_t seed
-        c_bool sobol
+        vb_noise noise
         int replicates
+        int64_t curve_end
+        const double *log_radius
+
+    ctypedef struct vb_mixture:
+        int64_t components, degrees
+        const double *weights
+        const void *centres
+        const void *factors
 
     ctypedef struct vb_proposal:
         const void *mu
         const void *logvar
+        const vb_mixture *mixture
+
+    ctypedef struct vb_fits:
+        int64_t starts
+        void *centres
+        void *factors
+        double *bounds
+        int64_t *passes
 
     ctypedef struct vb_scores:
         double *value
         double *recon
         double *kl
         double *ess
+        double *pareto_k
+        double *spread
+        double *without
+        uint64_t *keys
         uint8_t *flags
         double *sums
 
@@ -127,6 +149,8 @@ cdef extern from "vaeber.h" nogil:
         vb_status (*decode)(const vb_call *, const vb_network *, const void *, int64_t, void *) nogil
         vb_status (*score)(const vb_call *, const vb_network *, const vb_matrix *,
                            const vb_proposal *, const vb_rule *, const vb_scores *) nogil
+        vb_status (*fit)(const vb_call *, const vb_network *, const vb_matrix *, uint64_t,
+                         const vb_fits *) nogil
         vb_status (*latent_gradient)(const vb_call *, const vb_network *, const vb_matrix *,
                                      const void *, int64_t, double *, void *) nogil
         vb_status (*gradient)(const vb_call *, const vb_network *, const vb_matrix *,

@@ -1,9 +1,13 @@
 """Evaluation of a neural model: estimators A and B (Eqs. 6 and 7), and importance weighting."""
 
+from typing import Any
+
 import numpy as np
 
-from vaeber.backends.protocol import BUCKETS, Proposal, Rule, Scores
-from vaeber.backends.python import noise, passes
+from vaeber.backends.protocol import MIXTURE_WORDS, Fits, Mixture, Proposal, Rule, Scores, take
+from vaeber.backends.python import mixture as mixtures
+from vaeber.backends.python import noise, pareto, passes
+from vaeber.backends.python.fit import fit
 from vaeber.data import Array, Floats
 from vaeber.data.bad_rows import Flag
 from vaeber.model.families import Outputs
@@ -22,8 +26,7 @@ class PythonEngine:
     @np.errstate(all="ignore")
     def encode(self, x: Array, threads: int) -> Proposal:
         mu, logvar = np.empty((2, len(x), self.model.latent_dim), self.model.dtype)
-        for start in range(0, len(x), self.block):
-            rows = slice(start, start + self.block)
+        for rows in self._blocks(len(x), 1):
             encoded = passes.encode(self.model, self.model.scaled(x[rows]))
             finite = np.isfinite(x[rows]).all(axis=1, keepdims=True)
             mu[rows], logvar[rows] = np.where(finite, encoded.outputs, np.nan)
@@ -34,11 +37,12 @@ class PythonEngine:
         return passes.decode(self.model, z).outputs
 
     @np.errstate(all="ignore")
-    def score(self, x: Array, proposal: Proposal, rule: Rule, threads: int) -> Scores:
-        size = max(1, self.block // rule.n_samples)
+    def score(
+        self, x: Array, proposal: Proposal, rule: Rule, threads: int, mixture: Mixture | None = None
+    ) -> Scores:
         blocks = [
-            self._score_rows(x[rows], proposal.mu[rows], proposal.logvar[rows], rule)
-            for rows in (slice(start, start + size) for start in range(0, len(x), size))
+            self._score_rows(x[rows], take(proposal, rows), rule, mixture and take(mixture, rows))
+            for rows in self._blocks(len(x), rule.n_samples)
         ]
         columns, flags, sums = zip(*blocks, strict=True)
         return Scores(
@@ -47,64 +51,96 @@ class PythonEngine:
             {key: sum(part[key] for part in sums) for key in sums[0]},
         )
 
-    def _draw(self, x: Array, mu: Array, logvar: Array, eps: Array) -> tuple[Floats, Floats]:
-        """log p(x | z) and log q(z | x) - log p(z), rows x draws."""
-        z = mu[:, None] + np.exp(logvar / 2)[:, None] * eps
-        decoded = passes.decode(self.model, z.reshape(-1, z.shape[-1]))
-        inputs = np.repeat(self.model.scaled(x), z.shape[1], axis=0)
-        recon = passes.log_likelihood(self.model, inputs, decoded)
-        return recon.reshape(z.shape[:2]), self.model.prior.log_ratio(z, eps, logvar)[0]
+    @np.errstate(all="ignore")
+    def fit(self, x: Array, centres: Array, factors: Array, seed: int, threads: int) -> Fits:
+        blocks = self._blocks(len(x), 2 * centres[0].size)
+        parts = [fit(self.model, x[rows], centres[rows], factors[rows], seed) for rows in blocks]
+        return Fits(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _score_rows(self, x: Array, mu: Array, logvar: Array, rule: Rule) -> Scores:
-        prior, (n, m) = self.model.prior, mu.shape
-        total, replicates = rule.n_samples, rule.replicates
-        weighted = rule.estimator == "importance"
-        stops = rule.curve_draws
-        keys = noise.row_keys(x, rule.seed)
+    def _blocks(self, n: int, passes_a_row: int) -> list[slice]:
+        size = max(1, self.block // passes_a_row)
+        return [slice(start, start + size) for start in range(0, n, size)]
+
+    def _draw(
+        self, x: Array, keys: Array, q: Proposal, rule: Rule, mixture: Mixture | None, index: Array
+    ) -> tuple[Floats, Any]:
+        """log p(x | z) and log q - log p(z) at the numbered points of each row, and any weights."""
+        model, m, weights = self.model, self.model.latent_dim, None
+        if mixture:
+            z = mixtures.draw(mixture, noise.uniforms(keys, rule, index, m + MIXTURE_WORDS))
+            ratio = mixtures.log_density(mixture, z) - model.prior_density(z)[0]
+        else:
+            if rule.noise == "cubature":
+                eps, weights = noise.frame_points(keys, rule, index, m)
+            else:
+                eps = noise.normals(keys, rule, index, m)
+            eps = eps.astype(model.dtype)
+            z = q.mu[:, None] + np.exp(q.logvar / 2)[:, None] * eps
+            ratio = model.prior.log_ratio(z, eps, q.logvar)[0]
+        decoded = passes.decode(model, z.reshape(-1, m))
+        recon = passes.log_likelihood(model, model.scaled(x).repeat(len(index), axis=0), decoded)
+        return np.stack([recon.reshape(ratio.shape), ratio]), weights
+
+    def _score_rows(self, x: Array, q: Proposal, rule: Rule, mixture: Mixture | None) -> Scores:
+        prior, (n, m) = self.model.prior, q.mu.shape
+        total, replicates, stops = rule.n_samples, rule.replicates, rule.curve_draws
+        weighted, keys = rule.estimator == "importance", noise.row_keys(self.model, x, rule.seed)
         latent_kl = np.zeros((n, m))
         if prior.components == 1:
-            latent_kl += prior.closed_kl(mu, logvar)[0]
+            latent_kl += prior.closed_kl(*q)[0]
 
-        # Weights are summed as logarithms, and ELBO terms as they are.
-        add, empty = (np.logaddexp, -np.inf) if weighted else (np.add, 0.0)
-        recon, kl, log_squares = np.zeros(n), np.zeros(n), np.full(n, -np.inf)
-        sums, curve = np.full((n, replicates), empty), np.full((n, len(stops)), -np.inf)
+        # The first axis of `terms`, `centre` and `sums` holds recon and then the KL.
+        sums, sizes, moments = np.zeros((2, n, replicates)), np.zeros(replicates), np.zeros((2, n))
+        log_sums, log_squares = np.full((n, replicates), -np.inf), np.full(n, -np.inf)
+        curve, tail = np.full((n, len(stops)), -np.inf), np.full((n, 1), -np.inf)
         for first in range(0, total, self.block):
             index = np.arange(first, min(first + self.block, total))
-            eps = noise.normals(keys, rule, index, m).astype(mu.dtype)
-            log_p, ratio = self._draw(x, mu, logvar, eps)
+            terms, weights = self._draw(x, keys, q, rule, mixture, index)
             if rule.estimator == "B":
-                ratio[:] = latent_kl.sum(axis=1, keepdims=True)
-            log_w = log_p - ratio
-            recon += log_p.sum(axis=1) / total
-            kl += ratio.sum(axis=1) / total
-            add.at(sums.T, index % replicates, log_w.T)
-            log_squares = np.logaddexp(log_squares, log_sum_exp(2 * log_w))
-            for k, stop in enumerate(stops):
-                curve[:, k] = np.logaddexp(curve[:, k], log_sum_exp(log_w[:, index < stop]))
+                terms[1] = latent_kl.sum(axis=1, keepdims=True)
+            if first == 0:
+                origin = terms[..., :1].copy()
+                centre = np.zeros_like(origin) if weights is None else origin
+            offsets = terms[0] - origin[0]
+            moments += np.stack([offsets, offsets**2]).sum(axis=2) / total
+            runs = (index if weights is None else (index - 1) // (2 * m)) % replicates
+            np.add.at(sums.T, runs, (terms if weights is None else weights * (terms - centre)).T)
+            np.add.at(sizes, runs, 1 if weights is None else index > 0)
+            if weighted:
+                log_w = terms[0] - terms[1]
+                np.logaddexp.at(log_sums.T, runs, log_w.T)
+                log_squares = np.logaddexp(log_squares, log_sum_exp(2 * log_w))
+                tail = pareto.largest(np.hstack([tail, log_w]), total)
+                for k, stop in enumerate(stops):
+                    curve[:, k] = np.logaddexp(curve[:, k], log_sum_exp(log_w[:, index < stop]))
 
-        sizes = (total - np.arange(replicates) + replicates - 1) // replicates
-        estimates = sums - np.log(sizes) if weighted else sums / sizes
-        curve -= np.log(stops)
-        value = curve[:, -1].copy() if weighted else recon - kl
-        ess = np.exp(2 * (value + np.log(total)) - log_squares)
+        def estimate(used: Array) -> tuple[Floats, Floats, Floats]:
+            """The value, recon and KL from some of the replicates."""
+            recon, kl = centre[..., 0] + sums[..., used].sum(axis=2) / sizes[used].sum()
+            kl = latent_kl.sum(axis=1) if rule.estimator == "B" else kl
+            log_mean = log_sum_exp(log_sums[:, used]) - np.log(sizes[used].sum())
+            return log_mean if weighted else recon - kl, recon, kl
 
+        value, recon, kl = estimate(np.ones(replicates, bool))
+        columns, curve = {rule.metric: value, "recon": recon, "kl": kl}, curve - np.log(stops)
         flags = self.model.screen(x)
         kept = flags & Flag.UNSCORED == 0
-        kl[~np.isfinite(kl) | ~np.isfinite(np.exp(logvar)).all(axis=1)] = np.inf
+        kl[~np.isfinite(kl) | ~np.isfinite(np.exp(q.logvar)).all(axis=1)] = np.inf
         overflowed = kept & ~np.isfinite(recon - kl)
         flags[overflowed] |= Flag.OVERFLOW
-        value[overflowed] = recon[overflowed] = curve[overflowed] = -np.inf
-        ess[overflowed] = 0
-        for field in (value, recon, kl, ess):
-            field[~kept] = np.nan
-
-        buckets = np.zeros((BUCKETS, replicates))
-        np.add.at(buckets, keys[kept] % BUCKETS, (estimates - value[:, None])[kept])
-        wide = mu.astype(np.float64)
-        latent = np.stack([wide, wide**2, latent_kl])[:, kept].sum(axis=1)
-        columns = {rule.metric: value, "recon": recon, "kl": kl}
-        totals = {"latent": latent, f"{rule.metric} buckets": buckets}
+        wide = q.mu.astype(np.float64)
+        totals = {"latent": np.stack([wide, wide**2, latent_kl])[:, kept].sum(axis=1)}
         if weighted:
-            columns["ess"], totals["curve"] = ess, curve[kept].sum(axis=0)
-        return Scores(columns, flags, totals)
+            ess = np.exp(2 * (value + np.log(total)) - log_squares)
+            columns["ess"] = np.where(overflowed, 0, ess)
+            columns["pareto_k"] = np.where(overflowed, np.inf, list(map(pareto.pareto_k, tail)))
+            totals["curve"] = np.where(overflowed[:, None], -np.inf, curve)[kept].sum(axis=0)
+        else:
+            columns["spread"] = moments[1] - moments[0] ** 2
+        value[overflowed] = recon[overflowed] = -np.inf
+        for column in columns.values():
+            column[~kept] = np.nan
+        if replicates > 1:
+            others = ~np.eye(replicates, dtype=bool)
+            columns["without"] = np.stack([estimate(used)[0] for used in others], axis=1)
+        return Scores(columns | {"key": keys}, flags, totals)

@@ -76,7 +76,7 @@ class PythonLearner(PythonEngine):
     def _differentiate(self, x: Array, objective: Objective) -> tuple[Floats, Floats, Array]:
         """Each row's objective and reported value, and the gradient in the layers reached."""
         model, z, weights = self.model, objective.z, objective.weights
-        row_keys = noise.row_keys(x, objective.rule.seed)
+        row_keys = noise.row_keys(self.model, x, objective.rule.seed)
         inputs = model.scaled(x)
         if objective.binarize:
             inputs = noise.binarize(inputs, row_keys)

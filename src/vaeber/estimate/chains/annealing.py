@@ -11,11 +11,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from vaeber.backends.protocol import Scores
+from vaeber.backends.protocol import Fits, Scores
 from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
 from vaeber.data.bad_rows import Flag
 from vaeber.estimate.chains import hmc
 from vaeber.estimate.chains.explorer import Explorer, MarginalResult, jackknife_variance
+from vaeber.estimate.chains.fitted import Normals, stratified
 from vaeber.estimate.driver import Part
 from vaeber.model.functions import log_sum_exp
 from vaeber.model.graph import Graph
@@ -24,9 +25,10 @@ MAX_CHAINS = 2**12
 AVERAGED = ("log_likelihood", "acceptance", "ess")
 _ACCEPTANCE = 0.7
 _LEAST_GAIN = 0.1
+_LEAST_SHARE = 1 / 15  # of the chains beside the heaviest that must count, or they have not mixed
 _FIRST_STEP = 0.5  # in widths of the base density
 
-Start: TypeAlias = Literal["encoder", "prior"]
+Start: TypeAlias = Literal["fitted", "encoder", "prior"]
 
 
 class AnnealedResult(MarginalResult):
@@ -50,20 +52,28 @@ class Particles(NamedTuple):
 
 class Annealing:
     def __init__(self, explorer: Explorer, steps: Any, chains: Any, leapfrog: Any, start: Start):
-        if checks.choice(start, "start", ("encoder", "prior")) == "encoder":
+        if checks.choice(start, "start", ("fitted", "encoder", "prior")) == "encoder":
             explorer.model.require_encoder("start='encoder' needs an encoder")
-        self.explorer, self.start, self.n_steps = explorer, start, checks.count(steps, "n_steps")
+        self.explorer, self.n_steps = explorer, checks.count(steps, "n_steps")
+        self.start = "prior" if start == "fitted" and not explorer.can_fit else start
         self.n_chains = checks.count(chains, "n_chains", 2, MAX_CHAINS)
         self.n_leapfrog = checks.count(leapfrog, "n_leapfrog")
-        self.block_rows = explorer.block_rows(self.n_chains + 1)
+        self.block_rows = explorer.block_rows(
+            self.n_chains + 1, explorer.fit_cells() // self.n_chains
+        )
 
-    def particles(self, x: Array) -> Particles:
+    def fits(self, x: Array) -> Fits | None:
+        return self.explorer.fits(x, thorough=self.start == "fitted")
+
+    def particles(self, x: Array, fits: Fits | None) -> Particles:
         """Anneals a block of rows. Chain 0 is the pilot."""
         random, posterior = self.explorer.random, self.explorer.posterior(x)
-        drawn, base, width = self._base(x)
-        target = posterior(drawn.z)
+        z, base, width = self._base(x, fits)
+        if coordinates := base.best if isinstance(base, Normals) else None:
+            z, base, posterior = coordinates.u(z), *map(coordinates.density, (base, posterior))
+        target = posterior(z)
         step = np.full((len(x), 1, 1), _FIRST_STEP)
-        log_weights, accepted = np.zeros_like(drawn.log_p), np.zeros(len(x))
+        log_weights, accepted = np.zeros_like(target.log_p), np.zeros(len(x))
 
         def tempered(beta: float, z: Array) -> hmc.State:
             return _blend(base(z), posterior(z), beta)
@@ -78,11 +88,12 @@ class Annealing:
             step = hmc.adapt(step, chance[:, :1, None], _ACCEPTANCE, gain)
             accepted += chance[:, 1:].mean(axis=1)
         log_weights[~np.isfinite(log_weights)] = -np.inf
-        return Particles(target.z[:, 1:], log_weights[:, 1:], accepted / self.n_steps, step * width)
+        z = coordinates.z(target.z) if coordinates else target.z
+        return Particles(z[:, 1:], log_weights[:, 1:], accepted / self.n_steps, step * width)
 
-    def scores(self, x: Array) -> Scores:
+    def scores(self, x: Array, fits: Fits | None) -> Scores:
         """The estimate of log p(x) for a block of rows, with its diagnostics."""
-        _, log_weights, acceptance, _ = self.particles(x)
+        _, log_weights, acceptance, _ = self.particles(x, fits)
         total = log_sum_exp(log_weights)
         columns = {
             "log_likelihood": total - math.log(self.n_chains),
@@ -90,23 +101,39 @@ class Annealing:
             "acceptance": acceptance,
             "ess": np.nan_to_num(np.exp(2 * total - log_sum_exp(2 * log_weights))),
         }
-        return Scores(columns, (total == -np.inf) * Flag.OVERFLOW, {})
+        columns["stuck"] = 1.0 * (columns["ess"] < 1 + (self.n_chains - 1) * _LEAST_SHARE)
+        check = self.explorer.check(x, fits)
+        return Scores(columns | check.columns, (total == -np.inf) * Flag.OVERFLOW, check.sums)
 
     def result(self, part: Part) -> AnnealedResult:
-        fields = self.explorer.marginal_fields(part, self.n_chains, self.n_leapfrog)
+        fields = self.explorer.marginal_fields(part, self.n_chains, self.n_leapfrog, False)
         return AnnealedResult(**fields | part.fields("ess"), n_steps=self.n_steps, start=self.start)
 
-    def _base(self, x: Array) -> tuple[hmc.State, hmc.LogDensity, Array]:
-        """The chains' first draws, the density that they come from, and its width."""
-        explorer, model, count = self.explorer, self.explorer.model, self.n_chains + 1
+    def _base(self, x: Array, fits: Fits | None) -> tuple[Array, hmc.LogDensity, Array]:
+        """The chains' first draws, the density that they come from, and its width.
+
+        The chains cover a mixture's components evenly. The pilot is drawn apart from them.
+        """
+        explorer, model, random = self.explorer, self.explorer.model, self.explorer.random
+
+        def picks(weights: Floats) -> Array:
+            return np.hstack([stratified(weights, count, random) for count in (1, self.n_chains)])
+
         if self.start == "encoder":
-            return explorer.encoder_draws(x, count)
-        prior = hmc.states(model.prior_density)
-        return prior(explorer.prior_draws(len(x), count)), prior, explorer.prior_width()
+            drawn, density, sigma = explorer.encoder_draws(x, self.n_chains + 1)
+            return drawn.z, density, sigma
+        if self.start == "fitted" and fits:
+            normals = Normals(fits)
+            return normals.draw(picks(normals.weights), random), normals, np.ones((), model.dtype)
+        mean, logvar, _ = model.prior.tables(model.latent_dim, model.dtype)
+        picked = picks(np.tile(model.prior.weights, (len(x), 1)))
+        eps = random.standard_normal((*picked.shape, model.latent_dim), model.dtype)
+        z = mean[picked] + np.exp(logvar / 2)[picked] * eps
+        return z, hmc.states(model.prior_density), explorer.prior_width()
 
     def _beta(self, index: int) -> float:
         """From the prior, the density narrows fastest at small beta, so steps crowd there."""
-        return math.pow(index / self.n_steps, 1 if self.start == "encoder" else 4)
+        return math.pow(index / self.n_steps, 4 if self.start == "prior" else 1)
 
 
 def annealed_log_likelihood(
@@ -117,7 +144,7 @@ def annealed_log_likelihood(
     n_leapfrog: int = 5,
     seed: int = 0,
     *,
-    start: Start = "prior",
+    start: Start = "fitted",
     nan_policy: NanPolicy = "raise",
     n_threads: int | None = None,
     backend: BackendName = "auto",
@@ -135,13 +162,18 @@ def annealed_log_likelihood(
         n_chains: Independent weights for each row.
         n_leapfrog: Leapfrog steps in a transition.
         seed: Fixes the result for these rows in this order.
-        start: Anneal from the "prior", or from the "encoder"'s q(z | x). That needs fewer steps,
-            but misses the modes that q misses, and no diagnostic shows it.
+        start: Anneal from normals "fitted" to each posterior from many starts, in whose shape the
+            chains then move. The "prior" rests on no fit, and serves where one is too large, but
+            needs far more steps. The "encoder"'s q(z | x) misses the modes that q misses.
         nan_policy: As in `VAE.elbo`, like the remaining arguments.
     """
     explorer = Explorer(model, seed, backend, n_threads)
     annealing = Annealing(explorer, n_steps, n_chains, n_leapfrog, start)
-    part = explorer.run(x, annealing.scores, annealing.block_rows, nan_policy, progress, AVERAGED)
+
+    def estimate(block: Array) -> Scores:
+        return annealing.scores(block, annealing.fits(block))
+
+    part = explorer.run(x, estimate, annealing.block_rows, nan_policy, progress, AVERAGED)
     return annealing.result(part)
 
 

@@ -7,18 +7,24 @@ from typing import Any
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.protocol import Scores
+from vaeber.backends.protocol import Fits, Proposal, Rule, Scores
 from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
-from vaeber.data.bad_rows import Flag
+from vaeber.data.bad_rows import Flag, warn
 from vaeber.data.result import Mean
+from vaeber.estimate import proposals
 from vaeber.estimate.chains import hmc
 from vaeber.estimate.driver import Part, Task, blank, checked_policy, run
+from vaeber.estimate.error_bars import monte_carlo_error, replicate_sums
+from vaeber.estimate.request import ENOUGH_REPLICATES, can_fit
 from vaeber.estimate.summary import student_t
 from vaeber.model.graph import Graph, require_model
 from vaeber.model.prior import normal_density
 
 _BLOCK_CELLS = 2**22
 _BLOCK_CHAINS = 2**13  # keeps the chains' own arrays in cache
+_FIT_EFFORT = 16  # beside a row's chains, many starts cost little
+_CHECK_DRAWS = 512
+_CHECK_SLACK = 0.1  # nats
 
 
 class MarginalResult(Mean):
@@ -32,10 +38,16 @@ class MarginalResult(Mean):
     acceptance_per_point: Floats
     binary: bool | None
     """Whether Bernoulli data held only 0 and 1. If not, the values are no log-probabilities."""
+    unmixed_per_point: Array
+    """Whether a row's chains did not mix: one holds all the weight, or they contradict a check."""
+    n_unmixed: int
     n_chains: int
     n_leapfrog: int
     seed: int
-    _shown = "log_likelihood={log_likelihood:.7g}, {errors}, acceptance={acceptance:.2f}, n={n}"
+    _shown = (
+        "log_likelihood={log_likelihood:.7g}, {errors}, acceptance={acceptance:.2f}, n={n}, "
+        "n_unmixed={n_unmixed}"
+    )
 
 
 def jackknife_variance(without_each: Floats) -> Floats:
@@ -52,6 +64,7 @@ class Explorer:
         self.seed, self.threads = checks.seed(seed), checks.threads(n_threads)
         self.backend = backends.select(backend)
         self.learner = self.backend.learner(self.model)
+        self.can_fit = can_fit(self.model)
         self.random = np.random.default_rng(self.seed)
 
     def posterior(self, x: Array) -> hmc.LogDensity:
@@ -73,6 +86,42 @@ class Explorer:
         """The width of the prior's narrowest component in each latent."""
         logvar = self.model.prior.tables(self.model.latent_dim, self.model.dtype)[1]
         return np.asarray(np.exp(logvar.min(axis=0) / 2))
+
+    def fits(self, x: Array, thorough: bool) -> Fits | None:
+        """Of each row's posterior, from any encoder and from the prior; None if they are too large."""
+        if not self.can_fit:
+            return None
+        model, m = self.model, self.model.latent_dim
+        q = self.learner.encode(x, self.threads) if model.posterior else None
+        count = max(1, proposals.start_counts(model, _FIT_EFFORT if thorough else 1)[0])
+        offsets = proposals.mirrored(count, m, self.random)
+        starts = [proposals.prior_starts(model, len(x), q, offsets)]
+        starts[:0] = [proposals.encoder_starts(model, q, np.zeros((1, m)))] if q else []
+        return proposals.fit(self.learner, model, x, starts, self.seed, self.threads)
+
+    def fits_from(self, x: Array, z: Array) -> Fits:
+        """A fit from each chain's z, narrow enough at first to keep to its mode."""
+        starts = proposals.Starts(z, np.broadcast_to(self.prior_width() / 20, z.shape))
+        return proposals.fit(self.learner, self.model, x, [starts], self.seed, self.threads)
+
+    def fit_cells(self) -> int:
+        """About the numbers that a row's `fits` take."""
+        starts = 2 + proposals.start_counts(self.model, _FIT_EFFORT)[0]
+        return 4 * starts * self.model.latent_dim**2 * self.can_fit
+
+    def check(self, x: Array, fits: Fits | None) -> Scores:
+        """A second opinion of log p(x) that runs no chain: importance sampling from the fits."""
+        if fits is None:
+            return Scores({}, np.zeros(len(x), np.uint8), {})
+        mean, logvar, _ = self.model.prior.tables(self.model.latent_dim, self.model.dtype)
+        q = Proposal(*(np.tile(part[0], (len(x), 1)) for part in (mean, logvar)))
+        rule = Rule("importance", _CHECK_DRAWS, self.seed, replicates=ENOUGH_REPLICATES)
+        columns, flags, _ = self.learner.score(x, q, rule, self.threads, proposals.mixture(fits, q))
+        value, without = columns["log_likelihood"], columns["without"]
+        finite, variance = np.isfinite(value), jackknife_variance(without)
+        sums = {"check replicates": replicate_sums(columns["key"][finite], without[finite])}
+        error = np.where(finite, student_t(rule.replicates - 1) * np.sqrt(variance), np.inf)
+        return Scores({"check": value, "check error": error}, flags, sums)
 
     def block_rows(self, chains: int, cells_per_chain: int = 0) -> int:
         """How many rows fit at once, if each chain keeps some cells beside its activations."""
@@ -118,17 +167,41 @@ class Explorer:
         return part
 
     @np.errstate(all="ignore")
-    def marginal_fields(self, part: Part, n_chains: int, n_leapfrog: int) -> dict[str, Any]:
-        """Of a `MarginalResult`, from the columns "log_likelihood", "acceptance" and "variance"."""
+    def marginal_fields(
+        self, part: Part, n_chains: int, n_leapfrog: int, can_overshoot: bool
+    ) -> dict[str, Any]:
+        """Of a `MarginalResult`, from the columns of `check`, and "log_likelihood", "acceptance",
+        "variance" and "stuck". Where the check contradicts a value, its bar grows to reach it."""
         (columns, summary), key = part, "log_likelihood"
-        variance = columns["variance"][~np.isnan(columns[key])]
-        total = variance.sum()
+        scored = ~np.isnan(columns[key])
+        variance, total = columns["variance"][scored], columns["variance"][scored].sum()
         degrees = (n_chains - 1) / np.square(variance / total).sum()  # Satterthwaite
+        error = student_t(np.nan_to_num(degrees)) * math.sqrt(total) / summary.divisor
+        errors = student_t(n_chains - 1) * np.sqrt(columns["variance"])
+        unmixed = (columns["stuck"] > 0) & np.isfinite(columns[key])
+        if self.can_fit:
+            # A higher value from an unbiased estimate of p(x) has found what the check missed.
+            gaps = np.nan_to_num(columns["check"] - columns[key], posinf=0, neginf=0)
+            gap = gaps.sum() / summary.divisor
+            gap, gaps = (abs(gap), np.abs(gaps)) if can_overshoot else (gap, gaps)
+            both = np.hypot(errors, columns["check error"])
+            unmixed |= gaps > both + _CHECK_SLACK
+            errors = np.where(unmixed & (gaps > 0), gaps + both, errors)
+            if gap > error:
+                both = math.hypot(error, monte_carlo_error(summary, "check"))
+                error = gap + both if gap > both or unmixed.any() else error
+        if count := int(np.count_nonzero(unmixed)):
+            warn(
+                f"the chains of {count:,} of {summary.scored:,} rows did not mix, so their values "
+                "are doubtful: see unmixed_per_point, and run longer chains"
+            )
         return part.fields(key, "acceptance") | {
-            "mc_error": student_t(np.nan_to_num(degrees)) * math.sqrt(total) / summary.divisor,
+            "mc_error": error,
             "standard_error": summary.standard_error(key),
             "bits_per_dim": -summary.mean(key) / (self.model.n_features * math.log(2)),
-            "mc_error_per_point": student_t(n_chains - 1) * np.sqrt(columns["variance"]),
+            "mc_error_per_point": errors,
+            "unmixed_per_point": unmixed,
+            "n_unmixed": count,
             "binary": summary.binary(self.model),
             "n_chains": n_chains,
             "n_leapfrog": n_leapfrog,

@@ -18,7 +18,8 @@ from vaeber.backends.protocol import Scores
 from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
 from vaeber.data.bad_rows import Flag
 from vaeber.estimate.chains.explorer import Explorer, MarginalResult, jackknife_variance
-from vaeber.estimate.chains.sampler import MAX_DRAWS, MIN_WARMUP, Sampler, Trace
+from vaeber.estimate.chains.fitted import Coordinates
+from vaeber.estimate.chains.sampler import FIRST_STEP, MAX_DRAWS, MIN_WARMUP, Sampler, Trace
 from vaeber.estimate.chains.search import likely_draws
 from vaeber.model.functions import log_sum_exp
 from vaeber.model.graph import Graph
@@ -26,7 +27,6 @@ from vaeber.model.graph import Graph
 MAX_LATENTS = 5
 _MAX_CHAINS = 32
 _AVERAGED = ("log_likelihood", "acceptance")
-_FIRST_STEP = 0.1  # in widths of the prior
 
 
 def marginal_log_likelihood(
@@ -61,11 +61,15 @@ def marginal_log_likelihood(
     warmup = checks.count(n_warmup, "n_warmup", MIN_WARMUP)
 
     def estimate(block: Array) -> Scores:
-        z, step = likely_draws(explorer, block, chains), _FIRST_STEP * explorer.prior_width()
-        sampler = Sampler(explorer.posterior(block), z, step, leapfrog, explorer.random)
+        fits = explorer.fits_from(block, likely_draws(explorer, block, chains))
+        eps = explorer.random.standard_normal(fits.centres.shape, fits.centres.dtype)
+        start = Coordinates(Coordinates(fits.centres, fits.factors).z(eps), fits.factors)
+        sampler = Sampler(explorer.posterior(block), start, FIRST_STEP, leapfrog, explorer.random)
         sampler.warm_up(warmup)
         fitted = sampler.draw(count)
-        return _estimate(fitted, sampler.draw(count), sampler.step_size)
+        columns, flags, _ = _estimate(fitted, sampler.draw(count), sampler.moves)
+        check = explorer.check(block, fits)
+        return Scores(columns | check.columns, flags, check.sums)
 
     def unsettled(row: int) -> Exception:
         return RuntimeError(
@@ -75,13 +79,13 @@ def marginal_log_likelihood(
 
     size = explorer.block_rows(chains, count * (chains + model.latent_dim))
     part = explorer.run(x, estimate, size, nan_policy, progress, _AVERAGED, unsettled)
-    return MarginalResult(**explorer.marginal_fields(part, chains, leapfrog))
+    return MarginalResult(**explorer.marginal_fields(part, chains, leapfrog, True))
 
 
-def _estimate(fitted: Trace, fresh: Trace, step_size: Array) -> Scores:
+def _estimate(fitted: Trace, fresh: Trace, moves: Array) -> Scores:
     """Indices are row, the chain that drew z, draw, and the chain whose fit is taken at z."""
     _, chains, count, m = fresh.z.shape
-    squares, log_volume = _distances(fitted.z, fresh.z, step_size)
+    squares, log_volume = _distances(fitted.z, fresh.z, moves)
     own = np.einsum("ncsc->ncs", squares)
 
     # q is proportional to (1 - r^2 / limit)^2, and this limit gives it the draws' covariance.
@@ -105,18 +109,19 @@ def _estimate(fitted: Trace, fresh: Trace, step_size: Array) -> Scores:
     unsettled = ~measured.any(axis=1) & np.isfinite(fresh.log_p).any(axis=(1, 2))
     flags = np.where(unsettled, Flag.FAILED, (value == -np.inf) * Flag.OVERFLOW)
     columns = {"log_likelihood": value, "variance": variance, "acceptance": fresh.acceptance}
-    return Scores(columns, flags, {})
+    return Scores(columns | {"stuck": 1.0 * (measured.sum(axis=1) < 2)}, flags, {})
 
 
-def _distances(fitted: Array, fresh: Array, step_size: Array) -> tuple[Floats, Floats]:
+def _distances(fitted: Array, fresh: Array, moves: Array) -> tuple[Floats, Floats]:
     """Squared Mahalanobis distances of fresh draws from every fit, and each fit's log volume."""
     count = fitted.shape[2]
     centre = fitted.mean(axis=2, dtype=np.float64)
     offsets = fitted - centre[:, :, None]
     covariance = offsets.swapaxes(2, 3) @ offsets / (count - 1)
     # The ridge keeps the fit of a chain that hardly moved from being singular.
+    covariance += 1e-3 * moves.mT @ moves
     diagonal = np.einsum("ncii->nci", covariance)
-    diagonal += 1e-9 * diagonal + 1e-3 * step_size**2 + np.finfo(np.float64).tiny
+    diagonal += 1e-13 * diagonal + np.finfo(np.float64).tiny
     factor = np.linalg.cholesky(covariance)
     whiten = np.linalg.inv(factor).swapaxes(2, 3)
     squares = [

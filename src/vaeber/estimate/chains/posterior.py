@@ -10,12 +10,14 @@ from vaeber.data.bad_rows import Flag
 from vaeber.data.result import Result
 from vaeber.estimate.chains.annealing import MAX_CHAINS, Annealing, Particles, Start
 from vaeber.estimate.chains.explorer import Explorer
-from vaeber.estimate.chains.sampler import MAX_DRAWS, MIN_WARMUP, Sampler
+from vaeber.estimate.chains.fitted import Coordinates
+from vaeber.estimate.chains.sampler import FIRST_STEP, MAX_DRAWS, MIN_WARMUP, Sampler
 from vaeber.estimate.summary import student_t
 from vaeber.model.functions import log_sum_exp
 from vaeber.model.graph import Graph
 
 _PARTICLES_PER_CHAIN = 4
+_MIXED_R_HAT = 1.1
 _STRAY = 5  # standard deviations from the draws, past which a particle is in another mode
 
 
@@ -31,9 +33,11 @@ class PosteriorResult(Result):
     """Half the width of a 95% interval for each `mean`, over the modes that annealing found."""
     r_hat: Floats
     """Each row's largest split R-hat. Well above 1.1, its chains are slow or in different modes."""
+    n_unmixed: int
+    """The rows whose `r_hat` is above 1.1."""
     acceptance_per_point: Floats
     step_size: Floats
-    """Rows x chains x latents, as tuned."""
+    """Rows x chains x latents: how far a tuned step reaches in each."""
     n: int
     n_missing: int
     n_leapfrog: int
@@ -42,7 +46,7 @@ class PosteriorResult(Result):
     def __repr__(self) -> str:
         return (
             f"PosteriorResult(z of shape {self.z.shape}, acceptance={self.acceptance:.2f}, "
-            f"largest r_hat={np.fmax.reduce(self.r_hat):.3g})"
+            f"largest r_hat={np.fmax.reduce(self.r_hat):.3g}, n_unmixed={self.n_unmixed})"
         )
 
 
@@ -55,7 +59,7 @@ def sample_posterior(
     seed: int = 0,
     *,
     n_warmup: int = 150,
-    start: Start = "prior",
+    start: Start = "fitted",
     nan_policy: NanPolicy = "raise",
     n_threads: int | None = None,
     backend: BackendName = "auto",
@@ -78,22 +82,28 @@ def sample_posterior(
     leapfrog, random = annealing.n_leapfrog, explorer.random
 
     def sample(block: Array) -> Scores:
-        particles = annealing.particles(block)
+        particles = annealing.particles(block, annealing.fits(block) if start == "fitted" else None)
         z = _resample(particles.z, particles.log_weights, chains, random)
-        sampler = Sampler(explorer.posterior(block), z, particles.step_size, leapfrog, random)
+        factor = explorer.fits_from(block, z).factors if explorer.can_fit else None
+        step = particles.step_size if factor is None else FIRST_STEP
+        sampler = Sampler(explorer.posterior(block), Coordinates(z, factor), step, leapfrog, random)
         sampler.warm_up(warmup)
         trace = sampler.draw(count)
         columns = _diagnostics(trace.z, particles)
-        columns |= {"z": trace.z, "step_size": sampler.step_size, "acceptance": trace.acceptance}
+        step = sampler.step_size if factor is None else np.linalg.norm(sampler.moves, axis=2)
+        columns |= {"z": trace.z, "step_size": step, "acceptance": trace.acceptance}
         return Scores(columns, ~np.isfinite(trace.log_p.min(axis=(1, 2))) * Flag.FAILED, {})
 
     def overflow(row: int) -> Exception:
         return OverflowError(f"log p(x, z) overflowed at row {row}; check the scale of x")
 
-    size, seed = annealing.block_rows, explorer.seed
+    factors = 4 * model.latent_dim**2 * explorer.can_fit
+    size, seed = min(annealing.block_rows, explorer.block_rows(chains, factors)), explorer.seed
     part = explorer.run(x, sample, size, nan_policy, progress, ["acceptance"], overflow)
     arrays = {key: values for key, values in part.columns.items() if key != "acceptance"}
-    return PosteriorResult(**part.fields("acceptance") | arrays, n_leapfrog=leapfrog, seed=seed)
+    fields = part.fields("acceptance") | arrays
+    unmixed = int(np.count_nonzero(arrays["r_hat"] > _MIXED_R_HAT))
+    return PosteriorResult(**fields, n_unmixed=unmixed, n_leapfrog=leapfrog, seed=seed)
 
 
 def _resample(z: Array, log_weights: Floats, count: int, random: Random) -> Array:

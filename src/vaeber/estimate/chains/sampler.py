@@ -1,15 +1,18 @@
 """Chains that tune themselves during a warm-up, and then sample under a fixed kernel."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vaeber.data import Array, Floats, Random
 from vaeber.estimate.chains import hmc
+from vaeber.estimate.chains.fitted import Coordinates
 
 MAX_DRAWS = 2**16
 MIN_WARMUP = 30
+FIRST_STEP = 0.5
+"""In the coordinates of a fit."""
 _ACCEPTANCE = 0.8
 
 
@@ -22,14 +25,23 @@ class Trace(NamedTuple):
 
 
 class Sampler:
-    """Each chain has a step of its own in each latent, since modes differ in width."""
+    """Each chain starts at its own coordinates' origin, and has a step of its own in each of them."""
 
-    def __init__(self, density: hmc.LogDensity, z: Array, step: Array, leaps: int, random: Random):
-        self.density, self.n_leapfrog, self.random = density, leaps, random
-        self.state, self.step_size = density(z), np.broadcast_to(step, z.shape)
+    def __init__(
+        self, density: hmc.LogDensity, start: Coordinates, step: Any, leaps: int, random: Random
+    ):
+        self.density, self.coordinates = start.density(density), start
+        self.n_leapfrog, self.random = leaps, random
+        self.state = self.density(np.zeros_like(start.origin))
+        self.step_size = np.broadcast_to(step, start.origin.shape)
+
+    @property
+    def moves(self) -> Array:
+        """Each chain's step in each coordinate, as a vector in z. It needs their factor."""
+        return np.asarray(self.step_size[..., None] * self.coordinates.factor)
 
     def warm_up(self, n_transitions: int) -> None:
-        """A third to settle, a third to measure the latents' widths, and a third to tune."""
+        """A third to settle, a third to measure the widths, and a third to tune."""
         third = n_transitions // 3
         for _ in range(n_transitions - 2 * third):
             self._move(gain=1.5)
@@ -43,7 +55,7 @@ class Sampler:
         log_p, accepted = np.empty((rows, chains, count)), np.zeros(rows)
         for index in range(count):
             accepted += self._move().mean(axis=1)
-            z[:, :, index], log_p[:, :, index] = self.state.z, self.state.log_p
+            z[:, :, index], log_p[:, :, index] = self.coordinates.z(self.state.z), self.state.log_p
         return Trace(z, log_p, accepted / count)
 
     def _move(self, gain: float = 0.0) -> Floats:
@@ -55,7 +67,7 @@ class Sampler:
         return acceptance
 
     def _reshape_steps(self, n_transitions: int) -> None:
-        """Makes steps proportional to the latents' widths, and keeps the tightest latent's step.
+        """Makes steps proportional to the coordinates' widths, and keeps the tightest one's step.
 
         Under a normal density, var(z) / var(gradient) is sigma^4 over any stretch of a chain,
         however short. So a few transitions are enough.

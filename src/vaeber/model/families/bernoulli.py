@@ -22,8 +22,8 @@ class Bernoulli(Family):
         return [x - sigmoid(outputs[0])]
 
     @staticmethod
-    def fisher(outputs: Outputs) -> Array:
-        return np.asarray(sigmoid(outputs[0]) * sigmoid(-outputs[0]))
+    def fisher(outputs: Outputs) -> Outputs:
+        return [sigmoid(outputs[0]) * sigmoid(-outputs[0])]
 
     @staticmethod
     def mean(outputs: Outputs) -> Array:

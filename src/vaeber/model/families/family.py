@@ -24,7 +24,7 @@ Product: TypeAlias = Callable[[Array, Array, Array], Array]
 class Family(Frozen, ABC):
     """A distribution of one cell. Its methods work cell by cell, and keep their arguments' dtype.
 
-    `log_density` and `gradient` are the twins of its C.
+    `log_density`, `gradient` and `fisher` are the twins of its C.
     """
 
     name: ClassVar[str]
@@ -49,8 +49,8 @@ class Family(Frozen, ABC):
 
     @staticmethod
     @abstractmethod
-    def fisher(outputs: Outputs) -> Array:
-        """The expected square of the gradient in the location."""
+    def fisher(outputs: Outputs) -> Outputs:
+        """The expected square of the gradient in each output."""
 
     @staticmethod
     @abstractmethod

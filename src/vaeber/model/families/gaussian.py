@@ -28,8 +28,8 @@ class Gaussian(ScaleFamily):
         return [standard * inverse_sigma, (standard**2 - 1) / 2]
 
     @staticmethod
-    def fisher(outputs: Outputs) -> Array:
-        return np.asarray(np.exp(-outputs[1]))
+    def fisher(outputs: Outputs) -> Outputs:
+        return [np.exp(-outputs[1]), np.full_like(outputs[1], 0.5)]
 
     @staticmethod
     def mean(outputs: Outputs) -> Array:

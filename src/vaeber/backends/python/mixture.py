@@ -1,0 +1,36 @@
+"""Draws from a `Mixture`, and its density: the twin of csrc/neural/mixture.h."""
+
+import math
+
+import numpy as np
+
+from vaeber.backends.protocol import Mixture
+from vaeber.backends.python import noise, normal
+from vaeber.data import Array, Floats
+from vaeber.model.functions import log_sum_exp, whitened
+
+
+def draw(q: Mixture, uniforms: Floats) -> Array:
+    """z for rows x draws x (m + 2) numbers: the first picks a component, and the next stretches."""
+    scores = normal.ndtri(uniforms[..., 1:])
+    stretch = math.sqrt(q.degrees) / noise.radius(scores[..., :1], q.degrees)
+    eps, z = scores[..., 1:] * stretch, np.zeros_like(scores[..., 1:])
+    below = np.cumsum(q.weights, axis=1) - q.weights
+    for c in np.flatnonzero(q.weights.any(axis=0)):
+        reached = (uniforms[..., :1] >= below[:, c, None, None]) & (q.weights[:, c, None, None] > 0)
+        z = np.where(reached, q.centres[:, c, None] + eps @ q.factors[:, c], z)
+    return z.astype(q.centres.dtype)
+
+
+def log_density(q: Mixture, z: Array) -> Floats:
+    """Rows x draws."""
+    degrees, m, terms = q.degrees, z.shape[-1], []
+    log_norm = math.lgamma((degrees + m) / 2) - math.lgamma(degrees / 2)
+    log_norm -= m / 2 * math.log(degrees * math.pi)
+    for c in np.flatnonzero(q.weights.any(axis=0)):
+        weight, factor = q.weights[:, c, None], q.factors[:, c].astype(np.float64)
+        squares = np.square(whitened(z - q.centres[:, c, None], factor)).sum(axis=-1)
+        log_volume = np.log(np.einsum("nii->ni", factor)).sum(axis=1, keepdims=True)
+        term = np.log(weight) - log_volume - (degrees + m) / 2 * np.log1p(squares / degrees)
+        terms.append(np.where(weight > 0, term, -np.inf))
+    return log_norm + log_sum_exp(np.stack(terms, axis=-1))

@@ -1,0 +1,137 @@
+"""Chooses each row's proposal and its amount of work, from the row alone.
+
+The choices rest on pilot draws that never enter a value. A row that went on only while its own
+draws looked poor would stop early exactly when it had missed something, and so be biased.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from vaeber.backends.keys import side_seed
+from vaeber.backends.protocol import Engine, Fits, Mixture, Proposal, Rule, take
+from vaeber.data import Array, Floats
+from vaeber.estimate import proposals
+from vaeber.estimate.request import ENOUGH_REPLICATES, Request
+from vaeber.model.graph import Graph
+
+MOST_PASSES = 2**16
+"""What `tolerance` may give a row."""
+_PILOT_DRAWS, _TOLERANCE_PILOT = 64, 256
+_POOR = 0.18  # the effective share of the pilot's draws below which a row gets more starts
+_DOUBLINGS = np.array([0.2, 0.1, 0.05])  # below each, after those starts, its draws are doubled
+_TOLERANCE_MULTIPLE = 3  # of a row's standard error, which its pilot knows only roughly
+_FIRST_FIT, _FIRST_PILOT, _SECOND_FIT, _SECOND_PILOT, _LAST_PILOT = range(5)
+FIRST_SPARE = 5
+"""The `side_seed`s from here on are free."""
+
+
+class Effort(NamedTuple):
+    """For each row."""
+
+    mixture: Mixture | None
+    doublings: Array
+    """Of the request's rule."""
+    passes: Array
+    """Spent on choosing."""
+    capped: Array
+    """Whether the tolerance asks for more than a row may get."""
+
+
+def block_cells(model: Graph, request: Request) -> int:
+    """The numbers that a row's proposal holds, and its replicates."""
+    m, cells = model.latent_dim, 2 * model.latent_dim + request.rule.replicates
+    if request.proposal == "fitted":
+        first, further = proposals.start_counts(model)
+        cells += (2 + first + 2 * further) * (m * m + m + 8) + model.prior.components
+    return cells
+
+
+class Chooser(NamedTuple):
+    engine: Engine
+    model: Graph
+    request: Request
+    threads: int
+
+    @np.errstate(all="ignore")
+    def __call__(self, x: Array, q: Proposal) -> Effort:
+        doublings, passes = np.zeros((2, len(x)), int)
+        effort = Effort(None, doublings, passes, np.zeros(len(x), bool))
+        if self.request.proposal == "fitted":
+            effort = effort._replace(mixture=self._fit(x, q, effort))
+        if self.request.tolerance is not None:
+            self._meet(self.request.tolerance, x, q, effort)
+        return effort
+
+    def _fit(self, x: Array, q: Proposal, effort: Effort) -> Mixture:
+        model, m = self.model, self.model.latent_dim
+        first, further = proposals.start_counts(model)
+        random = np.random.default_rng(self.request.rule.seed)
+        starts = [
+            proposals.encoder_starts(model, q, np.zeros((1, m))),
+            proposals.prior_starts(model, len(x), q, proposals.mirrored(first, m, random)),
+        ]
+        fits = self._fits(x, starts, _FIRST_FIT)
+        mixture = proposals.mixture(fits, q)
+        effort.passes[:] = fits.passes.sum(axis=1) + _PILOT_DRAWS
+        share = self._effective_share(x, q, mixture, _PILOT_DRAWS, _FIRST_PILOT)
+        if not len(poor := np.flatnonzero((share > 0) & (share < _POOR))):
+            return mixture
+
+        if further:
+            own, offsets = take(q, poor), proposals.mirrored(further, m, random)
+            starts = [
+                proposals.encoder_starts(model, own, 2 * offsets),
+                proposals.prior_starts(model, len(poor), own, offsets),
+            ]
+            more = self._fits(x[poor], starts, _SECOND_FIT)
+            effort.passes[poor] += more.passes.sum(axis=1)
+            fits = _joined(fits, more, poor)
+            mixture = proposals.mixture(fits, q)
+        if self.request.grows:
+            draws, rows = 2 * _PILOT_DRAWS, (x[poor], take(q, poor), take(mixture, poor))
+            share = self._effective_share(*rows, draws, _SECOND_PILOT)
+            effort.doublings[poor] = (share[:, None] < _DOUBLINGS).sum(axis=1)
+            effort.passes[poor] += draws
+        return mixture
+
+    def _fits(self, x: Array, starts: list[proposals.Starts], purpose: int) -> Fits:
+        seed = side_seed(self.request.rule.seed, purpose)
+        return proposals.fit(self.engine, self.model, x, starts, seed, self.threads)
+
+    def _effective_share(
+        self, x: Array, q: Proposal, mixture: Mixture, draws: int, purpose: int
+    ) -> Floats:
+        rule = Rule("importance", draws, side_seed(self.request.rule.seed, purpose))
+        return self.engine.score(x, q, rule, self.threads, mixture).columns["ess"] / draws
+
+    def _meet(self, tolerance: float, x: Array, q: Proposal, effort: Effort) -> None:
+        """Takes the variance to fall as 1 / passes. That of even points falls no slower."""
+        rule, runs = self.request.rule, ENOUGH_REPLICATES
+        centre, count = rule.noise == "cubature", _TOLERANCE_PILOT
+        if centre:
+            frame = 2 * self.request.latents
+            count = frame * runs * math.ceil(count / (frame * runs))
+        elif rule.estimator == "importance":
+            count *= 4
+        seed = side_seed(rule.seed, _LAST_PILOT)
+        pilot = rule._replace(n_samples=centre + count, seed=seed, replicates=runs)
+        without = self.engine.score(x, q, pilot, self.threads, effort.mixture).columns["without"]
+        variance = np.nan_to_num((runs - 1) * without.var(axis=1), posinf=0)
+        needed = count * variance * np.square(_TOLERANCE_MULTIPLE / np.float64(tolerance))
+        most = max(0, (MOST_PASSES // (rule.n_samples - centre)).bit_length() - 1)
+        doublings = (needed[:, None] > (rule.n_samples - centre) << np.arange(most + 1)).sum(axis=1)
+        effort.capped[:] = doublings > most
+        effort.doublings[:] = np.maximum(effort.doublings, np.minimum(doublings, most))
+        effort.passes[:] += pilot.n_samples
+
+
+def _joined(fits: Fits, more: Fits, rows: Array) -> Fits:
+    """With more fits for some rows, and unusable ones for the others."""
+    joined = []
+    for ours, theirs, empty in zip(fits, more, (0, 0, -np.inf, 0), strict=True):
+        added = np.full((len(ours), *theirs.shape[1:]), empty, theirs.dtype)
+        added[rows] = theirs
+        joined.append(np.hstack([ours, added]))
+    return Fits(*joined)
