@@ -19,7 +19,9 @@ _STEPS, _CHAINS, _LEAPFROG = 20, 16, 5
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
     model, x = inputs.model(MNIST), inputs.rows(MNIST)[: inputs.size(60)]
-    ours = partial(vaeber.annealed_log_likelihood, model, x, _STEPS, _CHAINS, _LEAPFROG)
+    ours = partial(
+        vaeber.annealed_log_likelihood, model, x, _STEPS, _CHAINS, _LEAPFROG, start="prior"
+    )
     runs = cache(lambda: [ours(seed) for seed in range(3)])
 
     def prepare() -> Variants:

@@ -1,7 +1,7 @@
 /* Fits a normal with a full covariance to a row's posterior by Gauss-Newton, from passes of the
  * decoder alone. The normal is z = c + e R, with R lower triangular. A round decodes the 2 m points
- * e = +-sqrt(m) q_j of one frame, takes central differences, and works in the units of e, where a
- * settled fit has the curvature I. src/vaeber/backends/python/fit.py is the twin. */
+ * e = +-sqrt(m) q_j of one frame and then c, takes central differences, and works in the units of
+ * e, where a settled fit has the curvature I. src/vaeber/backends/python/fit.py is the twin. */
 #ifndef VB_NEURAL_FIT_H
 #define VB_NEURAL_FIT_H
 
@@ -11,7 +11,7 @@
 #include "neural/prior.h"
 #include "neural/program.h"
 
-enum { MOST_ROUNDS = 20 };
+enum { MOST_ROUNDS = 50 };
 static const double SETTLED = 0.025; /* nats for each latent that a further round could gain */
 static const double SLACK = 1;       /* nats that a round may lose and still be kept */
 
@@ -45,7 +45,7 @@ typedef struct {
 static fit_block carve_fit(vb_arena *arena, const vb_network *net) {
     const int64_t m = net->m, strip = larger(STRIP_WIDTH, padded(m));
     fit_block b;
-    b.tape = carve_tape(arena, net->programs[VB_SCORE].stride, 2 * m, false);
+    b.tape = carve_tape(arena, net->programs[VB_SCORE].stride, 2 * m + 1, false);
     b.frame = carve_frames(arena, m);
     b.x = vb_carve(arena, 1, net->row_cells, sizeof(real));
     b.factor = vb_carve(arena, m, padded(m), sizeof(real));
@@ -54,8 +54,8 @@ static fit_block carve_fit(vb_arena *arena, const vb_network *net) {
     b.differences = vb_carve(arena, strip, padded(m), sizeof(real));
     b.weights = vb_carve(arena, VB_MAX_OUTPUTS, strip, sizeof(real));
     b.pull = vb_carve(arena, 2, padded(m), sizeof(real));
-    b.totals = vb_carve(arena, 2, m, sizeof(lane_totals));
-    b.log_p = vb_carve(arena, 2, m, sizeof(double));
+    b.totals = vb_carve(arena, 1, b.tape.rows, sizeof(lane_totals));
+    b.log_p = vb_carve(arena, 1, b.tape.rows, sizeof(double));
     return b;
 }
 
@@ -95,17 +95,16 @@ static void place_frame(const vb_network *net, fit_block b, const real *centre) 
     const real reach = (real)sqrt((double)m);
     multiply_latents(m, m, (product){b.frame.directions, stride, 1, b.factor, stride, m}, b.work,
                      false);
-    for (int64_t l = 0; l < 2 * m; l++) {
-        real *z = b.tape.value + l * b.tape.stride, *axis = b.work + (l < m ? l : l - m) * stride;
+    for (int64_t l = 0; l <= 2 * m; l++) {
+        real *z = b.tape.value + l * b.tape.stride;
+        vec along = splat(l < m ? reach : l < 2 * m ? -reach : 0);
         for (int64_t j = 0; j < m; j += LANES) {
             vec c = load_some(centre + j, m - j);
-            store(z + j, fmadd(load(axis + j), splat(l < m ? reach : -reach), c));
+            store(z + j, fmadd(load(b.work + l % m * stride + j), along, c));
         }
         b.log_p[l] = net->log_constant + log_prior(net, z);
     }
-    copy_rows(b.pull, 0, centre, 0, 1, m);
-    memset(b.pull + m, 0, (size_t)(stride - m) * sizeof(real));
-    prior_precision(net, b.pull, b.weights);
+    prior_precision(net, b.tape.value + 2 * m * b.tape.stride, b.weights);
     memset(b.curvature, 0, (size_t)(m * stride) * sizeof(real));
     add_curvature(m, b, 0, m, b.weights);
 }
@@ -156,6 +155,10 @@ static double newton_step(int64_t m, fit_block b) {
     real *h = b.curvature, *slopes = b.pull + stride, *g = b.pull;
     for (int64_t j = 0; j < m; j++) {
         slopes[j] = (real)((b.log_p[j] - b.log_p[m + j]) / sqrt((double)(4 * m)));
+        /* Gauss-Newton leaves out the residuals, which bend a wild row's density most. Half of the
+         * second difference is a floor that the noise of an ordinary row's seldom reaches. */
+        double bend = (2 * b.log_p[2 * m] - b.log_p[j] - b.log_p[m + j]) / (double)m;
+        h[j * stride + j] = (real)(bend / 2 > h[j * stride + j] ? bend / 2 : h[j * stride + j]);
     }
     multiply_latents(m, 1, (product){slopes, 0, 1, q, stride, m}, g, false);
     multiply_latents(m, m, (product){h, stride, 1, q, stride, m}, b.work, false);
@@ -204,7 +207,7 @@ static void round_task(void *context, int64_t task, int thread) {
     load_latents((tape){.value = b.factor, .stride = padded(m), .rows = m}, factor, m);
     place_frame(net, b, centre);
     decode_frame(net, b);
-    job->out->passes[index] += 2 * m;
+    job->out->passes[index] += 2 * m + 1;
 
     double bound = frame_bound(m, b), gain = bound > *best - SLACK ? newton_step(m, b) : NAN;
     bool usable = isfinite(gain + bound);

@@ -50,6 +50,6 @@ def columns_of(path):
     else:
         with open(path, newline="", encoding="utf-8") as file:
             table = {name: cells for name, *cells in zip(*csv.reader(file), strict=True)}
-        for name in {"elbo", "recon", "kl", "log_likelihood"} & set(table):
+        for name in {"elbo", "recon", "kl", "log_likelihood", "pareto_k"} & set(table):
             table[name] = [float(cell) if cell else None for cell in table[name]]
     return table | {"reason": [reason or "" for reason in table["reason"]]}

@@ -102,8 +102,31 @@ def test_score_tells_what_it_left_out(cli, model):
     Path("x.csv").write_text("id,height,weight,age\n\x1b[2J,1,90,3\nb,1,,3\nc,0,0,0\n,,,\n")
     out = cli("score m.safetensors x.csv --id id --top 1 --log-likelihood-samples 9").out
     assert f"{model.elbo([[1, 90, 3], [0, 0, 0]]).elbo:.7g}" in out
-    for words in ["infinite value: 1 row", "Skipped as empty", "weight = 90", r"\x1b[2J", "biased"]:
+    for words in ["infinite value: 1 row", "Skipped as empty", "weight = 90", r"\x1b[2J", "fitted"]:
         assert words in out
+
+
+def test_the_flags_for_accuracy_reach_every_command(cli, model, x):
+    options = {"tolerance": 0.05, "noise": "random", "seed": 2}
+    flags = "--tolerance 0.05 --noise random --seed 2 --json"
+    bound, weighted = model.elbo(x, **options), model.log_likelihood(x, **options)
+    for command in "score", "report -o r.html":
+        got = cli(f"{command} m.safetensors x.npy {flags} --log-likelihood").json
+        assert (got["elbo"], got["passes"]) == pytest.approx((bound.elbo, bound.passes), rel=1e-12)
+        assert got["log_likelihood"] == pytest.approx(weighted.log_likelihood, rel=1e-12)
+        assert got["log_likelihood_passes"] == pytest.approx(weighted.passes)
+    got = cli(f"compare m.safetensors m.safetensors x.npy {flags} --log-likelihood").json
+    assert got["a"] == pytest.approx(weighted.log_likelihood, rel=1e-12)
+
+    papers = model.log_likelihood(x, 100, proposal="encoder")
+    assert papers.n_unreliable > 0
+    for command in "score", "compare m.safetensors":
+        out = cli(
+            f"{command} m.safetensors x.npy --proposal encoder --log-likelihood-samples 100"
+        ).out
+        assert f"{papers.log_likelihood:.7g}" in out
+        assert f"high): {papers.n_unreliable} row" in out
+    assert "Capped" in cli("score m.safetensors x.npy --noise random --tolerance 1e-6").out
 
 
 def test_elbo_is_the_vaeber_call(cli, x):
@@ -249,6 +272,9 @@ def test_demo(cli):
     run = result["training"]
     assert run["elbo_upside_down"] < run["elbo"] < run["log_likelihood"]
     assert run["elbo"] > -22  # independent pixels reach -25
+    cubature, drawn, fitted, encoder = run["estimators"]
+    assert cubature["noise"] < drawn["noise"] / 3
+    assert fitted["passes"] < encoder["passes"] / 4
     assert "times as fast" in "".join(demo.describe(result))
 
 

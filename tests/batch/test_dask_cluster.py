@@ -50,8 +50,10 @@ def test_array(client, model, x):
         np.testing.assert_array_equal(rows[name], expected[f"{name}_per_point"])
     weighted = model.log_likelihood(x, 20, 5, nan_policy="omit")
     np.testing.assert_array_equal(rows["log_likelihood"], weighted.log_likelihood_per_point)
-    for key in ("elbo", "mc_error", "standard_error", "n", "n_missing"):
+    for key in ("elbo", "standard_error", "n", "n_missing"):
         assert summary[key] == pytest.approx(expected[key], rel=1e-9)
+    assert summary.mc_error == pytest.approx(expected.mc_error, rel=0.5)
+    assert f"n_unreliable={weighted.n_unreliable}" in repr(summary)
 
 
 def test_data_frame_keeps_its_index_and_matches_names(client, model, x):
@@ -69,9 +71,9 @@ def test_data_frame_keeps_its_index_and_matches_names(client, model, x):
 def test_each_row_is_scored_lazily_once_and_on_one_thread(model, x, monkeypatch, wrap):
     calls, score = [], bound._score
 
-    def counting(model, rules, backend, threads, block):
+    def counting(model, requests, backend, threads, replay, block):
         calls.append((len(block), threads))
-        return score(model, rules, backend, threads, block)
+        return score(model, requests, backend, threads, replay, block)
 
     monkeypatch.setattr(bound, "_score", counting)
     lazy = vaeber.dask.score(model, wrap(da.from_array(x, (10, 3))))

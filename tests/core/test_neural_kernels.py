@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from builders import LIKELIHOODS, random_model, random_rows
 
 from vaeber import Dense, Prior, ScaleHead, Scaler, backends
 from vaeber.backends.protocol import Objective, Optimizer, Proposal, Rule, Schedule
+from vaeber.estimate import proposals
 from vaeber.model.layers import ACTIVATIONS, SCALE_KINDS
 
 PYTHON = backends.select("python")
@@ -82,15 +84,42 @@ def test_evaluation(native, index):
         estimators(model), itertools.islice(settings, index, None), strict=False
     ):
         draws = Rule(estimator, count, index, "sobol" if index % 3 else "random", replicates)
-        got, expected = (each.score(x, Proposal(mu, logvar), draws, 2) for each in (ours, twin))
-        # Buckets hold differences of values, so their error scales with the values.
-        offset = np.abs(expected.columns[draws.metric]).max()
-        for scores in (got, expected):
-            scores.sums[f"{draws.metric} buckets"] += offset
-        ours_named, twin_named = got.columns | got.sums, expected.columns | expected.sums
-        assert ours_named.keys() == twin_named.keys()
-        assert_close(map(ours_named.get, twin_named), twin_named.values(), model.dtype)
-        np.testing.assert_array_equal(got.flags, expected.flags)
+        assert_same_scores(ours, twin, x, Proposal(mu, logvar), draws)
+    frames, replicates = [(1, 1), (3, 1), (41, 8)][index % 3]
+    rule = Rule(
+        estimators(model)[0], 1 + 2 * model.latent_dim * frames, index, "cubature", replicates
+    )
+    assert_same_scores(ours, twin, x[:3], Proposal(mu[:3], logvar[:3]), rule)
+
+
+def assert_same_scores(ours, twin, x, q, rule, mixture=None):
+    got, expected = (each.score(x, q, rule, 2, mixture) for each in (ours, twin))
+    np.testing.assert_array_equal(got.columns.pop("key"), expected.columns.pop("key"))
+    np.testing.assert_array_equal(got.flags, expected.flags)
+    ours_named, twin_named = got.columns | got.sums, expected.columns | expected.sums
+    assert ours_named.keys() == twin_named.keys()
+    for key in {"pareto_k", "ess", "spread"} & twin_named.keys():  # of differences of large values
+        loose = 5e-3 if q.mu.dtype == np.float32 else 1e-8
+        np.testing.assert_allclose(ours_named[key], twin_named.pop(key), loose, loose, err_msg=key)
+    assert_close(map(ours_named.get, twin_named), twin_named.values(), q.mu.dtype)
+
+
+@pytest.mark.parametrize("index", CASES)
+def test_fits_and_draws_from_them(native, index):
+    model, x = case(index)
+    ours, twin, x = native.engine(model), PYTHON.engine(model), x[:3]
+    q, offsets = twin.encode(x, 0), np.outer([0, 1, 0], np.ones(model.latent_dim))
+    starts = [proposals.encoder_starts(model, q, offsets)]
+    got, expected = (proposals.fit(each, model, x, starts, index, 2) for each in (ours, twin))
+    if model.dtype == np.float64:
+        np.testing.assert_array_equal(got.passes, expected.passes)
+        for left, right in zip(got[:3], expected[:3], strict=True):
+            np.testing.assert_allclose(left, right, rtol=1e-6, atol=1e-6)
+    else:  # rounding can end a fit one round apart
+        assert np.median(np.abs(got.centres - expected.centres)) < 1e-3
+    assert np.isfinite(got.bounds[:, 0]).all()
+    rule = Rule("importance", 53, index, "sobol" if index % 3 else "random", 1 + index % 4)
+    assert_same_scores(ours, twin, x, q, rule, proposals.mixture(got, q))
 
 
 @pytest.mark.parametrize("index", CASES)
@@ -127,10 +156,12 @@ def test_training(native, index):
 def test_bits_do_not_depend_on_threads_or_batch(native, dtype):
     model = random_model(70, (90,), 9, "head", dtype=dtype)
     x = random_rows(model, 401)
-    one = model.log_likelihood(x, 13, n_threads=1)
-    assert model.log_likelihood(x, 13, n_threads=3) == one
-    part = model.log_likelihood(x[::-7], 13, n_threads=2).log_likelihood_per_point
-    np.testing.assert_array_equal(part, one.log_likelihood_per_point[::-7])
+    for proposal, rows in ("encoder", x), ("fitted", x[:22]):
+        run = partial(model.log_likelihood, n_samples=13, proposal=proposal)
+        one, part = run(rows, n_threads=1), run(rows[::-7], n_threads=2)
+        assert run(rows, n_threads=3) == one
+        for key in "log_likelihood_per_point", "elbo_per_point":
+            np.testing.assert_array_equal(part[key], one[key][::-7])
 
     trained = []
     for threads in (1, 3):
@@ -145,11 +176,15 @@ def test_bits_do_not_depend_on_threads_or_batch(native, dtype):
 def test_a_row_with_more_draws_than_a_wave():
     model = random_model(2, (), 1)
     x, draws = random_rows(model, 2), 2**18 + 77
+    bound = model.elbo(x, draws, n_threads=1)
+    assert model.elbo(x, draws, n_threads=40) == bound
+    assert bound.elbo == pytest.approx(model.elbo(x, draws, backend="python").elbo, rel=1e-9)
     result = model.log_likelihood(x, draws, replicates=3, n_threads=1)
     assert model.log_likelihood(x, draws, replicates=3, n_threads=40) == result  # one wave a row
     expected = model.log_likelihood(x[:1], draws, replicates=3, backend="python")
     assert result.log_likelihood_per_point[0] == pytest.approx(expected.log_likelihood, rel=1e-9)
     assert result.ess_per_point[0] == pytest.approx(expected.ess, rel=1e-7)
+    assert result.pareto_k_per_point[0] == pytest.approx(expected.pareto_k_per_point[0], abs=1e-5)
 
 
 def test_one_row_through_wide_layers_shares_columns_with_the_same_bits(native):

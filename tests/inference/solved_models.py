@@ -64,4 +64,22 @@ def bernoulli_network(n=12, d=30, seed=0):
     return Solved(model, x, special.logsumexp(log_joint, axis=1) + 2 * np.log(axis[1] - axis[0]))
 
 
+def ridge(n=30):
+    """The posterior is a thousand times longer than wide, and lies along a diagonal."""
+    weight = np.array([[1, 1], [1, 1.002]])
+    model = VAE(None, [Dense(weight)], Gaussian(1e-3))
+    x = model.sample(n)
+    return Solved(
+        model, x, stats.multivariate_normal(cov=weight.T @ weight + 1e-6 * np.eye(2)).logpdf(x)
+    )
+
+
+def clusters():
+    """A prior of ten narrow components on a circle."""
+    angles = np.arange(10) * np.pi / 5
+    prior = Prior(4 * np.c_[np.cos(angles), np.sin(angles)], 0.1, np.ones(10))
+    return linear_gaussian(2, 20, 0.3, prior, encoder=False)
+
+
+HARD = {"ridge": ridge, "sharp": lambda: linear_gaussian(5, 30, 1e-3), "clusters": clusters}
 MIXTURE = Prior([[1.0, 0.0, -1.0], [-1.0, 0.5, 1.0]], [[0.6], [1.2]], [1, 3])

@@ -11,6 +11,7 @@ from solved_models import linear_gaussian
 
 import vaeber
 from vaeber import Scaler
+from vaeber.estimate.chains import marginal
 from vaeber.estimate.chains.sampler import Sampler
 
 QUICK = {
@@ -20,6 +21,7 @@ QUICK = {
     "posterior": partial(vaeber.sample_posterior, n_samples=4, n_warmup=30, n_leapfrog=1),
 }
 PER_ROW = {"gap": "gap_per_point", "posterior": "z"}
+pytestmark = pytest.mark.filterwarnings("ignore:the chains of .* did not mix")  # they are short
 every_method = pytest.mark.parametrize("name", QUICK)
 
 
@@ -96,6 +98,9 @@ def test_no_chain_runs_after_a_block_that_failed(name, monkeypatch):
     model, x, *_ = linear_gaussian(m=5, n=100, noise=0.001, dtype=np.float32)
     if name == "posterior":
         x[0] = 1e30
+    else:  # fresh draws far from the fitted ones, as from a chain that drifts
+        estimate = marginal._estimate
+        monkeypatch.setattr(marginal, "_estimate", lambda a, b, c: estimate(a._replace(z=a.z + 9), b, c))
     warm_up, blocks = Sampler.warm_up, []
     monkeypatch.setattr(Sampler, "warm_up", lambda *args: blocks.append(warm_up(*args)))
     chunks = iter([np.full((1000, 9), np.nan), x, x, x])

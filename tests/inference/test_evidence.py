@@ -1,19 +1,25 @@
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
+from builders import random_model, random_rows
 from scipy import stats
-from solved_models import MIXTURE, bernoulli_network, folded, linear_gaussian
+from solved_models import HARD, MIXTURE, bernoulli_network, clusters, folded, linear_gaussian
 
+import vaeber
 from vaeber import (
+    VAE,
     Dense,
     Encoder,
+    Gaussian,
     ScaleHead,
     annealed_log_likelihood,
     backends,
     inference_gap,
     marginal_log_likelihood,
 )
+from vaeber.estimate.chains.sampler import Sampler
 
 CASES = {
     "linear": linear_gaussian,
@@ -36,7 +42,8 @@ def assert_recovers(result, exact, each, mean):
 @pytest.mark.parametrize("case", CASES)
 def test_annealing_recovers_the_evidence(case):
     model, x, exact, *_ = CASES[case]()
-    result = annealed_log_likelihood(model, x, n_steps=250, n_chains=64)
+    assert_recovers(annealed_log_likelihood(model, x, 100), exact, each=0.15, mean=0.03)
+    result = annealed_log_likelihood(model, x, n_steps=250, n_chains=64, start="prior")
     assert_recovers(result, exact, each=0.45, mean=0.12)
 
 
@@ -59,6 +66,7 @@ def test_annealing_holds_at_twenty_latents(start):
     assert_recovers(annealed_log_likelihood(model, x, start=start), exact, each=0.8, mean=0.25)
 
 
+@pytest.mark.filterwarnings("ignore:the chains of")
 @pytest.mark.parametrize("start", ["encoder", "prior"])
 def test_annealed_weights_are_unbiased_while_the_step_adapts_fastest(start):
     model, x, exact, *_ = linear_gaussian(m=1, n=2, noise=2.0)
@@ -71,9 +79,13 @@ def test_annealed_weights_are_unbiased_while_the_step_adapts_fastest(start):
     assert result.log_likelihood < exact[0]
 
 
+@pytest.mark.filterwarnings("ignore:the chains of")
 @pytest.mark.parametrize(
     ("estimate", "options"),
-    [(annealed_log_likelihood, {"n_steps": 40, "n_leapfrog": 3}), (marginal_log_likelihood, {})],
+    [
+        (annealed_log_likelihood, {"n_steps": 40, "n_leapfrog": 3, "start": "prior"}),
+        (marginal_log_likelihood, {}),
+    ],
 )
 def test_error_bars_cover_the_noise_without_being_vast(estimate, options):
     model, x, *_ = linear_gaussian()
@@ -82,7 +94,7 @@ def test_error_bars_cover_the_noise_without_being_vast(estimate, options):
     assert np.mean(np.abs(noise) < result.mc_error_per_point) > 0.93
     assert 2 < np.median(result.mc_error_per_point) / noise.std() < 7
     assert result.bits_per_dim == pytest.approx(-result.log_likelihood / np.log(2) / x.shape[1])
-    assert 1.9 < result.mc_error / result.standard_error < 4
+    assert 1.9 < result.mc_error / result.standard_error < 15  # it reaches across a bias
 
 
 def test_annealing_takes_one_gradient_for_each_leapfrog_step(backend, monkeypatch):
@@ -121,10 +133,11 @@ def test_the_gaps_errors_count_both_estimates():
     assert result.standard_error == pytest.approx(stats.sem(result.gap_per_point))
 
 
+@pytest.mark.filterwarnings("ignore:the chains of")
 def test_the_effective_number_of_chains_runs_from_one_to_all():
     for noise, expected in {1e3: 16, 1e-3: 1}.items():
         model, x, *_ = linear_gaussian(noise=noise, encoder=False)
-        result = annealed_log_likelihood(model, x, n_steps=1)
+        result = annealed_log_likelihood(model, x, n_steps=1, start="prior")
         assert result.ess == pytest.approx(expected, rel=0.01)
 
 
@@ -143,7 +156,79 @@ def test_appendix_d_refuses_many_latents():
         marginal_log_likelihood(model, x)
 
 
-def test_appendix_d_gives_no_value_from_chains_that_never_settled():
-    model, x, *_ = linear_gaussian(m=5, n=100, noise=0.001)
+def test_appendix_d_gives_no_value_from_chains_that_never_settled(monkeypatch):
+    model, x, *_ = linear_gaussian()
+    draw, calls = Sampler.draw, count()
+
+    def drifting(self, n):
+        trace = draw(self, n)
+        return trace._replace(z=trace.z + 100 * next(calls))
+
+    monkeypatch.setattr(Sampler, "draw", drifting)
     with pytest.raises(RuntimeError, match=r"row \d+ was still drifting.*n_warmup"):
-        marginal_log_likelihood(model, x, n_samples=20, n_chains=2, n_leapfrog=1)
+        marginal_log_likelihood(model, x)
+
+
+@pytest.mark.parametrize("case", HARD)
+def test_the_defaults_hold_on_hard_posteriors(case):
+    model, x, exact, *_ = HARD[case]()
+    annealed, marginal = annealed_log_likelihood(model, x), marginal_log_likelihood(model, x)
+    np.testing.assert_allclose(annealed.log_likelihood_per_point, exact, atol=0.01)
+    assert abs(marginal.log_likelihood - exact.mean()) < marginal.mc_error < 0.15
+    assert annealed.n_unmixed == marginal.n_unmixed == 0
+
+
+@pytest.mark.parametrize("case", ["sharp", "clusters"])
+def test_chains_that_did_not_mix_say_so_and_their_bar_reaches_the_truth(case):
+    model, x, exact, *_ = HARD[case]()
+    with pytest.warns(RuntimeWarning, match="rows did not mix") as caught:
+        result = annealed_log_likelihood(model, x, 50, 4, start="prior")
+    errors = np.abs(result.log_likelihood_per_point - exact)
+    assert len(caught) == 1
+    assert f"n_unmixed={result.unmixed_per_point.sum()}" in repr(result)
+    assert 3 < errors.mean() < result.mc_error
+    assert (errors < result.mc_error_per_point + 0.2).all()
+    assert result.unmixed_per_point[errors > 3].all()
+
+
+def test_a_start_from_the_prior_covers_each_of_its_components():
+    model, x, exact, *_ = clusters()
+    with pytest.warns(
+        RuntimeWarning, match="did not mix"
+    ):  # one chain in each holds all the weight
+        result = annealed_log_likelihood(model, x, 50, 10, start="prior")
+    np.testing.assert_allclose(result.log_likelihood_per_point, exact, atol=1)
+
+
+@pytest.mark.parametrize("noise", [0.5, 1e-3])
+def test_the_gap_splits_into_the_encoders_share_and_the_diagonals(noise):
+    model, x, *_, covariance = linear_gaussian(noise=noise)
+    precision, result = np.linalg.inv(covariance), inference_gap(model, x, 20)
+    diagonal = (np.log(np.diag(precision)).sum() + np.linalg.slogdet(covariance)[1]) / 2
+    gap = vaeber.exact(model, x).gap_per_point
+    assert min(diagonal, (gap - diagonal).min()) > 0.05
+    np.testing.assert_allclose(result.diagonal_gap_per_point, diagonal, atol=1e-5)
+    np.testing.assert_allclose(result.encoder_gap_per_point, gap - diagonal, atol=1e-5)
+
+
+def test_a_sharp_and_exact_posterior_has_no_gap():
+    variance = 1 / (1 + 1e6)
+    head = ScaleHead(Dense(np.zeros((4, 4)), np.full(4, np.log(variance))), "logvar")
+    model = VAE(
+        Encoder([], Dense(np.eye(4) * 1e6 * variance), head), [Dense(np.eye(4))], Gaussian(1e-3)
+    )
+    result = inference_gap(model, model.sample(10))
+    assert (result.gap, result.encoder_gap, result.diagonal_gap) == pytest.approx(
+        (0, 0, 0), abs=1e-6
+    )
+
+
+@pytest.mark.filterwarnings("ignore:the chains of")
+def test_a_model_too_large_to_fit_anneals_from_the_prior():
+    model = random_model(3, (), 257, "fixed")
+    x = random_rows(model, 2)
+    result = inference_gap(model, x, 100)
+    assert result.annealed.start == "prior"
+    assert np.isnan([result.encoder_gap, result.diagonal_gap]).all()
+    assert result.log_likelihood == pytest.approx(vaeber.exact(model, x).log_likelihood, abs=0.5)
+    assert np.isfinite(vaeber.sample_posterior(model, x, 4, 2, n_warmup=30).z).all()

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from builders import LIKELIHOODS, random_model, random_rows
 from scipy import special, stats
-from solved_models import MIXTURE, folded, linear_gaussian
+from solved_models import MIXTURE, folded, linear_gaussian, ridge
 
-from vaeber import Prior, backends, sample_posterior
+from vaeber import Prior, backends, exact, sample_posterior
 from vaeber.estimate.chains import hmc
 from vaeber.model.prior import normal_density
 
@@ -94,6 +94,7 @@ def test_separate_modes_get_their_share_of_chains_and_raise_r_hat():
     result = sample_posterior(model, x, n_samples=10, n_chains=64, n_warmup=45)
     assert result.mean.mean() == pytest.approx(mean.mean(), abs=0.15)
     assert result.r_hat.min() > 2
+    assert f"n_unmixed={len(x)}" in repr(result)
 
 
 @pytest.mark.parametrize("centre", [0.0, 0.75])  # the lesser mode holds 50% and 10%
@@ -103,3 +104,12 @@ def test_the_error_bar_covers_a_posterior_with_two_modes(centre):
     errors = np.abs(result.mean - mean[-1])
     assert np.mean(errors < result.mc_error) >= 0.95
     assert np.median(result.mc_error) < 5 * np.sqrt(np.mean(errors**2))
+
+
+def test_chains_mix_along_a_narrow_and_slanted_ridge():
+    model, x, *_ = ridge(5)
+    result = sample_posterior(model, x)
+    truth = exact(model, x, mu=np.zeros((5, 2)), logvar=np.zeros((5, 2)))
+    assert result.n_unmixed == 0
+    np.testing.assert_allclose(result.mean, truth.posterior_mean, atol=0.05)
+    np.testing.assert_allclose(result.std**2 / np.diag(truth.posterior_covariance), 1, atol=0.15)

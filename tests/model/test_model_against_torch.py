@@ -29,10 +29,13 @@ def test_the_same_draws_give_the_same_values(backend, activation, likelihood):
         scaler=Scaler(np.arange(7), 4) if turn % 2 else None,
     )
     x = random_rows(model, 4)
-    eps = noise.normals(noise.row_keys(x, 3), Rule("A", 10, 3, "sobol", 2), np.arange(10), 2)
+    eps = noise.normals(noise.row_keys(model, x, 3), Rule("A", 10, 3, "sobol", 2), np.arange(10), 2)
     log_w = reference.log_weights(model, x, eps.swapaxes(0, 1))
-    options = {"n_samples": 10, "seed": 3, "replicates": 2, "backend": backend}
-    bound, weighted = model.elbo(x, estimator="A", **options), model.log_likelihood(x, **options)
+    options = {"n_samples": 10, "seed": 3, "noise": "sobol", "replicates": 2, "backend": backend}
+    bound, weighted = (
+        model.elbo(x, estimator="A", **options),
+        model.log_likelihood(x, proposal="encoder", **options),
+    )
     np.testing.assert_allclose(bound.elbo_per_point, log_w.mean(0), 1e-9)
     np.testing.assert_allclose(
         weighted.log_likelihood_per_point, log_w.logsumexp(0) - np.log(10), 1e-9
@@ -42,7 +45,7 @@ def test_the_same_draws_give_the_same_values(backend, activation, likelihood):
     np.testing.assert_allclose(weighted.curve, curve, 1e-9)
 
 
-@pytest.mark.parametrize("noise", ["sobol", "random"])
+@pytest.mark.parametrize("noise", ["cubature", "sobol", "random"])
 @pytest.mark.parametrize("prior", PRIORS)
 def test_both_estimators_converge_to_the_quadrature(backend, prior, noise):
     model = random_model(m=2, prior=prior)
@@ -51,7 +54,9 @@ def test_both_estimators_converge_to_the_quadrature(backend, prior, noise):
     for estimator in ("A", None):
         result = model.elbo(x, 2**14, estimator=estimator, noise=noise, backend=backend)
         np.testing.assert_allclose(
-            result.elbo_per_point, expected, atol=0.01 if noise == "sobol" else 0.15
+            result.elbo_per_point,
+            expected,
+            atol={"cubature": 0.003, "sobol": 0.01, "random": 0.15}[noise],
         )
 
 

@@ -76,7 +76,7 @@ def test_log_weights_far_below_zero(backend):
         return VAE(None, [Dense([[weight]], [bias])], Bernoulli())
 
     # With q the prior, x = 0 and a large logit, a draw's log-weight is minus its logit.
-    options = {"mu": [[0]], "logvar": [[0]], "backend": backend}
+    options = {"mu": [[0]], "logvar": [[0]], "proposal": "encoder", "backend": backend}
     probe = model(1.0, 1000.0).log_likelihood([[0]], 2, **options)
     first = -probe.curve[0] - 1000
     second = 2 * (-probe.elbo - 1000) - first
@@ -88,7 +88,7 @@ def test_log_weights_far_below_zero(backend):
 
 @pytest.mark.parametrize("count", [1, 150, 250])
 def test_exactly_the_draws_asked_for(fixed, backend, count):
-    r = fixed([0]).log_likelihood([[1]], count, backend=backend)
+    r = fixed([0]).log_likelihood([[1]], count, backend=backend, proposal="encoder")
     assert r.ess == approx(count, rel=1e-5)  # equal weights count the draws
     assert r.n_samples == r.curve_draws[-1] == count
 

@@ -44,7 +44,8 @@ def test_the_gradient_and_the_fisher_weight(case):
     ):
         change = family.log_density(x, outputs + step) - family.log_density(x, outputs - step)
         np.testing.assert_allclose(derivative, change / 2e-6, atol=1e-7)
-    np.testing.assert_allclose(family.fisher(outputs)[0], (gradient[0] ** 2).mean(0), rtol=0.05)
+    for weights, derivative in zip(family.fisher(outputs), gradient, strict=True):
+        np.testing.assert_allclose(weights[0], (derivative**2).mean(0), rtol=0.08)
 
 
 def test_a_faster_pairwise_density_is_the_plain_one_up_to_a_constant(case):

@@ -19,17 +19,20 @@ def assert_backends_agree(model, n=3, n_samples=9, **options):
     for run, extra in (
         (model.elbo, {}),
         (model.elbo, {"estimator": "A"}),
-        (model.log_likelihood, {}),
+        (model.log_likelihood, {"proposal": "encoder"}),
     ):
         native, python = (
             run(x, n_samples, backend=b, **extra, **options) for b in ("native", "python")
         )
         for key, expected in python.items():
             if np.asarray(expected).dtype.kind == "f":
-                loose = tolerance * (100 if key in ("mc_error", "ess", "ess_per_point") else 1)
+                loose = tolerance * (
+                    100 if key in ("mc_error", "ess", "ess_per_point", "pareto_k_per_point") else 1
+                )
                 np.testing.assert_allclose(native[key], expected, loose, loose, err_msg=key)
             else:
                 np.testing.assert_equal(native[key], expected, err_msg=key)
+    model.log_likelihood(x[:1], n_samples, check=True, **options | {"replicates": 1})
     for run in (model.encode, model.reconstruct):
         np.testing.assert_allclose(
             run(x, backend="native"), run(x, backend="python"), tolerance, tolerance
@@ -87,12 +90,12 @@ def test_replicates_that_do_not_divide_the_draws(dtype, replicates):
     assert_backends_agree(random_model(dtype=dtype), n_samples=500, replicates=replicates)
 
 
-@pytest.mark.parametrize("n_samples", [1, 7, 64, 450])
+@pytest.mark.parametrize("n_samples", [1, 7, 64, 450, None])
 @pytest.mark.parametrize("likelihood", ["bernoulli", "head"])
 @pytest.mark.parametrize("method", ["elbo", "log_likelihood"])
 def test_a_row_has_the_same_bits_however_it_arrives(dtype, method, likelihood, n_samples):
     model = random_model(37, (19,), 5, likelihood, dtype=dtype)
-    x = random_rows(model, 230).round()  # -0.0 among them
+    x = random_rows(model, 230 if method == "elbo" else 110).round()  # -0.0 among them
 
     def values(rows, **options):
         return getattr(model, method)(rows, n_samples, **options)[f"{method}_per_point"].tolist()

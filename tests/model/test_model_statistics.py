@@ -13,7 +13,7 @@ MODEL = random_model(m=2, likelihood="fixed", dtype=np.float32)
 
 def test_the_t_table_is_exact_at_its_entries_and_cautious_between():
     degrees = np.arange(1, 200)
-    ratios = np.array([student_t(count) for count in degrees]) / stats.t.ppf(0.995, degrees)
+    ratios = np.array([student_t(count) for count in degrees]) / stats.t.ppf(0.99, degrees)
     np.testing.assert_allclose(ratios[[0, 1, 2, 3, 4, 6, 9, 19]], 1, atol=2e-4)
     assert 0.9998 < ratios.min() < ratios.max() < 1.11
 
@@ -31,5 +31,5 @@ def test_a_latent_is_active_above_a_variance_of_a_hundredth(backend, centre):
 def test_the_interval_of_a_difference_is_students(n):
     other, x = random_model(likelihood="head"), random_rows(MODEL, n)
     result = vaeber.compare(MODEL, other, x, 2048)
-    expected = stats.ttest_1samp(result.difference_per_point, 0).confidence_interval(0.99)
+    expected = stats.ttest_1samp(result.difference_per_point, 0).confidence_interval(0.98)
     assert 0.999 < np.ptp(result.interval) / np.ptp(expected) < 1.15

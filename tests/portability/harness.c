@@ -69,7 +69,8 @@ static void linear_job(const vb_variant *core, vb_matrix x) {
     send(&totals.analytic, 8);
 }
 
-/* The importance estimate of each row, and the parameters after three steps of Adam. */
+/* Each row's importance estimate, its bound by cubature and its fitted centre, and the parameters
+ * after three steps of Adam. */
 static void neural_job(const vb_variant *core, vb_matrix x, int item_size) {
     vb_plan model = {.d = x.columns, .n_terms = 1, .components = 1, .trainable = true};
     model.stages = receive();
@@ -82,6 +83,7 @@ static void neural_job(const vb_variant *core, vb_matrix x, int item_size) {
     model.prior_mean = model.prior_logvar = model.prior_log_norm = doubles(m);
     model.log_constant = number();
     model.directions = receive();
+    model.sobol_width = m;
     int64_t parameter_bytes = (int64_t)number();
     void *parameters = receive();
     char *mu = (char *)doubles(2 * x.rows * m), *logvar = mu + x.rows * m * item_size;
@@ -89,15 +91,31 @@ static void neural_job(const vb_variant *core, vb_matrix x, int item_size) {
     require(core->create_network(&model, &net) == VB_OK);
     core->write(net, VB_PARAMETERS, parameters);
 
-    vb_rule rule = {VB_IMPORTANCE, 20, 7, true, 4};
-    double *totals = doubles(3 * m + VB_MAX_CURVE + VB_BUCKETS * rule.replicates), total;
-    vb_scores scores = {doubles(x.rows), doubles(x.rows),        doubles(x.rows),
-                        doubles(x.rows), malloc((size_t)x.rows), totals};
+    vb_rule rule = {VB_IMPORTANCE, 20, 7, VB_SOBOL, 4, 20, NULL};
+    double total, *spare = doubles(4 * x.rows);
+    vb_scores scores = {.value = doubles(x.rows),
+                        .recon = spare,
+                        .kl = spare,
+                        .ess = spare,
+                        .pareto_k = spare,
+                        .spread = spare,
+                        .without = spare};
+    scores.keys = (uint64_t *)doubles(x.rows);
+    scores.flags = malloc((size_t)x.rows);
+    scores.sums = doubles(3 * m + VB_MAX_CURVE);
+    vb_proposal q = {mu, logvar, NULL};
     require(core->encode(&CALL, net, &x, mu) == VB_OK);
-    require(core->score(&CALL, net, &x, &(vb_proposal){mu, logvar}, &rule, &scores) == VB_OK);
+    require(core->score(&CALL, net, &x, &q, &rule, &scores) == VB_OK);
     send(scores.value, x.rows * 8);
+    rule = (vb_rule){VB_ESTIMATOR_B, 1 + 4 * m, 7, VB_CUBATURE, 1, 1, receive()};
+    require(core->score(&CALL, net, &x, &q, &rule, &scores) == VB_OK);
+    send(scores.value, x.rows * 8);
+    vb_fits fits = {1, mu, receive(), spare, (int64_t *)scores.keys};
+    require(core->fit(&CALL, net, &x, 7, &fits) == VB_OK);
+    send(mu, x.rows * m * item_size);
 
-    vb_objective objective = {VB_BOUND, {VB_ESTIMATOR_B, 1, 7, true, 1}, 1, false, NULL, NULL};
+    vb_objective objective = {
+        VB_BOUND, {VB_ESTIMATOR_B, 1, 7, VB_SOBOL, 1, 1, NULL}, 1, false, NULL, NULL};
     vb_optimizer optimizer = {true, 1e-3, 0, 0.9, 0.999, 1, 0};
     vb_schedule schedule = {10, 0, 3, 0, true, NULL, 0};
     require(core->train(&CALL, net, &x, &objective, &optimizer, &schedule, &total) == VB_OK);

@@ -16,7 +16,7 @@ import pytest
 from builders import random_model, random_rows
 
 from vaeber import backends
-from vaeber.backends import sobol
+from vaeber.backends import radii, sobol
 from vaeber.backends.planner import plan
 from vaeber.backends.protocol import Objective, Optimizer, Rule, Schedule
 from vaeber.linear.arguments import linear_model, posterior_tables
@@ -78,11 +78,18 @@ def test_neural_kernels(activation, dtype):
     planned = plan(model, True, lanes, strip_width, backends.select("native").find_kernel)
     structs = [np.frombuffer(packed, np.uint8) for packed in planned]
     constants = 5, len(model.parameters) // 2, model.log_constant, sobol.directions(5), theta.nbytes
-    scores, trained = run("neural", dtype, x, *structs, *constants, theta)
+    factors = np.tile(np.eye(5, dtype=dtype) / 4, (len(x), 1, 1, 1))
+    inputs = *structs, *constants, theta, radii.log_radius(7), factors
+    scores, bounds, centres, trained = run("neural", dtype, x, *inputs)
 
     tolerance = 1e-4 if dtype == "float32" else 1e-11
-    expected = model.log_likelihood(x, 20, 7, backend="python").log_likelihood_per_point
-    np.testing.assert_allclose(np.frombuffer(scores), expected, rtol=tolerance)
+    expected = model.log_likelihood(x, 20, 7, backend="python", proposal="encoder")
+    np.testing.assert_allclose(np.frombuffer(scores), expected.log_likelihood_per_point, tolerance)
+    expected = model.elbo(x, 21, 7, backend="python")
+    np.testing.assert_allclose(np.frombuffer(bounds), expected.elbo_per_point, tolerance)
+    mu = model.encode(x, backend="python")[0][:, None]
+    fits = backends.engine(model, "python").fit(x, mu, factors, 7, 0)
+    assert np.median(np.abs(np.frombuffer(centres, dtype) - fits.centres.ravel())) < 10 * tolerance
     twin, optimizer = (
         backends.select("python").learner(model),
         Optimizer("adam", 1e-3, epsilon=1),

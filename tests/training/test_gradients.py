@@ -35,7 +35,7 @@ def check_bound(model, estimator, backend):
 
     def value(model):
         if estimator == "importance":
-            return float(model.log_likelihood(x, 3, seed=4, backend=backend))
+            return float(model.log_likelihood(x, 3, seed=4, backend=backend, proposal="encoder"))
         return float(model.elbo(x, 3, seed=4, estimator=estimator, backend=backend))
 
     result = model.gradient(x, 3, seed=4, estimator=estimator, backend=backend)
@@ -99,7 +99,9 @@ def test_against_autograd(estimator, likelihood, dtype, tolerance, backend):
     dist = torch.distributions
     model, beta, count = random_model(37, (29,), 5, likelihood, dtype=dtype), 0.6, 4
     x = random_rows(model, 70)
-    eps = noise.normals(noise.row_keys(x, 9), Rule(estimator, noise="random"), np.arange(count), 5)
+    eps = noise.normals(
+        noise.row_keys(model, x, 9), Rule(estimator, noise="random"), np.arange(count), 5
+    )
     leaves = {
         name: torch.tensor(array, dtype=torch.float64, requires_grad=True)
         for name, array in model.parameters.items()

@@ -1,10 +1,12 @@
 """Try the package on the 1,797 handwritten digits that ship with it.
 
 It shows the estimate converging to the exact bound, the native backend's speed
-beside the Python one, and a trained model scoring digits that it has not seen.
+beside the Python one, a trained model scoring digits that it has not seen, and
+what the default estimators gain over plain draws.
 """
 
 import time
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from importlib.resources import files
@@ -16,7 +18,7 @@ import vaeber
 from vaeber.cli.display import aligned
 from vaeber.data import Array, BackendName
 
-_LATENTS, _EPOCHS, _HELD_OUT = 8, 60, 297
+_LATENTS, _EPOCHS, _HELD_OUT, _COMPARED = 8, 60, 297, 40
 
 
 def run(arguments: Namespace) -> dict[str, Any]:
@@ -55,11 +57,20 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
     yield f"3. vaeber.fit(x) on {run['n_train']:,} binarised digits: {run['seconds']:.1f} s"
     table = [
         [f"ELBO of {run['n_held_out']} held-out digits", f"{run['elbo']:.2f}"],
-        ["their log-likelihood (biased low)", f"{run['log_likelihood']:.2f}"],
+        ["their log-likelihood", f"{run['log_likelihood']:.2f}"],
         ["ELBO of the same digits upside down", f"{run['elbo_upside_down']:.2f}"],
     ]
     yield from aligned(table, "   ")
     yield f"   {run['share_lower']:.0%} of the digits score lower upside down."
+
+    yield from ["", f"4. The defaults beside plain draws, on {_COMPARED} of those digits"]
+    table = [["", "passes", "mean", "noise a row"]]
+    for row in run["estimators"]:
+        table.append(
+            [row["name"], f"{row['passes']:,.0f}", *(f"{row[k]:.3f}" for k in ("mean", "noise"))]
+        )
+    yield from aligned(table, "   ")
+    yield f"   Rows whose Pareto k marks the fitted log p(x) as unreliable: {run['n_unreliable']}"
     yield from ["", "Scores are nats per row, and higher is better. Next: vaeber fit --help"]
 
 
@@ -89,12 +100,36 @@ def _training(x: Array) -> dict[str, Any]:
     seconds = time.perf_counter() - start
     upright = model.elbo(held_out)
     flipped = model.elbo(held_out.reshape(-1, 8, 8)[:, ::-1].reshape(-1, 64))
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the text says it
+        evidence, estimators = (
+            model.log_likelihood(held_out),
+            _estimators(model, held_out[:_COMPARED]),
+        )
     return {
         "n_train": len(train),
         "n_held_out": len(held_out),
         "seconds": seconds,
         "elbo": upright.elbo,
-        "log_likelihood": model.log_likelihood(held_out, 500).log_likelihood,
+        "log_likelihood": evidence.log_likelihood,
+        "n_unreliable": int(evidence.unreliable_per_point[:_COMPARED].sum()),
+        "estimators": estimators,
         "elbo_upside_down": flipped.elbo,
         "share_lower": float(np.mean(flipped.elbo_per_point < upright.elbo_per_point)),
     }
+
+
+def _estimators(model: vaeber.VAE, x: Array) -> list[dict[str, Any]]:
+    """A row's noise is the RMS error that two seeds imply."""
+    calls: dict[str, tuple[str, dict[str, Any]]] = {
+        "ELBO by cubature (default)": ("elbo", {}),
+        "ELBO by random draws": ("elbo", {"noise": "random"}),
+        "log p(x), fitted (default)": ("log_likelihood", {}),
+        "log p(x) from the encoder": ("log_likelihood", {"proposal": "encoder"}),
+    }
+    rows = []
+    for name, (metric, options) in calls.items():
+        first, second = (getattr(model, metric)(x, seed=seed, **options) for seed in (0, 1))
+        gaps = first[f"{metric}_per_point"] - second[f"{metric}_per_point"]
+        noise = float(np.sqrt(np.mean(gaps**2) / 2))
+        rows.append({"name": name, "passes": first.passes, "mean": float(first), "noise": noise})
+    return rows

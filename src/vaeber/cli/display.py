@@ -64,7 +64,7 @@ def cautions(result: Mapping[str, Any]) -> Iterator[str]:
         rows = counted(result["n_unreliable"], "row")
         yield f"Unreliable log-likelihood (a high Pareto k; more likely low than high): {rows}."
     if result.get("n_capped"):
-        yield f"Reached the cap on passes before --tolerance: {counted(result['n_capped'], 'score')}."
+        yield f"Capped before reaching --tolerance: {counted(result['n_capped'], 'score')}."
     if result.get("empty_rows_skipped"):
         yield f"Skipped as empty (--empty-rows): {counted(result['empty_rows_skipped'], 'row')}."
     if result.get("binary") is False:

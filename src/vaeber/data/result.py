@@ -54,7 +54,7 @@ class Mean(Result):
     n_missing: int
 
     def __repr__(self) -> str:
-        few = " (one replicate: too few draws for an error bar)" * (self.get("replicates") == 1)
+        few = " (one replicate gives no error bar)" * (self.get("replicates") == 1)
         errors = f"mc_error={self.mc_error:.3g}{few}, standard_error={self.standard_error:.3g}"
         return f"{type(self).__name__}({self._shown.format(errors=errors, **self)})"
 

@@ -2,28 +2,21 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.keys import side_seed
 from vaeber.backends.protocol import (
-    Engine,
-    Mixture,
     Proposal,
-    Rule,
     Scores,
-    take,
 )
 from vaeber.data import Array, BackendName, NanPolicy, checks
-from vaeber.data.bad_rows import Flag
 from vaeber.data.tables import Table, as_table
 from vaeber.estimate.driver import Check, Task, checked_policy
-from vaeber.estimate.effort import FIRST_SPARE, Chooser, Effort, block_cells
-from vaeber.estimate.error_bars import replicate_sums, spare_sums
+from vaeber.estimate.effort import Chooser, block_cells
 from vaeber.estimate.request import Request
-from vaeber.estimate.summary import added
+from vaeber.estimate.scorer import Scorer
 from vaeber.model.graph import Graph
 
 _BLOCK_CELLS = 2**20  # bounds the memory for the proposals
@@ -90,78 +83,22 @@ def _score(
     *given: Array,
 ) -> Scores:
     """In a replay, the backend makes each row's choices again, and the twin gives the values."""
-    chooser = backends.engine(model, backend)
-    engine = backends.engine(model, "python") if replay else chooser
+    engine = backends.engine(model, "python" if replay else backend)
     if given:
         # Clipped, a value too large for the dtype overflows the bound instead of making it NaN.
         largest, x = np.finfo(model.dtype).max, blanked(x, given)
         q = Proposal(*(np.clip(part, -largest, largest).astype(model.dtype, "C") for part in given))
     else:
         q = engine.encode(x, threads)
-    chosen_from = chooser.encode(x, threads) if replay and not given else q
     parts = []
     for request in requests:
-        effort = (
-            Chooser(chooser, model, request, threads)(x, chosen_from) if request.adapts else None
-        )
-        parts.append(Scorer(engine, request, threads, not replay)(x, q, effort))
+        effort = None
+        if replay and request.adapts:
+            chooser = backends.engine(model, backend)
+            own = q if given else chooser.encode(x, threads)
+            effort = Chooser(chooser, model, request, threads)(x, own)
+        parts.append(Scorer(engine, model, request, threads, not replay)(x, q, effort))
     scores = parts[0]
     for columns, flags, sums in parts[1:]:
         scores = Scores(columns | scores.columns, flags | scores.flags, sums | scores.sums)
     return scores
-
-
-class Scorer(NamedTuple):
-    """Gives rows the work that was chosen for them, and sums what is known of their errors."""
-
-    engine: Engine
-    request: Request
-    threads: int
-    with_bar: bool = True
-
-    def __call__(self, x: Array, q: Proposal, effort: Effort | None = None) -> Scores:
-        if effort is None:
-            return self._alike(x, q, self.request.rule, None)
-        metric, columns, sums = self.request.rule.metric, dict[str, Array](), dict[str, Any]()
-        flags, passes = np.empty(len(x), np.uint8), effort.passes.astype(np.float64)
-        for doublings in np.unique(effort.doublings).tolist():
-            rows, rule = effort.doublings == doublings, self.request.times(1 << doublings)
-            mixture = effort.mixture and take(effort.mixture, rows)
-            values, flags[rows], more = self._alike(x[rows], take(q, rows), rule, mixture)
-            for key, column in values.items():
-                columns.setdefault(key, np.empty(len(x), column.dtype))[rows] = column
-            sums = added(sums, more)
-            passes[rows] += rule.n_samples
-        columns[f"{metric} passes"] = np.where(flags & Flag.UNSCORED, np.nan, passes)
-        sums[f"{metric} capped"] = int(np.count_nonzero(effort.capped))
-        return Scores(columns, flags, sums)
-
-    @np.errstate(all="ignore")
-    def _alike(self, x: Array, q: Proposal, rule: Rule, mixture: Mixture | None) -> Scores:
-        """For rows that share a rule."""
-        columns, flags, sums = scores = self.engine.score(x, q, rule, self.threads, mixture)
-        keys, spread, without = (columns.pop(key, flags) for key in ("key", "spread", "without"))
-        metric, spares = rule.metric, self.request.spare_runs(rule)
-        values = columns[metric]
-        if rule.estimator == "importance":
-            limit = min(0.7, 1 - 1 / np.log10(rule.n_samples))  # Vehtari et al. (2024)
-            columns["unreliable"] = (columns["pareto_k"] > limit) & np.isfinite(values)
-            sums["unreliable"] = int(np.count_nonzero(columns["unreliable"]))
-        if not self.with_bar or not (spares or rule.replicates > 1):
-            return scores
-        finite = np.flatnonzero(np.isfinite(values))
-        kept: Any = slice(None) if len(finite) == len(x) else finite
-
-        def rerun(picked: Array, run: int) -> Array:
-            rows, other = (
-                finite[picked],
-                rule._replace(seed=side_seed(rule.seed, FIRST_SPARE + run)),
-            )
-            return self.engine.score(x[rows], take(q, rows), other, self.threads).columns[metric]
-
-        if spares:
-            found = spare_sums(keys[kept], values[kept], spread[kept], spares, rerun)
-            sums[f"{metric} spares"] = found
-        else:
-            sums[f"{metric} replicates"] = replicate_sums(keys[kept], without[kept])
-        return scores

@@ -20,6 +20,7 @@ MOST_PASSES = 2**16
 """What `tolerance` may give a row."""
 _PILOT_DRAWS, _TOLERANCE_PILOT = 64, 256
 _POOR = 0.18  # the effective share of the pilot's draws below which a row gets more starts
+_STRAYED = 0.25  # trained encoders keep ordinary rows below about 0.2
 _DOUBLINGS = np.array([0.2, 0.1, 0.05])  # below each, after those starts, its draws are doubled
 _TOLERANCE_MULTIPLE = 3  # of a row's standard error, which its pilot knows only roughly
 _FIRST_FIT, _FIRST_PILOT, _SECOND_FIT, _SECOND_PILOT, _LAST_PILOT = range(5)
@@ -35,8 +36,14 @@ class Effort(NamedTuple):
     """Of the request's rule."""
     passes: Array
     """Spent on choosing."""
+    strayed: Floats
+    """The mean square of its best fit's distance from q, in the prior's widths, if that is far, and
+    else 0. Such a row tends to have many modes, so which of them are found is part of its noise."""
     capped: Array
     """Whether the tolerance asks for more than a row may get."""
+
+    def of(self, rows: Array) -> "Effort":
+        return Effort(self.mixture and take(self.mixture, rows), *(part[rows] for part in self[1:]))
 
 
 def block_cells(model: Graph, request: Request) -> int:
@@ -57,7 +64,7 @@ class Chooser(NamedTuple):
     @np.errstate(all="ignore")
     def __call__(self, x: Array, q: Proposal) -> Effort:
         doublings, passes = np.zeros((2, len(x)), int)
-        effort = Effort(None, doublings, passes, np.zeros(len(x), bool))
+        effort = Effort(None, doublings, passes, np.zeros(len(x)), np.zeros(len(x), bool))
         if self.request.proposal == "fitted":
             effort = effort._replace(mixture=self._fit(x, q, effort))
         if self.request.tolerance is not None:
@@ -76,7 +83,10 @@ class Chooser(NamedTuple):
         mixture = proposals.mixture(fits, q)
         effort.passes[:] = fits.passes.sum(axis=1) + _PILOT_DRAWS
         share = self._effective_share(x, q, mixture, _PILOT_DRAWS, _FIRST_PILOT)
-        if not len(poor := np.flatnonzero((share > 0) & (share < _POOR))):
+        best = fits.centres[np.arange(len(x)), fits.bounds.argmax(axis=1)]
+        moved = np.square((best - q.mu) / proposals.prior_widths(model).max(axis=0)).mean(axis=1)
+        effort.strayed[:] = np.where(moved > _STRAYED, moved, 0)
+        if not len(poor := np.flatnonzero((share > 0) & ((share < _POOR) | (moved > _STRAYED)))):
             return mixture
 
         if further:

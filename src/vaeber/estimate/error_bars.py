@@ -19,6 +19,7 @@ _BUCKETS = 64
 _SPARE_MULTIPLE = 2.8
 
 
+@np.errstate(all="ignore")
 def replicate_sums(keys: Array, without: Floats) -> Floats:
     """By the jackknife, from each row's estimates that leave out one replicate each."""
     count = without.shape[1]
@@ -28,6 +29,7 @@ def replicate_sums(keys: Array, without: Floats) -> Floats:
     return np.asarray(sums.reshape(_BUCKETS, count) * math.sqrt(1 - 1 / count))
 
 
+@np.errstate(all="ignore")
 def spare_sums(
     keys: Array, values: Floats, spread: Floats, most: int, rerun: Callable[[Array, int], Floats]
 ) -> Floats:

@@ -87,6 +87,7 @@ def shares(bounds: Floats) -> Floats:
 def mixture(fits: Fits, q: Proposal) -> Mixture:
     """The fits, a little widened, and q, which has all the draws of a row that no fit serves."""
     weights, widening = shares(fits.bounds), 1 + 0.35 / math.sqrt(q.mu.shape[1])
+    weights[~np.isfinite(np.square(q.mu).sum(axis=1))] = 0  # so that q's overflow is the row's
     own = np.where(weights.any(axis=1, keepdims=True), _ENCODER_SHARE, 1)
     sigma = np.exp(np.maximum(q.logvar[:, None], -40) / 2)
     return Mixture(

@@ -11,7 +11,7 @@ ProposalName: TypeAlias = Literal["fitted", "encoder"]
 
 ENOUGH_REPLICATES = 8
 """With fewer, the bound's error bar comes from spare runs."""
-_SPARE_RUNS = 4
+SPARE_RUNS = 4
 _BUDGET, _FITTED_DRAWS, _ENCODER_DRAWS = 64, 512, 5000
 _DEFAULT_FRAME_LATENTS, _MOST_FRAME_LATENTS = 256, 512
 _MOST_FITTED_LATENTS, _MOST_FITTED_CELLS = 256, 2**21  # cells: latents times the widest layer
@@ -49,7 +49,7 @@ class Request(NamedTuple):
         if rule.estimator == "importance" or rule.replicates >= ENOUGH_REPLICATES:
             return 0
         wanted = self.replicates or min(2, rule.n_samples)
-        return max(_SPARE_RUNS, wanted - 1) if wanted > 1 else 0
+        return max(SPARE_RUNS, wanted - 1) if wanted > 1 else 0
 
     @property
     def fields(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from vaeber.data import Array, Floats
 from vaeber.model.functions import LOG_2PI, whitened
 from vaeber.model.graph import Graph
 
-_MOST_ROUNDS = 20
+_MOST_ROUNDS = 50
 _SETTLED = 0.025
 _SLACK = 1
 
@@ -40,7 +40,7 @@ def fit(model: Graph, x: Array, centres: Array, factors: Array, seed: int) -> Fi
         fits.bounds[taken], gains[taken], kept[taken] = bound[usable], gain[usable], centre[usable]
         fits.factors[taken], steps[taken] = factor[usable], step[usable]
         fits.centres[:] = kept + damping[..., None] * steps
-        fits.passes[moving] += 2 * m
+        fits.passes[moving] += 2 * m + 1
         moving &= damping * gains >= _SETTLED * m
     for own in range(1, starts):
         offsets = fits.centres[:, :own] - fits.centres[:, own, None]
@@ -55,35 +55,41 @@ def _round(
 ) -> tuple[Floats, Floats, Floats, Floats]:
     """Each normal's bound, the KL from it to the next, that one's factor, and the step to it."""
     n, m = centre.shape
+    points = 2 * m + 1
     axes = math.sqrt(m) * frame @ factor
-    z = (centre[:, None] + np.concatenate([axes, -axes], axis=1)).astype(centre.dtype)
+    z = (centre[:, None] + np.concatenate([axes, -axes, np.zeros((n, 1, m))], axis=1)).astype(
+        centre.dtype
+    )
     decoded = passes.decode(model, z.reshape(-1, m))
-    log_p = passes.log_likelihood(model, inputs.repeat(2 * m, axis=0), decoded).reshape(n, 2 * m)
+    log_p = passes.log_likelihood(model, inputs.repeat(points, axis=0), decoded).reshape(n, -1)
     log_p += model.prior_density(z)[0]
     entropy = np.log(np.einsum("nii->ni", factor)).sum(axis=1, dtype=float) + m * (1 + LOG_2PI) / 2
 
     def slopes(values: Array) -> Floats:
-        """In e, by central differences: n x m x columns."""
-        plus, minus = np.split(values.reshape(n, 2 * m, -1).astype(float), 2, axis=1)
-        return np.asarray(frame.mT @ (plus - minus) / (2 * math.sqrt(m)))
+        """Along the frame's directions, by central differences: n x m x columns."""
+        plus, minus, _ = np.split(values.reshape(n, points, -1).astype(float), [m, 2 * m], axis=1)
+        return np.asarray((plus - minus) / (2 * math.sqrt(m)))
 
     weighted = [(z, model.prior.precision(centre)[:, None])]
     for term, own in model.terms.each(decoded.outputs):
         for output, weights in zip(own[: len(term.inputs)], term.family.fisher(own), strict=False):
-            each = np.broadcast_to(weights, output.shape).reshape(n, 2 * m, -1)
+            each = np.broadcast_to(weights, output.shape).reshape(n, points, -1)
             weighted.append((output, each.mean(axis=1, keepdims=True)))
     curvature = np.zeros((n, m, m))
     for values, weights in weighted:
         jacobian = slopes(values)
         curvature += (jacobian * weights) @ jacobian.mT
+    diagonal, bends = np.einsum("nii->ni", curvature), log_p[:, -1:] - log_p[:, :-1]
+    diagonal[:] = np.maximum(diagonal, (bends[:, :m] + bends[:, m:]) / (2 * m))
+    curvature = frame.mT @ curvature @ frame
 
     # Elimination on [curvature, R, gradient] leaves L^-1 of the last two, or NaN where singular.
     trace = np.einsum("nii->n", curvature)
     ridge = 8 * np.finfo(centre.dtype).eps * trace[:, None, None] * np.eye(m)
-    rows = np.concatenate([curvature + ridge, factor, slopes(log_p)], axis=2)
+    rows = np.concatenate([curvature + ridge, factor, frame.mT @ slopes(log_p)], axis=2)
     for k in range(m):
         rows[:, k] /= np.sqrt(rows[:, k, k, None])
         rows[:, k + 1 :] -= rows[:, k, k + 1 : m, None] * rows[:, k, None]
     pivots, factor, pull = np.einsum("nii->ni", rows[..., :m]), rows[..., m:-1], rows[..., -1]
     gain = (trace - m + np.square(pull).sum(axis=1)) / 2 - np.log(pivots).sum(axis=1)
-    return log_p.mean(axis=1) + entropy, gain, factor, (pull[:, None] @ factor)[:, 0]
+    return log_p[:, :-1].mean(axis=1) + entropy, gain, factor, (pull[:, None] @ factor)[:, 0]

@@ -33,4 +33,4 @@ def log_density(q: Mixture, z: Array) -> Floats:
         log_volume = np.log(np.einsum("nii->ni", factor)).sum(axis=1, keepdims=True)
         term = np.log(weight) - log_volume - (degrees + m) / 2 * np.log1p(squares / degrees)
         terms.append(np.where(weight > 0, term, -np.inf))
-    return log_norm + log_sum_exp(np.stack(terms, axis=-1))
+    return np.asarray(log_norm + log_sum_exp(np.stack(terms, axis=-1)))

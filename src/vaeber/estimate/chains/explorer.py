@@ -88,7 +88,7 @@ class Explorer:
         return np.asarray(np.exp(logvar.min(axis=0) / 2))
 
     def fits(self, x: Array, thorough: bool) -> Fits | None:
-        """Of each row's posterior, from any encoder and from the prior; None if they are too large."""
+        """Of each row's posterior, from any encoder and from the prior; None if too large."""
         if not self.can_fit:
             return None
         model, m = self.model, self.model.latent_dim
@@ -188,8 +188,8 @@ class Explorer:
             unmixed |= gaps > both + _CHECK_SLACK
             errors = np.where(unmixed & (gaps > 0), gaps + both, errors)
             if gap > error:
-                both = math.hypot(error, monte_carlo_error(summary, "check"))
-                error = gap + both if gap > both or unmixed.any() else error
+                noise = math.hypot(error, monte_carlo_error(summary, "check"))
+                error = gap + noise if gap > noise or unmixed.any() else error
         if count := int(np.count_nonzero(unmixed)):
             warn(
                 f"the chains of {count:,} of {summary.scored:,} rows did not mix, so their values "

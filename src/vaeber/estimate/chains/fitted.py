@@ -1,4 +1,4 @@
-"""What a fit of the posterior gives the chains: coordinates, a density to start from, and a check."""
+"""What a fit of the posterior gives the chains: coordinates, and a density to start from."""
 
 from typing import NamedTuple
 

@@ -8,12 +8,12 @@ import numpy as np
 from vaeber.backends.protocol import Proposal, Scores
 from vaeber.data import Array, BackendName, Floats, NanPolicy
 from vaeber.data.result import Mean
-from vaeber.estimate.bound import Scorer
 from vaeber.estimate.chains.annealing import AVERAGED, AnnealedResult, Annealing, Start
 from vaeber.estimate.chains.explorer import Explorer
 from vaeber.estimate.chains.fitted import Normals
 from vaeber.estimate.error_bars import monte_carlo_error
 from vaeber.estimate.request import elbo_request
+from vaeber.estimate.scorer import Scorer
 from vaeber.model.graph import Graph
 
 
@@ -55,12 +55,12 @@ def inference_gap(
     backend: BackendName = "auto",
     progress: bool = False,
 ) -> GapResult:
-    """`annealed_log_likelihood`, whose arguments these are, less the ELBO from `n_samples` passes."""
+    """`annealed_log_likelihood`, whose arguments these are, less the ELBO at `n_samples`."""
     explorer = Explorer(model, seed, backend, n_threads)
     model.require_encoder("the inference gap needs an encoder")
     annealing = Annealing(explorer, n_steps, n_chains, n_leapfrog, start)
     learner, threads = explorer.learner, explorer.threads
-    scorer = Scorer(learner, elbo_request(model, n_samples, seed), threads)
+    scorer = Scorer(learner, explorer.model, elbo_request(model, n_samples, seed), threads)
 
     def both(block: Array) -> Scores:
         fits, q = explorer.fits(block, thorough=True), learner.encode(block, threads)
@@ -89,6 +89,6 @@ def inference_gap(
 
 
 def _best_diagonal(normals: Normals) -> Proposal:
-    """The diagonal normal nearest to a full one has its centre, and the diagonal of its precision."""
+    """The diagonal normal nearest to a full one has its centre and its precision's diagonal."""
     precision = np.square(normals.inverses[:, 0]).sum(axis=-1)
     return Proposal(np.ascontiguousarray(normals.centres[:, 0]), -np.log(precision))

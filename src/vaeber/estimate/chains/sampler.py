@@ -25,7 +25,7 @@ class Trace(NamedTuple):
 
 
 class Sampler:
-    """Each chain starts at its own coordinates' origin, and has a step of its own in each of them."""
+    """Each chain starts at the origin of its coordinates, and has its own step in each of them."""
 
     def __init__(
         self, density: hmc.LogDensity, start: Coordinates, step: Any, leaps: int, random: Random
