@@ -3,6 +3,7 @@
 import pickle
 import random
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -95,10 +96,11 @@ def test_evaluation(native, seed):
     x = model.sample(9, backend="python")
     assert_close([model.sample(9, mean=True)], [model.sample(9, mean=True, backend="python")])
     assert_close(model.encode(x), model.encode(x, backend="python"))
-    got, expected = (model.log_likelihood(x, 5, backend=name) for name in ("native", "python"))
+    run = partial(model.log_likelihood, n_samples=5, proposal="encoder" if seed % 4 else "fitted")
+    got, expected = (run(x, replicates=1, backend=name) for name in ("native", "python"))
     assert_close([got.log_likelihood_per_point], [expected.log_likelihood_per_point])
     assert got.binary == expected.binary
-    assert model.log_likelihood(x[4:5], 5).log_likelihood == got.log_likelihood_per_point[4]
+    assert run(x[4:5], replicates=1).log_likelihood == got.log_likelihood_per_point[4]
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -100,7 +100,9 @@ def test_no_chain_runs_after_a_block_that_failed(name, monkeypatch):
         x[0] = 1e30
     else:  # fresh draws far from the fitted ones, as from a chain that drifts
         estimate = marginal._estimate
-        monkeypatch.setattr(marginal, "_estimate", lambda a, b, c: estimate(a._replace(z=a.z + 9), b, c))
+        monkeypatch.setattr(
+            marginal, "_estimate", lambda a, b, c: estimate(a._replace(z=a.z + 9), b, c)
+        )
     warm_up, blocks = Sampler.warm_up, []
     monkeypatch.setattr(Sampler, "warm_up", lambda *args: blocks.append(warm_up(*args)))
     chunks = iter([np.full((1000, 9), np.nan), x, x, x])
