@@ -1,5 +1,6 @@
 """Annealed importance sampling in float32, against the same algorithm in JAX."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -18,6 +19,8 @@ _STEPS, _CHAINS, _LEAPFROG = 20, 16, 5
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
+    """vaeber's time includes its check by a fitted proposal, which the peer does not make."""
+    warnings.filterwarnings("ignore", "the chains of")
     model, x = inputs.model(MNIST), inputs.rows(MNIST)[: inputs.size(60)]
     ours = partial(
         vaeber.annealed_log_likelihood, model, x, _STEPS, _CHAINS, _LEAPFROG, start="prior"

@@ -27,6 +27,8 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
         yield _memory(f"{name}, {inputs.size(n):,} rows", inputs.size(n), job, inputs)
     draws = inputs.size(1_000_000)
     yield _memory(f"Log-likelihood, MNIST, K = {draws:,}", 1, _many_draws, inputs, draws)
+    for m, n in (8, inputs.size(50_000)), (200, inputs.size(200)):
+        yield _memory(f"Log-likelihood, 32-64-{m}, {n:,} rows", n, _many_fits, m)
 
     for n, d, m in ((inputs.size(10_000), 784, 20), (inputs.size(1_000_000), 16, 2)):
         x = np.tile(normal_rows(n, d), (10, 1))
@@ -61,6 +63,10 @@ def _many_rows(n: int, inputs: Inputs) -> Iterator[Call]:
 
 def _many_small_rows(n: int, inputs: Inputs) -> Iterator[Call]:
     yield partial(random_model(32, 64, 8).elbo, binary_rows(n, 32, "uint8"), 1)
+
+
+def _many_fits(n: int, m: int) -> Iterator[Call]:
+    yield partial(random_model(32, 64, m).log_likelihood, binary_rows(n, 32, "uint8"))
 
 
 def _many_draws(n: int, inputs: Inputs, n_samples: int) -> Iterator[Call]:

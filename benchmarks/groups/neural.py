@@ -1,5 +1,6 @@
 """Neural evaluation in float32, from rows to per-row values."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -49,9 +50,10 @@ def ours(
     model: VAE, x: Array, n_samples: int, name: str = "vaeber", threads: int | None = None
 ) -> Entry:
     def judge(_: Any) -> None:
-        model.elbo(x[:2], min(n_samples, 64), check=True)
+        model.elbo(x[:2], min(n_samples, 64), noise="sobol", check=True)
 
-    call = partial(model.elbo, x, n_samples, n_threads=threads)
+    # As many passes as the peers make, which give no error bar.
+    call = partial(model.elbo, x, n_samples, n_threads=threads, noise="sobol", replicates=1)
     # The encoder skips zeros, so where it matters, its flops would count work that is never done.
     work = cost(model, n_samples, threads) if n_samples >= _DRAWS_FOR_A_SHARE else None
     return Entry(name, len(x), just(call), judge, cost=work)
@@ -87,7 +89,9 @@ def _judge(estimate: Callable[..., Array]) -> Callable[[Any], None]:
 def _log_likelihood(model: VAE, x: Array) -> Workload:
     """Peers are faster on pieces of a row's draws, which stay in cache, so they get pieces."""
     n, pieces = len(x), _K // _K_PIECE
-    judge = _judge(lambda **noise: model.log_likelihood(x, _K, **noise).log_likelihood_per_point)
+    warnings.filterwarnings("ignore", "the log-likelihood of")
+    run = partial(model.log_likelihood, x, _K, proposal="encoder")
+    judge = _judge(lambda **noise: run(**noise).log_likelihood_per_point)
 
     def judge_pieces(answer: Any) -> None:
         estimates = np.asarray(answer[0], np.float64).reshape(n, pieces)
@@ -96,11 +100,14 @@ def _log_likelihood(model: VAE, x: Array) -> Workload:
     formula, weights = neural.log_likelihood(_K_PIECE), neural.weights_of(model)
     rivals = peers(LIBRARIES, formula, weights, x.repeat(pieces, axis=0), _K_PIECE)
     entries = [
-        Entry("vaeber", n, just(partial(model.log_likelihood, x, _K)), cost=cost(model, _K)),
+        Entry("vaeber", n, just(run), cost=cost(model, _K)),
         *(Entry(name, n, prepare, judge_pieces, "peer", needs) for name, prepare, needs in rivals),
         *(
-            Entry(name, n, partial(run, model, x, _K), judge, "evaluator", (name.lower(),))
-            for name, run in {"Pyro": evaluators.run_pyro, "pythae": evaluators.run_pythae}.items()
+            Entry(name, n, partial(other, model, x, _K), judge, "evaluator", (name.lower(),))
+            for name, other in {
+                "Pyro": evaluators.run_pyro,
+                "pythae": evaluators.run_pythae,
+            }.items()
         ),
     ]
     figures = [speedup(), speedup("Pyro"), speedup("pythae")]

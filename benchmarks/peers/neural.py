@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 import numpy as np
-from scipy.stats import qmc
+from scipy.stats import chi, ortho_group, qmc
 
 from benchmarks.peers.libraries import UNIFORM_BITS, Formula, Ops, Weights
 from benchmarks.peers.linear import LOG_2PI
@@ -21,6 +21,18 @@ def sobol_points(model: VAE, n_samples: int) -> Weights:
     with warnings.catch_warnings(action="ignore"):  # SciPy prefers powers of two.
         points = qmc.Sobol(model.latent_dim, scramble=False).random(n_samples)
     return {"points": (points * 2**UNIFORM_BITS).astype(np.int32)}
+
+
+def frames(model: VAE, passes: int) -> Weights:
+    """With these, a formula takes vaeber's cubature, but is spared making it: all rows share one
+    set of frames, with a radius in the middle of each stratum, under signs of their own."""
+    m, count = model.latent_dim, passes // 2
+    directions = ortho_group.rvs(m, count // m, random_state=0).reshape(count, m)
+    radii = chi.ppf((np.arange(count) + 0.5) / count, m + 2)[:, None]
+    points = np.vstack([np.zeros(m), radii * directions, -radii * directions])
+    shares = np.tile(m / radii / radii / (2 * count), (2, 1))
+    shares = np.vstack([1 - shares.sum(), shares])
+    return {"frames": points.astype(model.dtype), "shares": shares.astype(model.dtype)}
 
 
 def encode(ops: Ops, w: Any, x: Any) -> tuple[Any, Any]:
@@ -54,7 +66,8 @@ def elbo(n_samples: int) -> Formula:
     def formula(ops: Ops, w: Any, x: Any) -> tuple[Any, ...]:
         mu, logvar, _, z = draw(ops, w, x, n_samples)
         kl = (mu * mu + ops.xp.exp(logvar) - 1 - logvar).sum(-1) / 2
-        return (reconstruction(ops, w, x, z).mean(-1) - kl,)
+        values = reconstruction(ops, w, x, z)
+        return (((values * w["shares"][:, 0]).sum(-1) if "shares" in w else values.mean(-1)) - kl,)
 
     return formula
 
@@ -76,6 +89,8 @@ def draw(ops: Ops, w: Any, x: Any, n_samples: int) -> tuple[Any, Any, Any, Any]:
     if "points" in w:
         cells = ops.xp.asarray(w["points"] ^ ops.bits(mu)[:, None], dtype=mu.dtype)
         eps = ops.ndtri((cells + 0.5) / 2**UNIFORM_BITS)
+    elif "frames" in w:
+        eps = w["frames"] * ops.xp.sign(ops.normal(mu, 1))
     else:
         eps = ops.normal(mu, n_samples)
     return mu, logvar, eps, mu[:, None] + ops.xp.exp(logvar / 2)[:, None] * eps
