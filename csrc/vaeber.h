@@ -178,8 +178,8 @@ typedef struct {
 
 typedef struct {
     int64_t components, degrees;
-    const double *weights;         /* n x components */
-    const void *centres, *factors; /* for each of those, m and m x m */
+    const double *weights;         /* n x (components + 1), where the last is the prior's */
+    const void *centres, *factors; /* n x components, of m and of m x m */
 } vb_mixture;
 
 typedef struct {

@@ -8,7 +8,7 @@ import pytest
 from builders import random_model, random_rows
 from scipy import stats
 
-from vaeber import Prior, plots
+from vaeber import Prior, linear_vae, plots
 from vaeber.training import fit
 
 Figure = pytest.importorskip("matplotlib.figure").Figure
@@ -54,6 +54,14 @@ def test_latents_are_sorted_by_kl_and_collapsed_ones_are_counted():
     latents = [int(label.get_text()) for label in ax.get_xticklabels()]
     assert heights == sorted(result.kl_per_latent)[::-1] == list(result.kl_per_latent[latents])
     assert [text.get_text() for text in ax.get_legend().texts] == ["active (2)", "collapsed (1)"]
+
+
+def test_convergence_can_be_drawn_where_a_row_overflowed():
+    with pytest.warns(RuntimeWarning, match="overflowed"):
+        result = linear_vae(2).log_likelihood([[1e200, 0]], 8)
+    figure = plots.convergence(result)
+    figure.draw_without_rendering()
+    assert figure.axes[0].get_xlim() == (0.8, 10)
 
 
 def test_convergence_draws_on_a_given_axes():

@@ -11,7 +11,7 @@
 #include "neural/prior.h"
 #include "neural/program.h"
 
-enum { MOST_ROUNDS = 50 };
+enum { MOST_ROUNDS = 50, MOST_SCRATCH = 32 << 20 }; /* bytes, of all threads together */
 static const double SETTLED = 0.025; /* nats for each latent that a further round could gain */
 static const double SLACK = 1;       /* nats that a round may lose and still be kept */
 
@@ -33,7 +33,7 @@ typedef struct {
     vb_scratch scratch;
 } fit_job;
 
-/* The matrices have m padded rows, but `differences`, which has a strip's. */
+/* `factor`, `curvature` and `work` have m padded rows, and `differences` one for each column. */
 typedef struct {
     tape tape;
     frame_set frame;
@@ -271,6 +271,7 @@ static vb_status fit(const vb_call *call, const vb_network *net, const vb_matrix
     }
     carve_fit_job(&shared, &job, count);
     carve_fit(&measured, net);
+    team.size = (int)smaller(team.size, larger(1, MOST_SCRATCH / (int64_t)measured.used));
     job.scratch = vb_reserve_scratch(&team, measured);
     for (int64_t index = 0; index < count; index++) {
         job.moving[index] = index;

@@ -1,17 +1,18 @@
 /* A row's proposal as a mixture of Student t distributions, each with a centre c and a lower
- * triangular factor R: z = c + e R sqrt(degrees / chi-square), for standard normal e. Here draws
+ * triangular factor R: z = c + e R sqrt(degrees / chi-square), for standard normal e. The prior is
+ * one more component. Here draws
  * lie along the lanes. src/vaeber/backends/python/mixture.py is the twin. */
 #ifndef VB_NEURAL_MIXTURE_H
 #define VB_NEURAL_MIXTURE_H
 
-#include "neural/prior.h"
+#include "neural/proposal.h"
 #include "neural/rule.h"
 
 /* One row of a vb_mixture. */
 typedef struct {
     int64_t m, components;
     double degrees, log_norm; /* of a t with R = I, less that of a standard normal */
-    const double *weights;
+    const double *weights;    /* and last the prior's */
     const real *centres, *factors;
 } mixture;
 
@@ -28,7 +29,7 @@ static mixture first_mixture(const vb_mixture *q, int64_t m) {
 }
 
 INLINE mixture later_mixture(mixture q, int64_t rows) {
-    q.weights += rows * q.components;
+    q.weights += rows * (q.components + 1);
     q.centres += rows * q.components * q.m;
     q.factors += rows * q.components * q.m * q.m;
     return q;
@@ -92,6 +93,16 @@ static vec log_mixture(mixture q, mixture_scratch s) {
     return peak + log_vec(sum);
 }
 
+/* A draw from the prior's component at the quantile u of their weights, into a padded z. */
+static void draw_prior(const vb_network *net, double u, const real *eps, real *z) {
+    int64_t c = 0;
+    while (c + 1 < net->components && u >= net->prior_weights[c]) {
+        u -= net->prior_weights[c++];
+    }
+    int64_t first = c * padded(net->m);
+    reparameterise(net->m, net->prior_mean + first, net->prior_logvar + first, eps, 1, z, 0);
+}
+
 /* `count` draws into padded rows of z that are `stride` apart, and log q - log p of each. A draw
  * has m + 2 words, and their normals: the first picks its component, and the next its stretch. */
 static void draw_mixture(const vb_network *net, mixture q, mixture_scratch s, const vb_rule *rule,
@@ -106,6 +117,8 @@ static void draw_mixture(const vb_network *net, mixture q, mixture_scratch s, co
             s.log_norms[c] -= log(q.factors[(c * m + j) * m + j]);
         }
     }
+    const double prior_share = q.weights[q.components];
+    last = prior_share > 0 ? q.components : last;
     for (int64_t first = 0; first < count; first += LANES) {
         real picks[LANES], scores[LANES];
         for (int64_t k = 0; k < LANES; k++) {
@@ -119,9 +132,15 @@ static void draw_mixture(const vb_network *net, mixture q, mixture_scratch s, co
             for (int64_t j = 0; j < m; j++) {
                 s.noise[j * LANES + k] = eps[at + VB_MIXTURE_WORDS + j];
             }
+            if (pick == q.components) {
+                draw_prior(net, (u - below) / prior_share, eps + at + VB_MIXTURE_WORDS, s.work);
+                for (int64_t j = 0; j < m; j++) {
+                    s.z[j * LANES + k] = s.work[j];
+                }
+            }
         }
         vec stretch = exp_vec(-log_radius(rule, load(scores))) * (real)sqrt(q.degrees);
-        for (int64_t c = 0; c <= last; c++) {
+        for (int64_t c = 0; c < q.components; c++) {
             bits chosen = WHERE(load(picks) == (real)c);
             if (any(chosen)) {
                 move_lanes(q, c, s, stretch, chosen);
@@ -138,7 +157,10 @@ static void draw_mixture(const vb_network *net, mixture q, mixture_scratch s, co
             }
         }
         for (int64_t k = 0; k < lanes; k++) {
-            ratio[first + k] = log_q[k] - log_prior(net, z + (first + k) * stride);
+            double r = log_q[k] - log_prior(net, z + (first + k) * stride);
+            ratio[first + k] = !(prior_share > 0) ? r
+                               : r > 0            ? r + log1p(prior_share * exp(-r))
+                                                  : log(exp(r) + prior_share);
         }
     }
 }

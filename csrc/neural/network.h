@@ -29,7 +29,7 @@ struct vb_network {
     double log_constant;
     int64_t components;
     real *prior_mean, *prior_logvar, *prior_precision; /* components x padded(m) */
-    double *prior_log_norm;
+    double *prior_log_norm, *prior_weights;
     /* Row c is the XOR of directions 0 .. c, which leads from Sobol' point i - 1 to a point i that
      * has c trailing zeros. WORD_BITS x sobol_stride. */
     uint32_t *sobol_steps;
@@ -103,6 +103,7 @@ static vb_network carve_network(vb_arena *arena, const vb_plan *plan, int64_t sl
     net.prior_logvar = carve_copy(arena, plan->prior_logvar, k, m, padded(m), sizeof(real));
     net.prior_precision = vb_carve(arena, k, padded(m), sizeof(real));
     net.prior_log_norm = carve_copy(arena, plan->prior_log_norm, 1, k, k, sizeof(double));
+    net.prior_weights = vb_carve(arena, 1, k, sizeof(double));
     net.sobol_stride = padded(m + VB_MIXTURE_WORDS);
     net.sobol_steps = vb_carve(arena, WORD_BITS, net.sobol_stride, sizeof(uint32_t));
     return net;
@@ -121,6 +122,13 @@ static vb_status create_network(const vb_plan *plan, vb_network **created) {
     vb_network net = carve_network(&arena, plan, slot_size);
     for (int64_t j = 0; j < net.components * padded(net.m); j += LANES) {
         store(net.prior_precision + j, exp_vec(-load(net.prior_logvar + j)));
+    }
+    for (int64_t c = 0; c < net.components; c++) {
+        double log_weight = net.prior_log_norm[c];
+        for (int64_t j = 0; j < net.m; j++) {
+            log_weight += net.prior_logvar[c * padded(net.m) + j] / 2.0;
+        }
+        net.prior_weights[c] = exp(log_weight);
     }
     for (int64_t j = 0; j < plan->sobol_width; j++) {
         uint32_t step = 0;

@@ -157,6 +157,7 @@ def convergence(result: LogLikelihoodResult, *, ax: Where = None) -> "Figure":
     ax.plot(result.curve_draws, result.curve, "o-", color="C0", label="importance-weighted")
     ax.errorbar(result.n_samples, result.log_likelihood, result.mc_error, color="C0", capsize=4)
     ax.axhline(result.elbo, color="C1", linestyle="--", label="ELBO")
+    ax.set_xlim(0.8, 1.25 * result.n_samples)  # which a curve at -inf would not set
     ax.set(xscale="log", xlabel="draws per row", ylabel="estimate of log p(x) (nats per row)")
     ax.legend()
     return _figure(ax)

@@ -130,7 +130,7 @@ class VAE(Graph):
             backend: "native", "python", or "auto" for the native one where it was built.
             mu: With `logvar`, a precomputed posterior that stands in for the encoder.
             logvar: See `mu`.
-            tolerance: In nats. Each row gets the work that brings its own error under it.
+            tolerance: In nats. Each row gets the work that brings its own noise under it.
             noise: By default "cubature" where the budget holds a frame. Shifted "sobol" points and
                 pseudo-"random" draws take exactly `n_samples` passes.
             replicates: The independent runs behind `mc_error`. 1 turns it off, which saves time.
@@ -169,6 +169,7 @@ class VAE(Graph):
             proposal: "fitted" fits one to each row's posterior. "encoder" gives the figure that
                 papers report, which can be many nats low, and serves where a fit is too large.
         """
+        checks.choice(noise, "noise", ("sobol", "random"))
         request = log_likelihood_request(
             self, n_samples, seed, proposal, noise, replicates, tolerance
         )

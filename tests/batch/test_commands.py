@@ -126,6 +126,7 @@ def test_the_flags_for_accuracy_reach_every_command(cli, model, x):
         ).out
         assert f"{papers.log_likelihood:.7g}" in out
         assert f"high): {papers.n_unreliable} row" in out
+    assert "log_likelihood" in cli("score m.safetensors x.npy --proposal fitted").out
     assert "Capped" in cli("score m.safetensors x.npy --noise random --tolerance 1e-6").out
 
 

@@ -119,7 +119,7 @@ def test_fits_and_draws_from_them(native, index):
         assert np.median(np.abs(got.centres - expected.centres)) < 1e-3
     assert np.isfinite(got.bounds[:, 0]).all()
     rule = Rule("importance", 53, index, "sobol" if index % 3 else "random", 1 + index % 4)
-    assert_same_scores(ours, twin, x, q, rule, proposals.mixture(got, q))
+    assert_same_scores(ours, twin, x, q, rule, proposals.mixture(model, got, q))
 
 
 @pytest.mark.parametrize("index", CASES)

@@ -81,5 +81,11 @@ def clusters():
     return linear_gaussian(2, 20, 0.3, prior, encoder=False)
 
 
+def crowded(m, noise=0.3):
+    """A prior of a hundred narrow components, far apart."""
+    prior = Prior(np.random.default_rng(0).normal(0, 30 / m, (100, m)), 0.1, np.ones(100))
+    return linear_gaussian(m, 12, noise, prior, encoder=False)
+
+
 HARD = {"ridge": ridge, "sharp": lambda: linear_gaussian(5, 30, 1e-3), "clusters": clusters}
 MIXTURE = Prior([[1.0, 0.0, -1.0], [-1.0, 0.5, 1.0]], [[0.6], [1.2]], [1, 3])

@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 from builders import random_model, random_rows
 from scipy import stats
-from solved_models import HARD, MIXTURE, bernoulli_network, clusters, folded, linear_gaussian
+from solved_models import (
+    HARD,
+    MIXTURE,
+    bernoulli_network,
+    clusters,
+    crowded,
+    folded,
+    linear_gaussian,
+)
 
 import vaeber
 from vaeber import (
@@ -232,3 +240,16 @@ def test_a_model_too_large_to_fit_anneals_from_the_prior():
     assert np.isnan([result.encoder_gap, result.diagonal_gap]).all()
     assert result.log_likelihood == pytest.approx(vaeber.exact(model, x).log_likelihood, abs=0.5)
     assert np.isfinite(vaeber.sample_posterior(model, x, 4, 2, n_warmup=30).z).all()
+
+
+def test_annealing_finds_the_right_one_of_more_clusters_than_it_has_starts():
+    model, x, exact, *_ = crowded(2)
+    result = annealed_log_likelihood(model, x, 20)
+    np.testing.assert_allclose(result.log_likelihood_per_point, exact, atol=0.05)
+
+
+def test_annealing_that_leaves_out_clusters_says_so():
+    model, x, exact, *_ = crowded(40, noise=300)
+    with pytest.warns(RuntimeWarning, match="did not mix"):
+        result = annealed_log_likelihood(model, x[:4], 5)
+    assert 0.5 < exact[:4].mean() - result.log_likelihood < result.mc_error < 3

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from builders import random_model, random_rows
-from scipy import stats
-from solved_models import HARD, MIXTURE, bernoulli_network, folded, linear_gaussian
+from scipy import special, stats
+from solved_models import HARD, MIXTURE, bernoulli_network, crowded, folded, linear_gaussian
 
 import vaeber
 from vaeber import backends
@@ -51,6 +51,43 @@ def test_its_estimate_of_the_probability_is_unbiased_at_a_few_draws(case, noise)
     runs = [model.log_likelihood(x, 3, s, **options).log_likelihood_per_point for s in range(300)]
     ratios = np.exp(runs - exact).ravel()
     assert abs(ratios.mean() - 1) < 3.5 * stats.sem(ratios) < 0.04
+
+
+@pytest.mark.parametrize("m", [2, 10, 20])
+def test_it_finds_the_right_one_of_more_clusters_than_it_has_starts(m):
+    model, x, exact, *_ = crowded(m)
+    result = model.log_likelihood(x, **useless(model, x))
+    np.testing.assert_allclose(result.log_likelihood_per_point, exact, atol=0.08)
+
+
+def test_clusters_that_get_no_start_still_count(backend):
+    model, x, exact, *_ = crowded(8, noise=30)  # all hundred hold some of the posterior
+    result = model.log_likelihood(x[:4], backend=backend, **useless(model, x[:4]))
+    np.testing.assert_allclose(result.log_likelihood_per_point, exact[:4], atol=0.35)
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+def test_the_starts_reach_a_mode_in_the_priors_tail_at_every_seed(side):
+    """The decoder is flat within 2 of the origin, so only a start past there finds the mode."""
+    layers = [vaeber.Dense([[side]], [-2.0], "relu"), vaeber.Dense([[1.0]])]
+    model, z = vaeber.VAE(None, layers, vaeber.Gaussian(0.01)), np.linspace(2, 4, 2001)
+    exact = np.log(np.trapezoid(stats.norm.pdf(z) * stats.norm.pdf(1, z - 2, 0.01), z))
+    found = [model.log_likelihood([1], seed=s, mu=[[0]], logvar=[[-6]]) for s in range(30)]
+    np.testing.assert_allclose(list(map(float, found)), exact, atol=0.05)
+
+
+@pytest.mark.native
+def test_the_bar_of_a_wild_row_holds_the_luck_of_its_fits():
+    model = random_model(30, (40,), 8, "fixed", activation="tanh")
+    model = replace(
+        model,
+        likelihood=vaeber.Gaussian(0.02),
+        decoder=[replace(model.decoder[0], weight=5 * model.decoder[0].weight), model.decoder[1]],
+    )
+    results = [model.log_likelihood(3 * random_rows(model, 1), seed=seed) for seed in range(20)]
+    values, bars = np.transpose([(float(result), result.mc_error) for result in results])
+    assert values.std() > 10
+    assert np.mean(np.abs(values - values.mean()) < bars) >= 0.85
 
 
 def test_a_fit_is_the_linear_posterior_and_stops_once_it_is(backend):
@@ -146,7 +183,8 @@ def test_pareto_k_is_arvizs(backend, draws):
         axis=2
     )
     expected = arviz.psislw(-log_w, axis=-1)[1]
-    unreliable = expected > min(0.7, 1 - 1 / np.log10(draws))
+    ess = 1 / np.square(special.softmax(log_w, axis=1)).sum(axis=1)
+    unreliable = (expected > min(0.7, 1 - 1 / np.log10(draws))) & (ess < draws / 2 + 1)
     assert 0 < unreliable.sum() < 30
     with pytest.warns(
         RuntimeWarning, match=f"{unreliable.sum()} of 30 rows is unreliable"
@@ -169,7 +207,7 @@ def test_equal_weights_are_reliable(backend):
 def test_a_row_whose_fits_fail_falls_back_to_the_encoder(backend):
     """Past z = 0.2 the decoder overflows, and the slope before that cannot be squared."""
     layers = [vaeber.Dense([[1.0]], [-0.2], "relu"), vaeber.Dense([[1e300]])]
-    model = vaeber.VAE(None, layers, vaeber.Gaussian(1), vaeber.Prior(1000, 1000))
+    model = vaeber.VAE(None, layers, vaeber.Gaussian(1), vaeber.Prior(5000, 1000))
     q = {"mu": [[0.0]], "logvar": [[-12.0]], "backend": backend}
     result, papers = (model.log_likelihood([[0.0]], proposal=p, **q) for p in ("fitted", "encoder"))
     assert result.passes == 512 + 64 + 3 * 13  # one round from each start

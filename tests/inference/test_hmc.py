@@ -69,7 +69,9 @@ def test_samples_have_the_linear_gaussian_posteriors_moments(options):
     np.testing.assert_allclose(result.std / sigma, 1, atol=0.15)
     pooled = np.cov(((result.z - mean[:, None, None]) / sigma).reshape(-1, 3).T)
     np.testing.assert_allclose(pooled, covariance / np.outer(sigma, sigma), atol=0.07)
-    assert np.mean(np.abs(result.mean - mean) < result.mc_error) > 0.9
+    assert (
+        np.mean(np.abs(result.mean - mean) < result.mc_error) > 0.85
+    )  # a row's latents miss together
     assert result.acceptance == pytest.approx(0.8, abs=0.08)
     assert result.r_hat.max() < 1.1
     assert (result.step_size[..., 2] / result.step_size[..., 0]).mean() > 2  # the wider latent

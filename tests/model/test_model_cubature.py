@@ -167,6 +167,15 @@ def test_a_tolerance_adds_no_bias_where_the_errors_are_skewed():
     assert abs(result.elbo - expected) < 3.5 * result.standard_error < 0.02
 
 
+@pytest.mark.parametrize(("n_samples", "noise", "tolerance"), [(3, None, 0.03), (1, "sobol", 1)])
+def test_a_tolerance_holds_from_a_small_budget(n_samples, noise, tolerance):
+    model, given, expected = kinked(1)
+    options = {"n_samples": n_samples, "noise": noise, "tolerance": tolerance, **given}
+    results = [model.elbo(seed=seed, **options) for seed in range(50)]
+    assert np.mean([np.abs(r.elbo_per_point - expected) < tolerance for r in results]) >= 0.95
+    assert min(result.mc_error for result in results) > 0
+
+
 def test_a_tolerance_out_of_reach_stops_at_the_cap_and_says_so():
     model = random_model()
     with pytest.warns(RuntimeWarning, match="2 of 2 rows may miss the tolerance.*65,536"):

@@ -94,7 +94,7 @@ class Proposal(NamedTuple):
 class Mixture(NamedTuple):
     """Student t distributions for each row: z = centre + t @ factor, which is lower triangular.
 
-    A row's weights sum to 1, and a component of weight 0 is never read.
+    A row's weights sum to 1, with a last one for the prior. A component of weight 0 is never read.
     """
 
     weights: Floats

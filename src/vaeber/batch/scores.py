@@ -48,7 +48,7 @@ def job_requests(
     checks.choice(proposal, "proposal", ("fitted", "encoder"))
     requests = [elbo_request(model, n_samples, seed, None, noise, None, tolerance)]
     if log_likelihood or log_likelihood_samples is not None:
-        options = proposal, None if noise == "cubature" else noise, None, tolerance
+        options = proposal, noise, None, tolerance
         requests.append(log_likelihood_request(model, log_likelihood_samples, seed, *options))
     return requests
 

@@ -58,8 +58,8 @@ def add_draws(parser: ArgumentParser) -> None:
     add("--log-likelihood", action="store_true", help="estimate log p(x) by importance sampling")
     text = "its draws; turns it on too (default: 512 or more, or 5000 from the encoder)"
     add("--log-likelihood-samples", type=int, metavar="K", help=text)
-    text = "fitted to each row (the default), or the encoder's, as papers report"
-    add("--proposal", choices=("fitted", "encoder"), default="fitted", help=text)
+    text = "fitted to each row (the default), or the encoder's, as in papers; turns it on too"
+    add("--proposal", choices=("fitted", "encoder"), help=text)
 
 
 def add_output(parser: ArgumentParser, metavar: str, text: str, required: bool = True) -> None:
@@ -69,8 +69,11 @@ def add_output(parser: ArgumentParser, metavar: str, text: str, required: bool =
 
 def draws(arguments: Namespace) -> dict[str, Any]:
     """The flags of `add_draws`, as keyword arguments."""
-    names = "n_samples seed log_likelihood log_likelihood_samples proposal tolerance noise"
-    return {name: getattr(arguments, name) for name in names.split()}
+    names = "n_samples seed log_likelihood_samples tolerance noise"
+    return {name: getattr(arguments, name) for name in names.split()} | {
+        "log_likelihood": arguments.log_likelihood or arguments.proposal is not None,
+        "proposal": arguments.proposal or "fitted",
+    }
 
 
 def picked(arguments: Namespace, names: str) -> dict[str, Any]:

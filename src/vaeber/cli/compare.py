@@ -30,9 +30,10 @@ def run(arguments: Namespace) -> dict[str, Any]:
     inputs = shared.open_inputs(arguments, a if b.feature_names else b)
     if steps_for(a, inputs.options) == steps_for(b, inputs.options):  # or else `compare` refuses
         a, b = a.with_input_steps(None), b.with_input_steps(None)  # the inputs apply the steps
-    options = shared.picked(arguments, "n_samples seed proposal tolerance noise nan_policy")
-    if arguments.log_likelihood or arguments.log_likelihood_samples is not None:
-        options |= {"n_samples": arguments.log_likelihood_samples, "metric": "log_likelihood"}
+    options = shared.picked(arguments, "nan_policy") | shared.draws(arguments)
+    weighted, count = options.pop("log_likelihood"), options.pop("log_likelihood_samples")
+    if weighted or count is not None:
+        options |= {"n_samples": count, "metric": "log_likelihood"}
     result = compare(a, b, shared.chunks(inputs, arguments), **options)
     fields = {key: value for key, value in result.items() if key != "difference_per_point"}
     return fields | inputs.notes | {"models": [arguments.a, arguments.b]}

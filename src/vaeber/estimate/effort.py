@@ -51,7 +51,7 @@ def block_cells(model: Graph, request: Request) -> int:
     m, cells = model.latent_dim, 2 * model.latent_dim + request.rule.replicates
     if request.proposal == "fitted":
         first, further = proposals.start_counts(model)
-        cells += (2 + first + 2 * further) * (m * m + m + 8) + model.prior.components
+        cells += (2 + first + 2 * further) * (m * m + m + 8) + 6 * model.prior.components
     return cells
 
 
@@ -75,13 +75,16 @@ class Chooser(NamedTuple):
         model, m = self.model, self.model.latent_dim
         first, further = proposals.start_counts(model)
         random = np.random.default_rng(self.request.rule.seed)
-        starts = [
-            proposals.encoder_starts(model, q, np.zeros((1, m))),
-            proposals.prior_starts(model, len(x), q, proposals.mirrored(first, m, random)),
-        ]
+        ranked = proposals.ranked_components(self.engine, model, x, self.threads)
+        starts = [proposals.encoder_starts(model, q, np.zeros((1, m)))]
+        if first:
+            starts.append(
+                proposals.prior_starts(model, ranked, proposals.spread_offsets(first, m, random))
+            )
         fits = self._fits(x, starts, _FIRST_FIT)
-        mixture = proposals.mixture(fits, q)
+        mixture = proposals.mixture(model, fits, q)
         effort.passes[:] = fits.passes.sum(axis=1) + _PILOT_DRAWS
+        effort.passes[:] += ranked.shape[1] * (ranked.shape[1] > 1)
         share = self._effective_share(x, q, mixture, _PILOT_DRAWS, _FIRST_PILOT)
         best = fits.centres[np.arange(len(x)), fits.bounds.argmax(axis=1)]
         moved = np.square((best - q.mu) / proposals.prior_widths(model).max(axis=0)).mean(axis=1)
@@ -90,15 +93,15 @@ class Chooser(NamedTuple):
             return mixture
 
         if further:
-            own, offsets = take(q, poor), proposals.mirrored(further, m, random)
+            own, offsets = take(q, poor), proposals.spread_offsets(further, m, random)
             starts = [
                 proposals.encoder_starts(model, own, 2 * offsets),
-                proposals.prior_starts(model, len(poor), own, offsets),
+                proposals.prior_starts(model, np.roll(ranked[poor], -first, axis=1), offsets),
             ]
             more = self._fits(x[poor], starts, _SECOND_FIT)
             effort.passes[poor] += more.passes.sum(axis=1)
             fits = _joined(fits, more, poor)
-            mixture = proposals.mixture(fits, q)
+            mixture = proposals.mixture(model, fits, q)
         if self.request.grows:
             draws, rows = 2 * _PILOT_DRAWS, (x[poor], take(q, poor), take(mixture, poor))
             share = self._effective_share(*rows, draws, _SECOND_PILOT)
@@ -117,7 +120,8 @@ class Chooser(NamedTuple):
         return self.engine.score(x, q, rule, self.threads, mixture).columns["ess"] / draws
 
     def _meet(self, tolerance: float, x: Array, q: Proposal, effort: Effort) -> None:
-        """Takes the variance to fall as 1 / passes. That of even points falls no slower."""
+        """Takes the variance to fall as 1 / passes from a replicate of the pilot's on. That of even
+        points falls faster, so it also grows faster below there, where no row may stay."""
         rule, runs = self.request.rule, ENOUGH_REPLICATES
         centre, count = rule.noise == "cubature", _TOLERANCE_PILOT
         if centre:
@@ -130,6 +134,7 @@ class Chooser(NamedTuple):
         without = self.engine.score(x, q, pilot, self.threads, effort.mixture).columns["without"]
         variance = np.nan_to_num((runs - 1) * without.var(axis=1), posinf=0)
         needed = count * variance * np.square(_TOLERANCE_MULTIPLE / np.float64(tolerance))
+        needed = np.fmax(needed, count // runs)
         most = max(0, (MOST_PASSES // (rule.n_samples - centre)).bit_length() - 1)
         doublings = (needed[:, None] > (rule.n_samples - centre) << np.arange(most + 1)).sum(axis=1)
         effort.capped[:] = doublings > most

@@ -1,15 +1,16 @@
 """Where the fits of a row's posterior start, and the mixture that is made of them."""
 
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
-from vaeber.backends.protocol import Engine, Fits, Mixture, Proposal
-from vaeber.data import Array, Floats
+from vaeber.backends.protocol import Engine, Fits, Mixture, Proposal, Rule
+from vaeber.data import Array, Floats, Random
 from vaeber.model.graph import Graph
 
-_ENCODER_SHARE = 1 / 16  # of the draws, for what the fits have missed
+_ENCODER_SHARE, _PRIOR_SHARE = 1 / 16, 1 / 4  # of the draws, for what the fits have missed
 _NEGLIGIBLE = 12  # nats below a row's best fit
 _PRIOR_WIDTH = 0.3  # of a start from the prior, in the prior's widths
 _NARROWEST = 1e-3  # of any start, likewise: differences over less would be lost to rounding
@@ -45,24 +46,34 @@ def encoder_starts(model: Graph, q: Proposal, offsets: Floats) -> Starts:
     return Starts(centres, np.broadcast_to(sigma, centres.shape))
 
 
-def prior_starts(model: Graph, n: int, q: Proposal | None, offsets: Floats) -> Starts:
-    """In the prior's components in turn: if there are too many, in those likeliest at q's mean."""
-    prior, (count, m) = model.prior, offsets.shape
-    (means, _, log_norms), widths = prior.tables(m, np.float64), prior_widths(model)
-    ranks = np.broadcast_to(-prior.weights, (n, prior.components))
-    if q is not None and 0 < count < prior.components:
-        each = zip(means, widths, strict=True)
-        ranks = (
-            np.stack([np.square((q.mu - c) / s).sum(axis=1) for c, s in each], 1) / 2 - log_norms
-        )
-    picked = np.argsort(ranks, kind="stable")[:, np.arange(count) % prior.components]
+def prior_starts(model: Graph, ranked: Array, offsets: Floats) -> Starts:
+    """In each row's `ranked` components of the prior, in turn."""
+    means, widths = model.prior.tables(model.latent_dim, np.float64)[0], prior_widths(model)
+    picked = ranked[:, np.arange(len(offsets)) % ranked.shape[1]]
     return Starts(means[picked] + widths[picked] * offsets, _PRIOR_WIDTH * widths[picked])
 
 
-def mirrored(count: int, m: int, random: np.random.Generator) -> Floats:
-    """Standard normal offsets in opposite pairs. All rows share them: no estimate's error does."""
-    half = random.standard_normal((count - count // 2, m))
-    return np.stack([half, -half], axis=1).reshape(-1, m)[:count]
+def ranked_components(engine: Engine, model: Graph, x: Array, threads: int) -> Array:
+    """The prior's components for each row, by their weight times the likelihood at their mean."""
+    prior, m = model.prior, model.latent_dim
+    if prior.components == 1:
+        return np.zeros((len(x), 1), int)
+    merits, narrow = [], np.full((len(x), m), -60, model.dtype)
+    for mean in prior.tables(m, model.dtype)[0]:
+        at_mean = Proposal(np.tile(mean, (len(x), 1)), narrow)
+        merits.append(engine.score(x, at_mean, Rule("B"), threads).columns["recon"])
+    return np.argsort(-np.stack(merits, axis=1) - np.log(prior.weights), kind="stable")
+
+
+def spread_offsets(count: int, m: int, random: Random) -> Floats:
+    """Opposite pairs from a Latin hypercube of normals, wider where few latents leave room to reach
+    the tails. All rows share them, so they must leave no part of the prior far from a start."""
+    half = count - count // 2
+    strata = random.permuted(np.tile(np.arange(half), (m, 1)), axis=1).T
+    tails = (strata + random.uniform(0.25, 0.75, (half, m))) / (2 * half)
+    sizes = np.reshape(list(map(NormalDist(0, 1 + 1 / m).inv_cdf, tails.ravel())), (half, m))
+    offsets = np.where(random.random((half, m)) < 0.5, sizes, -sizes)
+    return np.stack([offsets, -offsets], axis=1).reshape(-1, m)[:count]
 
 
 def fit(
@@ -84,14 +95,17 @@ def shares(bounds: Floats) -> Floats:
     )  # in order, to the bit
 
 
-def mixture(fits: Fits, q: Proposal) -> Mixture:
-    """The fits, a little widened, and q, which has all the draws of a row that no fit serves."""
+def mixture(model: Graph, fits: Fits, q: Proposal) -> Mixture:
+    """The fits, a little widened, and q, which has all the draws of a row that no fit serves. A
+    mixture prior has a share too, since it can have more modes than there are fits."""
     weights, widening = shares(fits.bounds), 1 + 0.35 / math.sqrt(q.mu.shape[1])
     weights[~np.isfinite(np.square(q.mu).sum(axis=1))] = 0  # so that q's overflow is the row's
-    own = np.where(weights.any(axis=1, keepdims=True), _ENCODER_SHARE, 1)
+    served = weights.any(axis=1, keepdims=True)
+    own = np.where(served, _ENCODER_SHARE, 1)
+    prior = served * (model.prior.components > 1) * _PRIOR_SHARE
     sigma = np.exp(np.maximum(q.logvar[:, None], -40) / 2)
     return Mixture(
-        np.hstack([weights * (1 - own), own]),
+        np.hstack([weights * (1 - own - prior), own, prior]),
         np.hstack([fits.centres, q.mu[:, None]]),
         np.hstack([fits.factors * widening, _diagonal(sigma)]),
     )

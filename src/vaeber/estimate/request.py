@@ -73,13 +73,10 @@ def elbo_request(
     m = model.latent_dim
     if estimator is not None:
         checks.choice(estimator, "estimator", ("A", "B"))
-    if noise is not None:
-        checks.choice(noise, "noise", ("cubature", "sobol", "random"))
     if n_samples is None:
         framed = noise == "cubature" or (noise is None and m <= _DEFAULT_FRAME_LATENTS)
         n_samples = max(_BUDGET, (2 * m + 1) * framed)
-    drawn = "sobol" if noise is None or noise == "cubature" else noise
-    rule = choose_rule(model, estimator, n_samples, seed, drawn, replicates)
+    rule = choose_rule(model, estimator, n_samples, seed, _draws(noise), replicates)
     frames = (rule.n_samples - 1) // (2 * m) * (m <= _MOST_FRAME_LATENTS)
     replicates = replicates and rule.replicates
     if noise == "cubature" and not frames:
@@ -105,8 +102,7 @@ def log_likelihood_request(
     fitted = checks.choice(proposal, "proposal", ("fitted", "encoder")) == "fitted"
     fitted &= can_fit(model)
     count = n_samples if n_samples is not None else _FITTED_DRAWS if fitted else _ENCODER_DRAWS
-    drawn: Any = "sobol" if noise is None else noise
-    rule = choose_rule(model, "importance", count, seed, drawn, replicates)
+    rule = choose_rule(model, "importance", count, seed, _draws(noise), replicates)
     if fitted and replicates is None:
         rule = rule._replace(replicates=min(rule.n_samples, ENOUGH_REPLICATES))
     proposal, grows = "fitted" if fitted else "encoder", fitted and n_samples is None
@@ -155,6 +151,13 @@ def _split(rule: Rule, m: int, wanted: int | None) -> Rule:
     elif wanted is None:
         wanted = 8 if rule.noise == "random" or count >= 2048 else 4 if count >= 256 else 2
     return rule._replace(replicates=min(count, wanted))
+
+
+def _draws(noise: Points | None) -> Noise:
+    """What is drawn where cubature cannot serve."""
+    if noise is not None:
+        checks.choice(noise, "noise", ("cubature", "sobol", "random"))
+    return "random" if noise == "random" else "sobol"
 
 
 def _tolerance(nats: Any) -> float | None:

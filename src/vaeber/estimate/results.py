@@ -36,7 +36,7 @@ class Estimate(Mean):
     binary: bool | None
     """Whether Bernoulli data held only 0 and 1. If not, the values are no log-probabilities."""
     n_samples: int
-    """The passes of the decoder behind a row's value, or the fewest where rows differ."""
+    """The passes of the decoder behind a row's value. Where rows may get more, it is the floor."""
     passes: float
     """The mean passes a row, with its fits and pilots, and without the error bar's."""
     passes_per_point: Floats
@@ -54,7 +54,7 @@ class ElboResult(Estimate):
 
     _shown = (
         "elbo={elbo:.7g}, {errors}, recon={recon:.7g}, kl={kl:.7g}, estimator={estimator!r}, "
-        "n={n}, n_samples={n_samples}, noise={noise!r}"
+        "n={n}, n_samples={n_samples}, passes={passes:.0f}, noise={noise!r}"
     )
 
     def total(self, n_rows: int) -> float:
@@ -73,7 +73,8 @@ class LogLikelihoodResult(Estimate):
     """The effective sample size, from 1 to the draws behind the row's value."""
     pareto_k_per_point: Floats
     unreliable_per_point: Array
-    """Whether the row's Pareto k is above min(1 - 1 / log10(draws), 0.7)."""
+    """Whether the row's Pareto k is above min(1 - 1 / log10(draws), 0.7), and its `ess` is at most
+    about half of its draws."""
     n_unreliable: int
     proposal: str
     curve: Floats
@@ -81,7 +82,8 @@ class LogLikelihoodResult(Estimate):
     curve_draws: Array
     _shown = (
         "log_likelihood={log_likelihood:.7g}, {errors}, ess={ess:.3g}, n={n}, "
-        "n_unreliable={n_unreliable}, n_samples={n_samples}, proposal={proposal!r}"
+        "n_unreliable={n_unreliable}, n_samples={n_samples}, passes={passes:.0f}, "
+        "proposal={proposal!r}"
     )
 
 
@@ -139,11 +141,9 @@ def warn_of_rows(summary: Summary, request: Request) -> None:
     """One warning for each kind of doubtful row."""
     summary.warn_of_overflow()
     if count := summary.sums.get("unreliable"):
-        fitted = request.proposal == "fitted"
         warn(
             f"the log-likelihood of {count:,} of {summary.scored:,} rows is unreliable, and more "
-            "likely low than high: a few draws hold much of their weight (a high Pareto k). "
-            + ("A `tolerance` gives them more work" if fitted else "The encoder is a poor proposal")
+            "likely low than high: a few draws hold much of their weight (a high Pareto k)"
         )
     if count := summary.sums.get(f"{request.rule.metric} capped"):
         warn(

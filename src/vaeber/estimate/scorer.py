@@ -1,5 +1,7 @@
 """Gives rows the work that is chosen for them, and sums what is known of their errors."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,58 +26,75 @@ class Scorer(NamedTuple):
 
     def __call__(self, x: Array, q: Proposal, effort: Effort | None = None) -> Scores:
         """With the `effort` given, or else the one that this engine chooses."""
-        if not self.request.adapts:
-            return self._alike(x, q, self.request.rule, None)
-        effort = effort or Chooser(self.engine, self.model, self.request, self.threads)(x, q)
-        metric, columns, sums = self.request.rule.metric, dict[str, Array](), dict[str, Any]()
+        if self.request.adapts:
+            chooser = Chooser(self.engine, self.model, self.request, self.threads)
+            scores = self._each(x, q, effort or chooser(x, q))
+        else:
+            scores = self._alike(x, q, self.request.rule, None)
+        del scores.columns["key"]
+        return scores
+
+    def _each(self, x: Array, q: Proposal, effort: Effort) -> Scores:
+        request, columns, sums = self.request, dict[str, Array](), dict[str, Any]()
         flags, passes = np.empty(len(x), np.uint8), effort.passes.astype(np.float64)
         for doublings in np.unique(effort.doublings).tolist():
-            rows, rule = effort.doublings == doublings, self.request.times(1 << doublings)
+            rows, rule = effort.doublings == doublings, request.times(1 << doublings)
             values, flags[rows], more = self._alike(x[rows], take(q, rows), rule, effort.of(rows))
             for key, column in values.items():
                 columns.setdefault(key, np.empty(len(x), column.dtype))[rows] = column
             sums = added(sums, more)
             passes[rows] += rule.n_samples
+        metric = request.rule.metric
         columns[f"{metric} passes"] = np.where(flags & Flag.UNSCORED, np.nan, passes)
         sums[f"{metric} capped"] = int(np.count_nonzero(effort.capped))
-        return Scores(columns, flags, sums)
+
+        def refit(rows: Array, seed: int) -> Scores:
+            other = request._replace(rule=request.rule._replace(seed=seed))
+            return self._replace(request=other, with_bar=False)(x[rows], take(q, rows))
+
+        scores = Scores(columns, flags, sums)
+        if self.with_bar and request.rule.replicates > 1:
+            self._add_spares(scores, effort.strayed > 0, effort.strayed, SPARE_RUNS, refit)
+        return scores
 
     def _alike(self, x: Array, q: Proposal, rule: Rule, effort: Effort | None) -> Scores:
         """For rows that share a rule."""
         mixture = effort.mixture if effort else None
-        columns, flags, sums = scores = self.engine.score(x, q, rule, self.threads, mixture)
-        keys, spread, without = (columns.pop(key, flags) for key in ("key", "spread", "without"))
-        metric, most, values = rule.metric, self.request.spare_runs(rule), columns[rule.metric]
+        columns, _, sums = scores = self.engine.score(x, q, rule, self.threads, mixture)
         if rule.estimator == "importance":
-            columns["unreliable"] = (columns["pareto_k"] > _k_limit(rule)) & np.isfinite(values)
+            columns["unreliable"] = _unreliable(columns["pareto_k"], columns["ess"], rule.n_samples)
             sums["unreliable"] = int(np.count_nonzero(columns["unreliable"]))
-        if not self.with_bar or not (most or rule.replicates > 1):
-            return scores
 
-        spared = finite = np.isfinite(values)
-        if not most:
-            most, spread = SPARE_RUNS, effort.strayed if effort else np.zeros(len(x))
-            spared, own = finite & (spread > 0), finite & (spread == 0)
-            sums[f"{metric} replicates"] = replicate_sums(keys[own], without[own])
-        rows = np.flatnonzero(spared)
+        def rerun(rows: Array, seed: int) -> Scores:
+            return self.engine.score(x[rows], take(q, rows), rule._replace(seed=seed), self.threads)
 
-        def rerun(picked: Array, run: int) -> Floats:
-            again, seed = (
-                (x[rows[picked]], take(q, rows[picked])),
-                side_seed(rule.seed, FIRST_SPARE + run),
-            )
-            if mixture:  # with new fits too
-                request = self.request._replace(rule=self.request.rule._replace(seed=seed))
-                return self._replace(request=request, with_bar=False)(*again).columns[metric]
-            return self.engine.score(*again, rule._replace(seed=seed), self.threads).columns[metric]
-
-        if len(rows):
-            sums[f"{metric} spares"] = spare_sums(
-                keys[rows], values[rows], spread[rows], most, rerun
-            )
+        if self.with_bar and (most := self.request.spare_runs(rule)):
+            self._add_spares(scores, True, columns["spread"], most, rerun)
+        elif self.with_bar and rule.replicates > 1:
+            own = np.isfinite(columns[rule.metric]) & (effort is None or effort.strayed == 0)
+            found = replicate_sums(columns["key"][own], columns["without"][own])
+            sums[f"{rule.metric} replicates"] = found
+        columns.pop("spread", None)
+        columns.pop("without", None)
         return scores
 
+    def _add_spares(
+        self, scores: Scores, among: Any, spread: Floats, most: int, again: Callable[..., Scores]
+    ) -> None:
+        """The error bar of some rows, from `again(rows, seed)` on a sample of them."""
+        rule = self.request.rule
+        keys, values = scores.columns["key"], scores.columns[rule.metric]
 
-def _k_limit(rule: Rule) -> float:
-    """Vehtari, Simpson, Gelman, Yao and Gabry (2024)."""
-    return min(0.7, 1 - 1 / float(np.log10(max(2, rule.n_samples))))
+        def rerun(picked: Array, run: int) -> Floats:
+            return again(rows[picked], side_seed(rule.seed, FIRST_SPARE + run)).columns[rule.metric]
+
+        if len(rows := np.flatnonzero(np.isfinite(values) & among)):
+            found = spare_sums(keys[rows], values[rows], spread[rows], most, rerun)
+            scores.sums[f"{rule.metric} spares"] = found
+
+
+def _unreliable(pareto_k: Floats, ess: Floats, draws: int) -> Array:
+    """The limit on k is that of Vehtari, Simpson, Gelman, Yao and Gabry (2024). k knows no scale,
+    so alone it would also mark weights that are nearly equal. A row that overflowed has no ess."""
+    limit = min(0.7, 1 - 1 / math.log10(max(2, draws)))
+    return np.asarray((pareto_k > limit) & (ess > 0) & (ess < draws / 2 + 1))

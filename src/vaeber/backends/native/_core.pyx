@@ -340,8 +340,8 @@ cdef class Network:
         if mixture is not None:
             if not weighted:
                 raise ValueError("only importance sampling draws from a mixture")
-            t.components, t.degrees, q.mixture = mixture.weights.shape[1], mixture.degrees, &t
-            t.weights, degrees = <double *>views.cells(mixture[0], n * t.components), t.degrees
+            t.components, t.degrees, q.mixture = mixture.centres.shape[1], mixture.degrees, &t
+            t.weights, degrees = <double *>views.cells(mixture[0], n * t.components + n), t.degrees
             t.centres = views.cells(mixture[1], n * t.components * m, self.size)
             t.factors = views.cells(mixture[2], n * t.components * m * m, self.size)
         if degrees:

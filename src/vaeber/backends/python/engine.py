@@ -67,8 +67,10 @@ class PythonEngine:
         """log p(x | z) and log q - log p(z) at the numbered points of each row, and any weights."""
         model, m, weights = self.model, self.model.latent_dim, None
         if mixture:
-            z = mixtures.draw(mixture, noise.uniforms(keys, rule, index, m + MIXTURE_WORDS))
-            ratio = mixtures.log_density(mixture, z) - model.prior_density(z)[0]
+            z = mixtures.draw(
+                mixture, model.prior, noise.uniforms(keys, rule, index, m + MIXTURE_WORDS)
+            )
+            ratio = mixtures.log_ratio(mixture, z, model.prior_density(z)[0])
         else:
             if rule.noise == "cubature":
                 eps, weights = noise.frame_points(keys, rule, index, m)

@@ -63,7 +63,7 @@ class Annealing:
         )
 
     def fits(self, x: Array) -> Fits | None:
-        return self.explorer.fits(x, thorough=self.start == "fitted")
+        return self.explorer.fits(x, thorough=True) if self.start == "fitted" else None
 
     def particles(self, x: Array, fits: Fits | None) -> Particles:
         """Anneals a block of rows. Chain 0 is the pilot."""
@@ -102,11 +102,14 @@ class Annealing:
             "ess": np.nan_to_num(np.exp(2 * total - log_sum_exp(2 * log_weights))),
         }
         columns["stuck"] = 1.0 * (columns["ess"] < 1 + (self.n_chains - 1) * _LEAST_SHARE)
-        check = self.explorer.check(x, fits)
+        # With fits of its own: two searches that disagree show that modes are hard to find.
+        check = self.explorer.check(x, self.explorer.fits(x, thorough=self.start == "fitted"))
         return Scores(columns | check.columns, (total == -np.inf) * Flag.OVERFLOW, check.sums)
 
     def result(self, part: Part) -> AnnealedResult:
-        fields = self.explorer.marginal_fields(part, self.n_chains, self.n_leapfrog, False)
+        fields = self.explorer.marginal_fields(
+            part, self.n_chains, self.n_leapfrog, self.start == "fitted"
+        )
         return AnnealedResult(**fields | part.fields("ess"), n_steps=self.n_steps, start=self.start)
 
     def _base(self, x: Array, fits: Fits | None) -> tuple[Array, hmc.LogDensity, Array]:

@@ -94,10 +94,13 @@ class Explorer:
         model, m = self.model, self.model.latent_dim
         q = self.learner.encode(x, self.threads) if model.posterior else None
         count = max(1, proposals.start_counts(model, _FIT_EFFORT if thorough else 1)[0])
-        offsets = proposals.mirrored(count, m, self.random)
-        starts = [proposals.prior_starts(model, len(x), q, offsets)]
+        offsets = proposals.spread_offsets(count, m, self.random)
+        ranked = proposals.ranked_components(self.learner, model, x, self.threads)
+        starts = [proposals.prior_starts(model, ranked, offsets)]
         starts[:0] = [proposals.encoder_starts(model, q, np.zeros((1, m)))] if q else []
-        return proposals.fit(self.learner, model, x, starts, self.seed, self.threads)
+        return proposals.fit(
+            self.learner, model, x, starts, int(self.random.integers(2**63)), self.threads
+        )
 
     def fits_from(self, x: Array, z: Array) -> Fits:
         """A fit from each chain's z, narrow enough at first to keep to its mode."""
@@ -107,7 +110,9 @@ class Explorer:
     def fit_cells(self) -> int:
         """About the numbers that a row's `fits` take."""
         starts = 2 + proposals.start_counts(self.model, _FIT_EFFORT)[0]
-        return 4 * starts * self.model.latent_dim**2 * self.can_fit
+        return (
+            4 * starts * self.model.latent_dim**2 * self.can_fit + 3 * self.model.prior.components
+        )
 
     def check(self, x: Array, fits: Fits | None) -> Scores:
         """A second opinion of log p(x) that runs no chain: importance sampling from the fits."""
@@ -116,7 +121,9 @@ class Explorer:
         mean, logvar, _ = self.model.prior.tables(self.model.latent_dim, self.model.dtype)
         q = Proposal(*(np.tile(part[0], (len(x), 1)) for part in (mean, logvar)))
         rule = Rule("importance", _CHECK_DRAWS, self.seed, replicates=ENOUGH_REPLICATES)
-        columns, flags, _ = self.learner.score(x, q, rule, self.threads, proposals.mixture(fits, q))
+        columns, flags, _ = self.learner.score(
+            x, q, rule, self.threads, proposals.mixture(self.model, fits, q)
+        )
         value, without = columns["log_likelihood"], columns["without"]
         finite, variance = np.isfinite(value), jackknife_variance(without)
         sums = {"check replicates": replicate_sums(columns["key"][finite], without[finite])}
@@ -168,10 +175,13 @@ class Explorer:
 
     @np.errstate(all="ignore")
     def marginal_fields(
-        self, part: Part, n_chains: int, n_leapfrog: int, can_overshoot: bool
+        self, part: Part, n_chains: int, n_leapfrog: int, two_sided: bool
     ) -> dict[str, Any]:
         """Of a `MarginalResult`, from the columns of `check`, and "log_likelihood", "acceptance",
-        "variance" and "stuck". Where the check contradicts a value, its bar grows to reach it."""
+        "variance" and "stuck". Where the check contradicts a value, its bar grows to reach it.
+
+        Unless `two_sided`, a value above the check's is taken to have found what that missed.
+        """
         (columns, summary), key = part, "log_likelihood"
         scored = ~np.isnan(columns[key])
         variance, total = columns["variance"][scored], columns["variance"][scored].sum()
@@ -180,10 +190,9 @@ class Explorer:
         errors = student_t(n_chains - 1) * np.sqrt(columns["variance"])
         unmixed = (columns["stuck"] > 0) & np.isfinite(columns[key])
         if self.can_fit:
-            # A higher value from an unbiased estimate of p(x) has found what the check missed.
             gaps = np.nan_to_num(columns["check"] - columns[key], posinf=0, neginf=0)
             gap = gaps.sum() / summary.divisor
-            gap, gaps = (abs(gap), np.abs(gaps)) if can_overshoot else (gap, gaps)
+            gap, gaps = (abs(gap), np.abs(gaps)) if two_sided else (gap, gaps)
             both = np.hypot(errors, columns["check error"])
             unmixed |= gaps > both + _CHECK_SLACK
             errors = np.where(unmixed & (gaps > 0), gaps + both, errors)

@@ -73,7 +73,7 @@ def inference_gap(
             best = np.maximum(elbo, diagonal.columns["elbo"])
         log_p = columns["log_likelihood"]
         columns |= {"gap": log_p - elbo, "encoder_gap": best - elbo, "diagonal_gap": log_p - best}
-        return Scores(columns, flags, sums | bound.sums)
+        return Scores(columns, flags | bound.flags, sums | bound.sums)
 
     own = "gap", "encoder_gap", "diagonal_gap", "elbo"
     part = explorer.run(x, both, annealing.block_rows, nan_policy, progress, (*AVERAGED, *own))

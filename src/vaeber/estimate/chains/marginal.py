@@ -26,6 +26,7 @@ from vaeber.model.graph import Graph
 
 MAX_LATENTS = 5
 _MAX_CHAINS = 32
+_MOST_VARIANCE = 4  # of a row whose chains agree, in nats squared
 _AVERAGED = ("log_likelihood", "acceptance")
 
 
@@ -109,7 +110,7 @@ def _estimate(fitted: Trace, fresh: Trace, moves: Array) -> Scores:
     unsettled = ~measured.any(axis=1) & np.isfinite(fresh.log_p).any(axis=(1, 2))
     flags = np.where(unsettled, Flag.FAILED, (value == -np.inf) * Flag.OVERFLOW)
     columns = {"log_likelihood": value, "variance": variance, "acceptance": fresh.acceptance}
-    return Scores(columns | {"stuck": 1.0 * (measured.sum(axis=1) < 2)}, flags, {})
+    return Scores(columns | {"stuck": 1.0 * ~(variance < _MOST_VARIANCE)}, flags, {})
 
 
 def _distances(fitted: Array, fresh: Array, moves: Array) -> tuple[Floats, Floats]:

@@ -82,7 +82,7 @@ def sample_posterior(
     leapfrog, random = annealing.n_leapfrog, explorer.random
 
     def sample(block: Array) -> Scores:
-        particles = annealing.particles(block, annealing.fits(block) if start == "fitted" else None)
+        particles = annealing.particles(block, annealing.fits(block))
         z = _resample(particles.z, particles.log_weights, chains, random)
         factor = explorer.fits_from(block, z).factors if explorer.can_fit else None
         step = particles.step_size if factor is None else FIRST_STEP
