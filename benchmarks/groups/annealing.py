@@ -15,20 +15,20 @@ from benchmarks.suite.inputs import MNIST, Inputs
 from benchmarks.suite.judges import require_another_run
 from benchmarks.suite.workload import Entry, Variants, Workload, just, speedup
 
-_STEPS, _CHAINS, _LEAPFROG = 20, 16, 5
+_STEPS, _CHAINS, _LEAPFROG = 100, 16, 5
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
     """vaeber's time includes its check by a fitted proposal, which the peer does not make."""
     warnings.filterwarnings("ignore", "the chains of")
-    model, x = inputs.model(MNIST), inputs.rows(MNIST)[: inputs.size(60)]
+    model, x = inputs.model(MNIST), inputs.rows(MNIST)[: inputs.size(30)]
     ours = partial(
         vaeber.annealed_log_likelihood, model, x, _STEPS, _CHAINS, _LEAPFROG, start="prior"
     )
     runs = cache(lambda: [ours(seed) for seed in range(3)])
 
     def prepare() -> Variants:
-        sizes = chunk_sizes(len(x), (15, 60))
+        sizes = chunk_sizes(len(x), (15, 30))
         return run_jax(annealed(_STEPS, _CHAINS, _LEAPFROG), weights_of(model), x, sizes)
 
     def judge(answer: Any) -> None:

@@ -39,6 +39,7 @@ def _watch(rows: int, job: Job, arguments: tuple[Any, ...]) -> Facts:
         while wait([running], _SAMPLING_SECONDS).not_done:
             peak = max(peak, private())
         seconds, result, peak = time.perf_counter() - start, running.result(), max(peak, private())
-    outputs = sum(field.nbytes for field in result.values() if isinstance(field, np.ndarray))
+    arrays = [field for field in result.values() if isinstance(field, np.ndarray)]
+    outputs = sum(field.nbytes for field in arrays if all(field.strides))  # else it repeats a cell
     facts = {"seconds": seconds / rows, PEAK: peak / 1e6, BEYOND: (peak - before - outputs) / 1e6}
     return facts | ({"ELBO": result["elbo"]} if "elbo" in result else {})

@@ -21,10 +21,11 @@ MOST_PASSES = 2**16
 _PILOT_DRAWS, _TOLERANCE_PILOT = 64, 256
 _POOR = 0.18  # the effective share of the pilot's draws below which a row gets more starts
 _STRAYED = 0.25  # trained encoders keep ordinary rows below about 0.2
+_WILD = 2  # a useless encoder leaves them near 1; past this, a row gets three times the starts
 _DOUBLINGS = np.array([0.2, 0.1, 0.05])  # below each, after those starts, its draws are doubled
 _TOLERANCE_MULTIPLE = 3  # of a row's standard error, which its pilot knows only roughly
-_FIRST_FIT, _FIRST_PILOT, _SECOND_FIT, _SECOND_PILOT, _LAST_PILOT = range(5)
-FIRST_SPARE = 5
+_FIRST_FIT, _FIRST_PILOT, _SECOND_PILOT, _LAST_PILOT, _FURTHER_FITS = range(5)
+FIRST_SPARE = _FURTHER_FITS + 3
 """The `side_seed`s from here on are free."""
 
 
@@ -92,19 +93,22 @@ class Chooser(NamedTuple):
         if not len(poor := np.flatnonzero((share > 0) & ((share < _POOR) | (moved > _STRAYED)))):
             return mixture
 
-        if further:
-            own, offsets = take(q, poor), proposals.spread_offsets(further, m, random)
-            starts = [
-                proposals.encoder_starts(model, own, 2 * offsets),
-                proposals.prior_starts(model, np.roll(ranked[poor], -first, axis=1), offsets),
-            ]
-            more = self._fits(x[poor], starts, _SECOND_FIT)
-            effort.passes[poor] += more.passes.sum(axis=1)
-            fits = _joined(fits, more, poor)
-            mixture = proposals.mixture(model, fits, q)
+        wild = poor[moved[poor] > _WILD]
+        for search, rows in enumerate([poor, wild, wild] if further else []):
+            if len(rows):
+                offsets = proposals.spread_offsets(further, m, random)
+                untried = np.roll(ranked[rows], -first - search * further, axis=1)
+                starts = [
+                    proposals.encoder_starts(model, take(q, rows), 2 * offsets),
+                    proposals.prior_starts(model, untried, offsets),
+                ]
+                more = self._fits(x[rows], starts, _FURTHER_FITS + search)
+                effort.passes[rows] += more.passes.sum(axis=1)
+                fits = _best_of(fits, more, rows, 1 + first + 2 * further)
+        mixture = proposals.mixture(model, fits, q)
         if self.request.grows:
-            draws, rows = 2 * _PILOT_DRAWS, (x[poor], take(q, poor), take(mixture, poor))
-            share = self._effective_share(*rows, draws, _SECOND_PILOT)
+            draws, own = 2 * _PILOT_DRAWS, (x[poor], take(q, poor), take(mixture, poor))
+            share = self._effective_share(*own, draws, _SECOND_PILOT)
             effort.doublings[poor] = (share[:, None] < _DOUBLINGS).sum(axis=1)
             effort.passes[poor] += draws
         return mixture
@@ -142,11 +146,12 @@ class Chooser(NamedTuple):
         effort.passes[:] += pilot.n_samples
 
 
-def _joined(fits: Fits, more: Fits, rows: Array) -> Fits:
-    """With more fits for some rows, and unusable ones for the others."""
-    joined = []
-    for ours, theirs, empty in zip(fits, more, (0, 0, -np.inf, 0), strict=True):
-        added = np.full((len(ours), *theirs.shape[1:]), empty, theirs.dtype)
-        added[rows] = theirs
-        joined.append(np.hstack([ours, added]))
-    return Fits(*joined)
+def _best_of(fits: Fits, more: Fits, rows: Array, count: int) -> Fits:
+    """`count` fits a row: the best of both for these rows, and the others' as they are."""
+    order = np.argsort(-np.hstack([fits.bounds[rows], more.bounds]), kind="stable")[:, :count]
+    kept = []
+    for ours, theirs, unusable in zip(fits, more, (0, 0, -np.inf, 0), strict=True):
+        kept.append(np.full((len(ours), count, *ours.shape[2:]), unusable, ours.dtype))
+        kept[-1][:, : ours.shape[1]] = ours
+        kept[-1][rows] = np.hstack([ours[rows], theirs])[np.arange(len(rows))[:, None], order]
+    return Fits(*kept)
