@@ -98,10 +98,12 @@ class Chooser(NamedTuple):
             if len(rows):
                 offsets = proposals.spread_offsets(further, m, random)
                 untried = np.roll(ranked[rows], -first - search * further, axis=1)
-                starts = [
-                    proposals.encoder_starts(model, take(q, rows), 2 * offsets),
-                    proposals.prior_starts(model, untried, offsets),
-                ]
+                if search:  # q knows nothing of a wild row, whose modes lie far out
+                    wide = 2 * proposals.spread_offsets(further, m, random)
+                    starts = [proposals.prior_starts(model, untried, wide)]
+                else:
+                    starts = [proposals.encoder_starts(model, take(q, rows), 2 * offsets)]
+                starts.append(proposals.prior_starts(model, untried, offsets))
                 more = self._fits(x[rows], starts, _FURTHER_FITS + search)
                 effort.passes[rows] += more.passes.sum(axis=1)
                 fits = _best_of(fits, more, rows, 1 + first + 2 * further)
