@@ -24,14 +24,32 @@ INLINE uint32_t word_of(float value) {
     return word & UINT32_C(0x7F800000) ? word : 0;
 }
 
-/* A cell's share of the digest, which is the same in either dtype: of the cell rounded to float32,
- * and from 4,096 up, where that is coarse, also of what the rounding took off. */
-INLINE uint32_t digest_of(double cell, int64_t column) {
-    float rounded = (float)cell;
-    uint32_t rest = word_of((float)(cell - rounded)) & -(uint32_t)(fabsf(rounded) >= 4096);
-    uint32_t word = word_of(rounded) + ((uint32_t)column + rest) * GOLDEN_32;
+#define COARSE 4096.0f
+
+INLINE uint32_t hashed(uint32_t word, uint32_t salt) {
+    word += salt * GOLDEN_32;
     MIX32(word);
     return word;
+}
+
+/* Some cells' share of the digest, which is the same in either dtype: of each rounded to float32,
+ * and where that is COARSE also of what the rounding took off. Most rows need only the first loop.
+ */
+INLINE uint64_t digest_of(const double *cells, int64_t first, int64_t count) {
+    uint64_t digest = 0;
+    uint32_t coarse = 0;
+    for (int64_t j = 0; j < count; j++) {
+        digest += hashed(word_of((float)cells[j]), (uint32_t)first + (uint32_t)j);
+        coarse |= fabsf((float)cells[j]) >= COARSE;
+    }
+    for (int64_t j = 0; coarse && j < count; j++) {
+        float rounded = (float)cells[j];
+        uint32_t rest =
+            word_of((float)(cells[j] - rounded)) & -(uint32_t)(fabsf(rounded) >= COARSE);
+        uint32_t word = word_of(rounded), column = (uint32_t)first + (uint32_t)j;
+        digest += (uint64_t)hashed(word, column + rest) - hashed(word, column);
+    }
+    return digest;
 }
 
 static uint8_t support_flags(const vb_network *net, const real *row) {
@@ -72,9 +90,7 @@ static row_facts load_row(const vb_network *net, const vb_matrix *x, int64_t row
             }
             cells = scaled;
         }
-        for (int64_t j = 0; inspect && j < count; j++) {
-            facts.digest += digest_of(cells[j], first + j);
-        }
+        facts.digest += inspect ? digest_of(cells, first, count) : 0;
         for (int64_t j = 0; j < count; j++) {
             to[first + j] = (real)cells[j];
         }

@@ -8,8 +8,8 @@ from builders import random_model, random_rows
 from scipy import special, stats
 
 import vaeber
-from vaeber import VAE, Dense, Gaussian, Prior, Scaler
-from vaeber.backends.protocol import Rule
+from vaeber import VAE, Dense, Gaussian, Prior, Scaler, backends
+from vaeber.backends.protocol import Proposal, Rule
 from vaeber.backends.python import noise
 
 
@@ -195,6 +195,15 @@ def test_rows_near_a_large_number_get_their_own_noise(backend, scaled):
         return np.std([model.elbo(x, 1, seed, backend=backend, **q).elbo for seed in range(60)])
 
     assert spread(model, rows + 1.7e9) == pytest.approx(spread(plain, rows), rel=0.4)
+
+
+@pytest.mark.native
+def test_both_backends_key_large_cells_alike():
+    model = random_model(600, (), 1, "fixed")
+    x = random_rows(model, 9) * np.geomspace(1, 1e12, 9)[:, None]
+    q = Proposal(*np.zeros((2, 9, 1)))
+    keys = backends.engine(model, "native").score(x, q, Rule("B"), 0).columns["key"]
+    np.testing.assert_array_equal(keys, noise.row_keys(model, x, 0))
 
 
 def test_training_takes_its_noise_after_the_scaler(backend):
