@@ -1,4 +1,4 @@
-"""Scoring files with the 32-64-8 model at L = 64, against the same rows in memory."""
+"""Scoring files with the 32-64-8 model at the defaults, against the same rows in memory."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -65,7 +65,7 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
             figures.append(speedup(memory.name, of=array.name))
     for form in (".npy", "Parquet"):
         figures.append(partial(_growth, *(entry(form, n).name for n in (small, 10 * small))))
-    yield Workload("Batch, 32-64-8, L = 64", entries, figures)
+    yield Workload("Batch, 32-64-8, at the defaults", entries, figures)
 
 
 def _growth(small: str, large: str, records: Mapping[str, Record]) -> tuple[str, str | None]:

@@ -126,8 +126,8 @@ class Chooser(NamedTuple):
         return self.engine.score(x, q, rule, self.threads, mixture).columns["ess"] / draws
 
     def _meet(self, tolerance: float, x: Array, q: Proposal, effort: Effort) -> None:
-        """Takes the variance to fall as 1 / passes from a replicate of the pilot's on. That of even
-        points falls faster, so it also grows faster below there, where no row may stay."""
+        """Takes the variance to go as 1 / passes. For even points that is cautious above the length
+        of one of the pilot's replicates, and too hopeful below it, so no row gets less."""
         rule, runs = self.request.rule, ENOUGH_REPLICATES
         centre, count = rule.noise == "cubature", _TOLERANCE_PILOT
         if centre:
