@@ -49,7 +49,9 @@ def test_checks_of_names_and_containers(name):
 @pytest.mark.parametrize("scoring", ["elbo", "log_likelihood"])
 @pytest.mark.parametrize("tolerance", [None, 0.02])
 def test_scores_are_those_of_the_models_own_method(scoring, tolerance):
-    density = VAEDensity(scoring=scoring, tolerance=tolerance, **TINY).fit(TRAIN)
+    density = VAEDensity(scoring=scoring, tolerance=tolerance, **TINY | {"n_samples": None}).fit(
+        TRAIN
+    )
     run = getattr(density.model_, scoring)
     expected = run(TEST[:5], seed=density.seed_, tolerance=tolerance, replicates=1)
     np.testing.assert_array_equal(density.score_samples(TEST[:5]), expected[f"{scoring}_per_point"])

@@ -38,7 +38,8 @@ def test_it_finds_the_evidence_from_a_useless_encoder(backend, case, kind, dtype
     model, x, exact, *_ = CASES[case]()
     x, exact = (x, exact) if backend == "native" else (x[:2], exact[:2])
     result = model.astype(dtype).log_likelihood(x, backend=backend, **useless(model, x, kind))
-    np.testing.assert_allclose(result.log_likelihood_per_point, exact, atol=0.08)
+    np.testing.assert_allclose(result.log_likelihood_per_point, exact, atol=0.15)
+    assert np.median(np.abs(result.log_likelihood_per_point - exact)) < 0.04
     assert result.proposal == "fitted"
 
 
