@@ -1,7 +1,7 @@
 /* A row's proposal as a mixture of Student t distributions, each with a centre c and a lower
  * triangular factor R: z = c + e R sqrt(degrees / chi-square), for standard normal e. The prior is
- * one more component. Here draws
- * lie along the lanes. src/vaeber/backends/python/mixture.py is the twin. */
+ * one more component. Here draws lie along the lanes.
+ * src/vaeber/backends/python/mixture.py is the twin. */
 #ifndef VB_NEURAL_MIXTURE_H
 #define VB_NEURAL_MIXTURE_H
 

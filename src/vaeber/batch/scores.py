@@ -5,11 +5,17 @@ from typing import Any
 import numpy as np
 
 from vaeber.backends.protocol import Points
-from vaeber.data import Array, BackendName, NanPolicy, checks
+from vaeber.data import Array, BackendName, NanPolicy
 from vaeber.data.result import Mean
 from vaeber.estimate.bound import bound_task
 from vaeber.estimate.driver import Task
-from vaeber.estimate.request import ProposalName, Request, elbo_request, log_likelihood_request
+from vaeber.estimate.request import (
+    ProposalName,
+    Request,
+    checked_proposal,
+    elbo_request,
+    log_likelihood_request,
+)
 from vaeber.estimate.results import summary_fields
 from vaeber.estimate.summary import Summary
 from vaeber.model.graph import require_model
@@ -25,11 +31,10 @@ class ScoreSummary(Mean):
 
     @property
     def _shown(self) -> str:  # type: ignore[override]
-        weighted = ", log_likelihood={log_likelihood:.7g}, n_unreliable={n_unreliable}"
-        extra = weighted * ("log_likelihood" in self) + ", n_capped={n_capped}" * bool(
-            self["n_capped"]
-        )
-        return "elbo={elbo:.7g}, {errors}, n={n}, n_missing={n_missing}" + extra
+        shown = "elbo={elbo:.7g}, {errors}, n={n}, n_missing={n_missing}"
+        if "log_likelihood" in self:
+            shown += ", log_likelihood={log_likelihood:.7g}, n_unreliable={n_unreliable}"
+        return shown + ", n_capped={n_capped}" if self["n_capped"] else shown
 
 
 def job_requests(
@@ -45,7 +50,7 @@ def job_requests(
     """For the ELBO, and on request for the log-likelihood."""
     require_model(model, "model")
     model.require_encoder()
-    checks.choice(proposal, "proposal", ("fitted", "encoder"))
+    checked_proposal(proposal)
     requests = [elbo_request(model, n_samples, seed, None, noise, None, tolerance)]
     if log_likelihood or log_likelihood_samples is not None:
         options = proposal, noise, None, tolerance

@@ -101,10 +101,8 @@ def _training(x: Array) -> dict[str, Any]:
     upright = model.elbo(held_out)
     flipped = model.elbo(held_out.reshape(-1, 8, 8)[:, ::-1].reshape(-1, 64))
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the text says it
-        evidence, estimators = (
-            model.log_likelihood(held_out),
-            _estimators(model, held_out[:_COMPARED]),
-        )
+        evidence = model.log_likelihood(held_out)
+        estimators = _estimators(model, held_out[:_COMPARED])
     return {
         "n_train": len(train),
         "n_held_out": len(held_out),

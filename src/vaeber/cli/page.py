@@ -66,14 +66,8 @@ def _bound(result: Mapping[str, Any]) -> list[str]:
     ]
     if "log_likelihood" in result:
         noise = f"± {number(result['log_likelihood_mc_error'], 2)}"
-        table.append(
-            [
-                f"log-likelihood ({proposal_note(result)})",
-                number(result["log_likelihood"]),
-                noise,
-                "",
-            ]
-        )
+        label = f"log-likelihood ({proposal_note(result)})"
+        table.append([label, number(result["log_likelihood"]), noise, ""])
     note = "Nats per row; higher is better. The ELBO is the reconstruction term less the KL."
     return ["<h2>The bound</h2>", _text(note, "note"), _table(table)]
 

@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.protocol import (
-    Proposal,
-    Scores,
-)
+from vaeber.backends.protocol import Proposal, Scores
 from vaeber.data import Array, BackendName, NanPolicy, checks
 from vaeber.data.tables import Table, as_table
 from vaeber.estimate.driver import Check, Task, checked_policy

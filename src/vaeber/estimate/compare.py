@@ -13,7 +13,13 @@ from vaeber.data.tables import Tables
 from vaeber.estimate.bound import bound_task
 from vaeber.estimate.driver import Check, Task, Work, model_tables, progress_bar, run_tables
 from vaeber.estimate.error_bars import monte_carlo_error
-from vaeber.estimate.request import ProposalName, can_fit, elbo_request, log_likelihood_request
+from vaeber.estimate.request import (
+    ProposalName,
+    can_fit,
+    checked_proposal,
+    elbo_request,
+    log_likelihood_request,
+)
 from vaeber.estimate.results import warn_of_rows
 from vaeber.estimate.summary import added, student_t
 from vaeber.model import plain
@@ -69,7 +75,7 @@ def compare(
     columns that its own method would, and the call is refused where the two would disagree.
     """
     checks.choice(metric, "metric", ("elbo", "log_likelihood"))
-    checks.choice(proposal, "proposal", ("fitted", "encoder"))
+    checked_proposal(proposal)
     _require_comparable(a, b)
     tables, b = _shared_tables(a, b, x), _in_order_of(a, b)
     options = noise, replicates, tolerance

@@ -70,6 +70,11 @@ def _sample(keys: Array, spread: Floats, most: int) -> tuple[Array, Array, Float
     return rows[top], (costs < limit).sum(axis=1), copies[top] / np.sqrt(2 * expected)
 
 
+def pooled_t(variances: Floats, runs: int) -> float:
+    """`student_t` for a sum of variances that each come from so many runs (Satterthwaite)."""
+    return student_t(np.nan_to_num((runs - 1) / np.square(variances / variances.sum()).sum()))
+
+
 @np.errstate(all="ignore")
 def monte_carlo_error(summary: Summary, metric: str) -> float:
     """Half the width of an interval that covers the expected mean about 95% of the time or more.
@@ -81,6 +86,5 @@ def monte_carlo_error(summary: Summary, metric: str) -> float:
         return math.nan
     square = 0.0 if spare is None else _SPARE_MULTIPLE**2 * float(np.vdot(spare, spare))
     if own is not None and (total := float((squares := np.vecdot(own, own)).sum())):
-        degrees = (own.shape[1] - 1) / float(np.square(squares / total).sum())  # Satterthwaite
-        square += student_t(degrees) ** 2 * total
+        square += pooled_t(squares, own.shape[1]) ** 2 * total
     return math.sqrt(square) / summary.divisor

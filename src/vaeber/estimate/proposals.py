@@ -25,7 +25,7 @@ class Starts(NamedTuple):
 
 def start_counts(model: Graph, effort: int = 1) -> tuple[int, int]:
     """The starts from the prior that every row gets, and the further ones of each kind for a poor
-    row. A round costs 2 m passes, so few latents, where posteriors split most, get the most."""
+    row. A round costs a frame, so few latents, where posteriors split most, get the most."""
     frame, clusters = 2 * model.latent_dim + 1, model.prior.components
     first = min(32, 2 * (20 * effort // frame))
     if clusters > 1:
@@ -90,9 +90,8 @@ def shares(bounds: Floats) -> Floats:
     which a bound knows only roughly."""
     gaps = bounds - bounds.max(axis=1, keepdims=True)
     weights = np.where(gaps > -_NEGLIGIBLE, np.exp(gaps / 2), 0)
-    return np.asarray(
-        weights / np.maximum(1, weights.cumsum(axis=1)[:, -1:])
-    )  # in order, to the bit
+    total = weights.cumsum(axis=1)[:, -1:]  # in order, so that unusable fits change no bit
+    return np.asarray(weights / np.maximum(1, total))
 
 
 def mixture(model: Graph, fits: Fits, q: Proposal) -> Mixture:

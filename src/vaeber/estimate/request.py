@@ -99,7 +99,7 @@ def log_likelihood_request(
     tolerance: Any = None,
 ) -> Request:
     """With the encoder's proposal where a fit would be too large."""
-    fitted = checks.choice(proposal, "proposal", ("fitted", "encoder")) == "fitted"
+    fitted = checked_proposal(proposal) == "fitted"
     fitted &= can_fit(model)
     count = n_samples if n_samples is not None else _FITTED_DRAWS if fitted else _ENCODER_DRAWS
     rule = choose_rule(model, "importance", count, seed, _draws(noise), replicates)
@@ -107,6 +107,10 @@ def log_likelihood_request(
         rule = rule._replace(replicates=min(rule.n_samples, ENOUGH_REPLICATES))
     proposal, grows = "fitted" if fitted else "encoder", fitted and n_samples is None
     return Request(rule, model.latent_dim, rule.replicates, _tolerance(tolerance), proposal, grows)
+
+
+def checked_proposal(proposal: ProposalName) -> ProposalName:
+    return checks.choice(proposal, "proposal", ("fitted", "encoder"))
 
 
 def can_fit(model: Graph) -> bool:

@@ -14,7 +14,7 @@ from vaeber.data.result import Mean
 from vaeber.estimate import proposals
 from vaeber.estimate.chains import hmc
 from vaeber.estimate.driver import Part, Task, blank, checked_policy, run
-from vaeber.estimate.error_bars import monte_carlo_error, replicate_sums
+from vaeber.estimate.error_bars import monte_carlo_error, pooled_t, replicate_sums
 from vaeber.estimate.request import ENOUGH_REPLICATES, can_fit
 from vaeber.estimate.summary import student_t
 from vaeber.model.graph import Graph, require_model
@@ -183,10 +183,8 @@ class Explorer:
         Unless `two_sided`, a value above the check's is taken to have found what that missed.
         """
         (columns, summary), key = part, "log_likelihood"
-        scored = ~np.isnan(columns[key])
-        variance, total = columns["variance"][scored], columns["variance"][scored].sum()
-        degrees = (n_chains - 1) / np.square(variance / total).sum()  # Satterthwaite
-        error = student_t(np.nan_to_num(degrees)) * math.sqrt(total) / summary.divisor
+        variance = columns["variance"][~np.isnan(columns[key])]
+        error = pooled_t(variance, n_chains) * math.sqrt(variance.sum()) / summary.divisor
         errors = student_t(n_chains - 1) * np.sqrt(columns["variance"])
         unmixed = (columns["stuck"] > 0) & np.isfinite(columns[key])
         if self.can_fit:

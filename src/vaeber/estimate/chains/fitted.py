@@ -23,8 +23,7 @@ class Coordinates(NamedTuple):
         return self.origin + _times(u, self.factor)
 
     def u(self, z: Array) -> Array:
-        if self.factor is None:
-            return z - self.origin
+        assert self.factor is not None
         return whitened((z - self.origin)[..., None, :], self.factor)[..., 0, :].astype(z.dtype)
 
     def density(self, in_z: hmc.LogDensity) -> hmc.LogDensity:
