@@ -96,13 +96,14 @@ def test_annealed_weights_are_unbiased_while_the_step_adapts_fastest(start):
     ],
 )
 def test_error_bars_cover_the_noise_without_being_vast(estimate, options):
-    model, x, *_ = linear_gaussian()
+    model, x, exact, *_ = linear_gaussian()
     result = estimate(model, np.repeat(x[:1], 300, axis=0), **options)
     noise = result.log_likelihood_per_point - result.log_likelihood
     assert np.mean(np.abs(noise) < result.mc_error_per_point) > 0.93
     assert 2 < np.median(result.mc_error_per_point) / noise.std() < 7
     assert result.bits_per_dim == pytest.approx(-result.log_likelihood / np.log(2) / x.shape[1])
-    assert 1.9 < result.mc_error / result.standard_error < 15  # it reaches across a bias
+    bias = abs(result.log_likelihood - exact[0])  # which the bar may grow to reach across
+    assert 1.9 * result.standard_error < result.mc_error < 4 * result.standard_error + bias
 
 
 def test_annealing_takes_one_gradient_for_each_leapfrog_step(backend, monkeypatch):

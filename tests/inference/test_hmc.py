@@ -60,18 +60,16 @@ def test_adaptation_reaches_its_target_from_either_side(step):
 
 @pytest.mark.parametrize("options", [{}, {"dtype": np.float32}, {"noise": 1e-3}])
 def test_samples_have_the_linear_gaussian_posteriors_moments(options):
-    model, x, _, mean, covariance = linear_gaussian(encoder=False, **options)
+    model, x, _, mean, covariance = linear_gaussian(n=16, encoder=False, **options)
     result = sample_posterior(model, x, n_samples=150, n_chains=8, n_warmup=90)
     sigma = np.sqrt(np.diag(covariance))
-    assert result.z.shape == (8, 8, 150, 3)
+    assert result.z.shape == (16, 8, 150, 3)
     assert result.z.dtype == model.dtype
     np.testing.assert_allclose((result.mean - mean) / sigma, 0, atol=0.15)
     np.testing.assert_allclose(result.std / sigma, 1, atol=0.15)
     pooled = np.cov(((result.z - mean[:, None, None]) / sigma).reshape(-1, 3).T)
     np.testing.assert_allclose(pooled, covariance / np.outer(sigma, sigma), atol=0.07)
-    assert (
-        np.mean(np.abs(result.mean - mean) < result.mc_error) > 0.85
-    )  # a row's latents miss together
+    assert np.mean(np.abs(result.mean - mean) < result.mc_error) > 0.9
     assert result.acceptance == pytest.approx(0.8, abs=0.08)
     assert result.r_hat.max() < 1.1
     assert (result.step_size[..., 2] / result.step_size[..., 0]).mean() > 2  # the wider latent
