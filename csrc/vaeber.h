@@ -23,6 +23,7 @@
  *   delta    the gradient of the objective in a value
  *   frame    m orthogonal directions, with a point either way along each
  *   term     a family of likelihoods on a range of x's columns
+ *   context  what the decoder reads of a row: its covariates, and perhaps the total of its x
  */
 #ifndef VAEBER_H
 #define VAEBER_H
@@ -44,12 +45,24 @@ enum { VB_MIXTURE_WORDS = 2 }; /* that a draw from a mixture takes beside one fo
 
 typedef enum { VB_OK, VB_NO_MEMORY, VB_INTERRUPTED } vb_status;
 
+enum { VB_MAX_INPUTS = 2, VB_MAX_OUTPUTS = 3, VB_MAX_FUNCTIONS = 4, VB_MAX_ATTRIBUTES = 4 };
+
+/* Some rows for one of the caller's own networks, `stride` cells apart. */
+typedef struct {
+    int64_t network, rows, stride;
+    void *outputs;
+    const void *inputs[VB_MAX_INPUTS];
+} vb_external;
+
 /* How one call may use the machine. */
 typedef struct {
     int threads;   /* 0: what OpenMP, the affinity mask and cpu_quota allow */
     int cpu_quota; /* 0: none */
     /* Asked about every 50 ms on the calling thread; true ends the call. May be NULL. */
     bool (*interrupted)(void);
+    /* Runs the "call" op; false ends the call. With it, the core keeps to the calling thread. */
+    bool (*external)(void *caller, const vb_external *);
+    void *caller;
 } vb_call;
 
 typedef enum {
@@ -98,8 +111,6 @@ typedef struct vb_linear vb_linear;
 
 /* ---- Neural models. A void pointer is an array of the variant's dtype. ---- */
 
-enum { VB_MAX_INPUTS = 2, VB_MAX_OUTPUTS = 2, VB_MAX_FUNCTIONS = 4, VB_MAX_ATTRIBUTES = 2 };
-
 /* The structs up to vb_plan hold only 8-byte fields: src/vaeber/backends/planner.py fills them. */
 
 typedef struct {
@@ -117,48 +128,68 @@ typedef struct {
 /* An op, and then element-wise functions on its output. */
 typedef struct {
     vb_kernel op;
-    int64_t layer; /* -1 for an op without weights */
+    int64_t layer; /* -1 for an op that keeps nothing */
     int64_t column, width;
+    int64_t varies; /* between the draws of a row */
     vb_operand inputs[VB_MAX_INPUTS];
     int64_t n_functions;
     vb_kernel functions[VB_MAX_FUNCTIONS];
 } vb_stage;
 
 /* Some of the plan's stages. They read x or z at column 0, and the last `outputs` of them give mu
- * and logvar, or each term's outputs in turn. */
+ * and logvar, or each term's outputs in turn. Those read and write only the first `front` columns.
+ * `cost` is that of a row, in multiply-adds. */
 typedef struct {
-    int64_t first, count, outputs, columns;
+    int64_t first, count, outputs, columns, front, cost;
 } vb_program;
 
 /* VB_SCORE is the decoder with room for only a strip of each output. A kept program overwrites no
  * value, so that it can run backwards. */
 enum { VB_ENCODE, VB_DECODE, VB_SCORE, VB_ENCODE_KEPT, VB_DECODE_KEPT, VB_PROGRAMS };
 
+/* What an op keeps: any weights, and the places of its constants and its table, or -1. */
 typedef struct {
-    int64_t inputs, outputs, transposed;
+    int64_t inputs, outputs, transposed, constants, table;
 } vb_layer;
 
-/* A family on columns first .. first + width - 1. If it takes more outputs than the program has for
- * it, the last is the plan's `fixed`. */
+/* A loaded row holds x, its context, and what else the terms need. A range is some of its first
+ * cells, with their limits, and the flag that a fraction in them raises. Unless `to` is -1, it
+ * gives the cells from there on: its sum, or with `classes` that many zeros and ones for each. */
 typedef struct {
-    int64_t family, first, width, outputs, discrete;
+    int64_t first, count, fraction, classes, to;
     double low, high;
+} vb_range;
+
+/* A family on cells first .. first + width - 1 of a loaded row, whose sum is cell `total`. Each of
+ * its outputs is one of the program's, or else -1, and then in the plan's `fixed`. */
+typedef struct {
+    int64_t family, first, width, total, outputs[VB_MAX_OUTPUTS];
 } vb_term;
 
 typedef struct {
-    int64_t d, m, n_layers, n_terms, components;
+    int64_t d, covariates, context, row_width, m;
+    int64_t block; /* the rows that a "call" op takes at once; 0 without one */
+    int64_t n_layers, n_ranges, n_terms, n_constants, n_table;
+} vb_sizes;
+
+typedef struct {
+    const vb_sizes *sizes;
     const vb_stage *stages;
     const vb_program *programs; /* VB_PROGRAMS */
     const vb_layer *layers;     /* in the order of the flat parameter vector */
+    const vb_range *ranges;
     const vb_term *terms;
-    const void *fixed;             /* d */
-    const double *shift, *divisor; /* d; NULL without a scaler */
+    const void *constants;
+    const int32_t *tables;
+    const void *fixed;             /* d for each output but the first */
+    const double *shift, *divisor; /* d + covariates; NULL without a scaler */
     double log_constant;
+    int64_t components;
     const void *prior_mean, *prior_logvar; /* components x m */
     const double *prior_log_norm;
     const uint64_t *directions; /* VB_SOBOL_BITS x sobol_width */
     int64_t sobol_width;        /* at most m + VB_MIXTURE_WORDS */
-    bool trainable;
+    bool trainable;             /* whether it keeps an optimiser's moments */
 } vb_plan;
 
 typedef enum { VB_PARAMETERS, VB_FIRST_MOMENT, VB_SECOND_MOMENT, VB_SLOTS } vb_slot;
@@ -248,7 +279,8 @@ typedef struct {
     vb_status (*create_network)(const vb_plan *, vb_network **);
     void (*write)(vb_network *, vb_slot, const void *flat);
     void (*read)(const vb_network *, vb_slot, void *flat);
-    /* Both write a contiguous matrix for each of the program's outputs, one after another. */
+    /* Both write a contiguous matrix for each of the program's outputs, one after another. Here
+     * each z is followed by its context, and everywhere each x by its covariates. */
     vb_status (*encode)(const vb_call *, const vb_network *, const vb_matrix *x, void *outputs);
     vb_status (*decode)(const vb_call *, const vb_network *, const void *z, int64_t n,
                         void *outputs);
@@ -258,7 +290,7 @@ typedef struct {
     vb_status (*fit)(const vb_call *, const vb_network *, const vb_matrix *x, uint64_t seed,
                      const vb_fits *);
 
-    /* These need a trainable network. */
+    /* These need the kept programs, and the last a trainable network. */
     vb_status (*latent_gradient)(const vb_call *, const vb_network *, const vb_matrix *x,
                                  const void *z, int64_t chains, double *log_p, void *gradient);
     vb_status (*gradient)(const vb_call *, const vb_network *, const vb_matrix *x,

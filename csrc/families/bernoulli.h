@@ -4,6 +4,8 @@
 
 #include "families/family.h"
 
+NOTHING_KNOWN(bernoulli)
+
 FAMILY(bernoulli) {
     vec logit = outputs[0], small = exp_of_negative(-magnitude(logit));
     sum->linear += fmadd(x, logit, -at_least(logit, 0));

@@ -1,12 +1,14 @@
 /* What a family of likelihoods provides, and the loops that run one.
  *
- * A family is one function on a vector of cells. It adds their log-density, less any constant, to
- * `sum`. For each of the decoder's outputs it gives the derivative, and its expected square, which
- * is the Fisher weight. What a caller does not use is not computed. */
+ * A family is two functions on a vector of cells. KNOWN works out what follows from x and the last
+ * of several outputs alone, which is done once for many draws where that output ignores z. FAMILY
+ * adds the cells' log-density, less any constant, to `sum`. For each of the decoder's outputs it
+ * gives the derivative, and its expected square, which is the Fisher weight. What a caller does not
+ * use is not computed. */
 #ifndef VB_FAMILIES_FAMILY_H
 #define VB_FAMILIES_FAMILY_H
 
-#include "simd/activations.h"
+#include "simd/gamma.h"
 
 /* A strip's cells are summed in the model's dtype, at most 64 to a lane, and strips in float64. */
 #define STRIP_WIDTH (LANES < 4 ? 128 : 256)
@@ -36,38 +38,82 @@ static void add_totals(const lane_totals *totals, int64_t count, double *log_p) 
     }
 }
 
+/* Each family sets the fields that it needs. */
+typedef struct {
+    vec peak;   /* the log-density at the location that suits x best */
+    vec centre; /* that location */
+    vec factor; /* of the distance from it */
+    vec shape;  /* a dispersion, or degrees of freedom */
+} known;
+
+#define KNOWN(name) INLINE known name##_known(UNUSED vec x, UNUSED vec last, UNUSED real total)
 #define FAMILY(name)                                                                               \
-    INLINE void name##_cells(vec x, const vec *outputs, lane_totals *sum, vec *derivatives,        \
-                             vec *fisher)
+    INLINE void name##_cells(vec x, UNUSED known k, const vec *outputs, lane_totals *sum,          \
+                             vec *derivatives, vec *fisher)
+#define NOTHING_KNOWN(name)                                                                        \
+    KNOWN(name) {                                                                                  \
+        return (known){.peak = splat(0)};                                                          \
+    }
+
+/* Past these limits a shape is infinite to every digit, or the density is a power of it. */
+INLINE vec limited_log_shape(vec log_shape) {
+    return at_most(at_least(log_shape, BY_DTYPE(-40, -80)), BY_DTYPE(40, 80));
+}
+
+typedef struct {
+    known (*known)(vec x, vec last, real total);
+    void (*cells)(vec x, known, const vec *outputs, lane_totals *, vec *derivatives, vec *fisher);
+    int n_outputs;
+} family;
 
 /* `count` cells of a row, and the decoder's outputs for them under the first of some draws. The
  * next draw's are `strides` further on. Each array can be read to the end of its last vector. */
 typedef struct {
     const real *x, *outputs[VB_MAX_OUTPUTS];
     int64_t strides[VB_MAX_OUTPUTS], count;
+    real total; /* of the term's cells, for a family that asks for it */
 } strip;
 
-typedef void family_cells(vec x, const vec *outputs, lane_totals *, vec *derivatives, vec *fisher);
+INLINE known known_at(family f, const strip *s, int64_t draw, int64_t j) {
+    const int last = f.n_outputs - 1;
+    return f.known(load(s->x + j), load(s->outputs[last] + draw * s->strides[last] + j), s->total);
+}
 
-/* Each lane's log-density under one draw. `deltas`, or any one of them, may be NULL. */
-INLINE lane_totals sum_strip(family_cells *cells, int n_outputs, const strip *s, int64_t draw,
+/* Fills `cache` and says so, if all draws share what is known. */
+INLINE bool cache_known(family f, const strip *s, int64_t draws, known *cache) {
+    const bool shared = f.n_outputs == 1 || (draws > 1 && !s->strides[f.n_outputs - 1]);
+    for (int64_t j = 0; shared && j < s->count; j += LANES) {
+        cache[j / LANES] = known_at(f, s, 0, j);
+    }
+    return shared;
+}
+
+INLINE void run_cells(family f, const strip *s, const known *cache, int64_t draw, int64_t j,
+                      lane_totals *sum, vec *derivatives, vec *fisher) {
+    vec outputs[VB_MAX_OUTPUTS];
+    UNROLLED for (int k = 0; k < f.n_outputs; k++) {
+        outputs[k] = load(s->outputs[k] + draw * s->strides[k] + j);
+    }
+    known k = cache ? cache[(uint64_t)j / LANES] : known_at(f, s, draw, j);
+    f.cells(load(s->x + j), k, outputs, sum, derivatives, fisher);
+}
+
+/* Each lane's log-density under one draw. `cache`, `deltas`, or any one of them, may be NULL. */
+INLINE lane_totals sum_strip(family f, const strip *s, const known *cache, int64_t draw,
                              real *const *deltas) {
     lane_totals sum = {splat(0), splat(0)};
     for (int64_t j = 0, left = s->count; left > 0; j += LANES, left -= LANES) {
-        vec outputs[VB_MAX_OUTPUTS], derivatives[VB_MAX_OUTPUTS], fisher[VB_MAX_OUTPUTS];
-        UNROLLED for (int k = 0; k < n_outputs; k++) {
-            outputs[k] = load(s->outputs[k] + draw * s->strides[k] + j);
-        }
+        vec derivatives[VB_MAX_OUTPUTS], fisher[VB_MAX_OUTPUTS];
         lane_totals before = sum;
-        cells(load(s->x + j), outputs, &sum, derivatives, fisher);
+        run_cells(f, s, cache, draw, j, &sum, derivatives, fisher);
         if (__builtin_expect(left < LANES, 0)) {
             sum.linear = choose(first_lanes(left), sum.linear, before.linear);
             sum.excess = choose(first_lanes(left), sum.excess, before.excess);
-            UNROLLED for (int k = 0; k < n_outputs; k++) {
+            UNROLLED for (int k = 0; k < f.n_outputs; k++) {
                 derivatives[k] = keep_first(derivatives[k], left, 0);
             }
         }
-        UNROLLED for (int k = 0; k < n_outputs; k++) {
+        UNROLLED for (int k = 0; k < f.n_outputs; k++) {
             if (deltas && deltas[k]) {
                 store(deltas[k] + j, derivatives[k]);
             }
@@ -76,24 +122,35 @@ INLINE lane_totals sum_strip(family_cells *cells, int n_outputs, const strip *s,
     return sum;
 }
 
+INLINE void sum_draws(family f, bool knows, strip s, int64_t draws, lane_totals *sums) {
+    known cache[STRIP_WIDTH / LANES];
+    const bool cached = knows && cache_known(f, &s, draws, cache);
+    for (int64_t draw = 0; draw < draws; draw++) {
+        sums[draw] =
+            cached ? sum_strip(f, &s, cache, draw, NULL) : sum_strip(f, &s, NULL, draw, NULL);
+    }
+}
+
 /* The mean Fisher weights over some draws, in a row of STRIP_WIDTH cells for each output. */
-INLINE void mean_fisher(family_cells *cells, int n_outputs, const strip *s, int64_t draws,
-                        real *means) {
+INLINE void mean_fisher(family f, const strip *s, int64_t draws, real *means) {
     for (int64_t j = 0; j < s->count; j += LANES) {
+        const bool shared = f.n_outputs == 1 || !s->strides[f.n_outputs - 1];
         vec sums[VB_MAX_OUTPUTS] = {{0}};
+        known k = known_at(f, s, 0, j);
         for (int64_t draw = 0; draw < draws; draw++) {
             vec outputs[VB_MAX_OUTPUTS], derivatives[VB_MAX_OUTPUTS], fisher[VB_MAX_OUTPUTS];
             lane_totals unused = {splat(0), splat(0)};
-            UNROLLED for (int k = 0; k < n_outputs; k++) {
-                outputs[k] = load(s->outputs[k] + draw * s->strides[k] + j);
+            UNROLLED for (int i = 0; i < f.n_outputs; i++) {
+                outputs[i] = load(s->outputs[i] + draw * s->strides[i] + j);
             }
-            cells(load(s->x + j), outputs, &unused, derivatives, fisher);
-            UNROLLED for (int k = 0; k < n_outputs; k++) {
-                sums[k] += fisher[k];
+            k = shared ? k : known_at(f, s, draw, j);
+            f.cells(load(s->x + j), k, outputs, &unused, derivatives, fisher);
+            UNROLLED for (int i = 0; i < f.n_outputs; i++) {
+                sums[i] += fisher[i];
             }
         }
-        UNROLLED for (int k = 0; k < n_outputs; k++) {
-            store(means + k * STRIP_WIDTH + j, sums[k] / (real)draws);
+        UNROLLED for (int i = 0; i < f.n_outputs; i++) {
+            store(means + i * STRIP_WIDTH + j, sums[i] / (real)draws);
         }
     }
 }

@@ -4,13 +4,16 @@
 
 #include "families/family.h"
 
+KNOWN(gaussian) {
+    return (known){.factor = exp_vec(last * -0.5f)};
+}
+
 FAMILY(gaussian) {
-    vec mean = outputs[0], logvar = outputs[1];
-    vec inverse_sigma = exp_vec(logvar * -0.5f), standard = (x - mean) * inverse_sigma;
-    sum->linear = fmadd(fmadd(standard, standard, logvar), splat(-0.5f), sum->linear);
-    derivatives[0] = standard * inverse_sigma;
+    vec standard = (x - outputs[0]) * k.factor;
+    sum->linear = fmadd(fmadd(standard, standard, outputs[1]), splat(-0.5f), sum->linear);
+    derivatives[0] = standard * k.factor;
     derivatives[1] = fmadd(standard, standard, splat(-1)) * 0.5f;
-    fisher[0] = inverse_sigma * inverse_sigma;
+    fisher[0] = k.factor * k.factor;
     fisher[1] = splat(0.5f);
 }
 

@@ -89,6 +89,7 @@ static void gather(const batch_block *p) {
         if (objective->binarize) {
             binarize(x, b->net->d, key);
         }
+        load_context(b->net, x, p->decoder, i * p->draws, p->draws);
         if (objective->kind == VB_BOUND) {
             draw_words(b->net, &objective->rule, m, key, 0, p->draws, p->latest,
                        p->words + i * p->draws * m);
@@ -219,7 +220,7 @@ static const real *given_latents(const batch_block *p) {
 static void backprop_decoder(const batch_block *p) {
     const batch *b = p->batch;
     const vb_network *net = b->net;
-    load_latents(p->decoder, given_latents(p), net->m);
+    load_latents(p->decoder, given_latents(p), net->m, net->m);
     forward(net, &net->programs[VB_DECODE_KEPT], p->decoder);
     for (int64_t row = 0; row < p->decoder.rows; row++) {
         const real *x = p->encoder.value + row * p->encoder.stride;
@@ -236,7 +237,7 @@ static void backprop_encoder(const batch_block *p) {
     const vb_network *net = b->net;
     const int64_t m = net->m;
     forward(net, &net->programs[VB_ENCODE_KEPT], p->encoder);
-    load_latents(p->decoder, given_latents(p), m);
+    load_latents(p->decoder, given_latents(p), m, m);
     for (int64_t row = 0; row < p->encoder.rows; row++) {
         posterior q = posterior_of(p, row);
         const real *z = p->decoder.value + row * p->decoder.stride;

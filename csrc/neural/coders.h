@@ -22,7 +22,8 @@ typedef struct {
 
 typedef struct {
     tape tape;
-    real *x; /* one row */
+    real *x;       /* one row */
+    bool *missing; /* for each row */
     int64_t first;
 } coder_block;
 
@@ -32,6 +33,7 @@ static coder_block carve_coder(vb_arena *arena, const coder_job *job, int64_t ta
     b.tape.rows = smaller(job->block, job->rows - b.first);
     b.tape.helpers = job->helpers;
     b.x = vb_carve(arena, 1, job->net->row_cells, sizeof(real));
+    b.missing = vb_carve(arena, 1, job->block, sizeof(bool));
     return b;
 }
 
@@ -39,8 +41,9 @@ static vb_status run_coder(const vb_call *call, coder_job *job, vb_task *task) {
     int passes = job->log_p ? 2 : 1;
     double cost = passes * job->program->cost;
     vb_team team = team_for_rows(call, (double)job->rows, cost);
-    job->helpers = helpers_for(&team, job->rows);
-    job->block = block_rows(&team, job->rows, passes * job->program->stride, cost);
+    int64_t cells = (2 * passes - 1) * job->program->stride;
+    job->block = block_rows(job->net, &team, job->rows, cells, cost);
+    job->helpers = helpers_for(&team, job->rows, job->block);
     vb_arena measured = {0};
     carve_coder(&measured, job, 0);
     job->scratch = vb_reserve_scratch(&team, measured);
@@ -62,16 +65,15 @@ static void encode_task(void *context, int64_t task, int thread) {
     const coder_job *job = context;
     vb_arena arena = vb_scratch_of(job->scratch, thread);
     coder_block b = carve_coder(&arena, job, task);
-    bool missing[BLOCK_ROWS];
     for (int64_t i = 0; i < b.tape.rows; i++) {
-        missing[i] =
+        b.missing[i] =
             load_row(job->net, job->x, b.first + i, false, b.tape.value + i * b.tape.stride).flags;
     }
     forward(job->net, job->program, b.tape);
     copy_outputs(job, b);
     for (int64_t i = 0, m = job->net->m; i < b.tape.rows; i++) {
         real *mu = job->results + (b.first + i) * m, *logvar = mu + job->rows * m;
-        for (int64_t j = 0; missing[i] && j < m; j++) {
+        for (int64_t j = 0; b.missing[i] && j < m; j++) {
             mu[j] = logvar[j] = NAN;
         }
     }
@@ -83,17 +85,16 @@ static vb_status encode(const vb_call *call, const vb_network *net, const vb_mat
     return run_coder(call, &job, encode_task);
 }
 
-static coder_block decode_latents(const coder_job *job, int64_t task, int thread) {
+static void decode_task(void *context, int64_t task, int thread) {
+    const coder_job *job = context;
     vb_arena arena = vb_scratch_of(job->scratch, thread);
     coder_block b = carve_coder(&arena, job, task);
-    int64_t m = job->net->m;
-    load_latents(b.tape, job->z + b.first * m, m);
+    const int64_t m = job->net->m, width = m + job->net->context;
+    const real *z = job->z + b.first * width;
+    load_latents(b.tape, z, m, width);
+    copy_rows(b.tape.value + padded(m), b.tape.stride, z + m, width, b.tape.rows, width - m);
     forward(job->net, job->program, b.tape);
-    return b;
-}
-
-static void decode_task(void *context, int64_t task, int thread) {
-    copy_outputs(context, decode_latents(context, task, thread));
+    copy_outputs(job, b);
 }
 
 static vb_status decode(const vb_call *call, const vb_network *net, const void *z, int64_t n,
@@ -102,17 +103,28 @@ static vb_status decode(const vb_call *call, const vb_network *net, const void *
     return run_coder(call, &job, decode_task);
 }
 
+/* Loads the x of the block's row i, unless row i - 1 has the same. */
+static const real *chain_row(const coder_job *job, coder_block b, int64_t i) {
+    if (i == 0 || (b.first + i) % job->chains == 0) {
+        load_row(job->net, job->x, (b.first + i) / job->chains, false, b.x);
+    }
+    return b.x;
+}
+
 static void latent_gradient_task(void *context, int64_t task, int thread) {
     const coder_job *job = context;
-    coder_block b = decode_latents(job, task, thread);
+    vb_arena arena = vb_scratch_of(job->scratch, thread);
+    coder_block b = carve_coder(&arena, job, task);
+    const int64_t m = job->net->m;
+    load_latents(b.tape, job->z + b.first * m, m, m);
+    for (int64_t i = 0; job->net->context && i < b.tape.rows; i++) {
+        load_context(job->net, chain_row(job, b, i), b.tape, i, 1);
+    }
+    forward(job->net, job->program, b.tape);
     for (int64_t i = 0; i < b.tape.rows; i++) {
-        if (i == 0 || (b.first + i) % job->chains == 0) {
-            load_row(job->net, job->x, (b.first + i) / job->chains, false, b.x);
-        }
-        job->log_p[b.first + i] = likelihood_gradient(job->net, b.x, b.tape, i);
+        job->log_p[b.first + i] = likelihood_gradient(job->net, chain_row(job, b, i), b.tape, i);
     }
     backward(job->net, job->program, b.tape);
-    int64_t m = job->net->m;
     copy_rows(job->results + b.first * m, m, b.tape.delta, b.tape.stride, b.tape.rows, m);
 }
 

@@ -11,7 +11,7 @@
 #include "neural/prior.h"
 #include "neural/program.h"
 
-enum { MOST_ROUNDS = 50, MOST_SCRATCH = 32 << 20 }; /* bytes, of all threads together */
+enum { MOST_ROUNDS = 50 };
 static const double SETTLED = 0.025; /* nats for each latent that a further round could gain */
 static const double SLACK = 1;       /* nats that a round may lose and still be kept */
 
@@ -33,9 +33,11 @@ typedef struct {
     vb_scratch scratch;
 } fit_job;
 
-/* `factor`, `curvature` and `work` have m padded rows, and `differences` one for each column. */
+/* `factor`, `curvature` and `work` have m padded rows, and `differences` one for each column.
+ * `tape` has the frame's points. Where all of their columns would be too many, it has only the
+ * program's front, and the inner stages run on a few of them at a time in `inner`. */
 typedef struct {
-    tape tape;
+    tape tape, inner;
     frame_set frame;
     real *x, *factor, *curvature, *work, *differences, *weights, *pull;
     lane_totals *totals;
@@ -44,8 +46,13 @@ typedef struct {
 
 static fit_block carve_fit(vb_arena *arena, const vb_network *net) {
     const int64_t m = net->m, strip = larger(STRIP_WIDTH, padded(m));
+    const program *decoder = &net->programs[VB_SCORE];
+    const int64_t points = 2 * m + 1, whole = decoder->stride, front = tape_stride(decoder->front);
+    const bool split = net->block || (whole > 2 * front && points * whole > BLOCK_CELLS);
+    int64_t rows = block_rows(net, &(vb_team){.size = 1}, points, whole, decoder->cost);
     fit_block b;
-    b.tape = carve_tape(arena, net->programs[VB_SCORE].stride, 2 * m + 1, false);
+    b.tape = carve_tape(arena, split ? front : whole, points, false);
+    b.inner = carve_tape(arena, whole, split ? rows : 0, false);
     b.frame = carve_frames(arena, m);
     b.x = vb_carve(arena, 1, net->row_cells, sizeof(real));
     b.factor = vb_carve(arena, m, padded(m), sizeof(real));
@@ -104,29 +111,45 @@ static void place_frame(const vb_network *net, fit_block b, const real *centre) 
         }
         b.log_p[l] = net->log_constant + log_prior(net, z);
     }
+    load_context(net, b.x, b.tape, 0, b.tape.rows);
     prior_precision(net, b.tape.value + 2 * m * b.tape.stride, b.weights);
     memset(b.curvature, 0, (size_t)(m * stride) * sizeof(real));
     add_curvature(m, b, 0, m, b.weights);
 }
 
+static void run_inner_stages(const vb_network *net, fit_block b) {
+    const program *decoder = &net->programs[VB_SCORE];
+    if (!b.inner.rows) {
+        run_stages(net, decoder->stages, decoder->outputs, b.tape);
+    }
+    for (int64_t top = 0; b.inner.rows && top < b.tape.rows; top += b.inner.rows) {
+        real *front = b.tape.value + top * b.tape.stride;
+        tape t = b.inner;
+        t.rows = smaller(t.rows, b.tape.rows - top);
+        copy_rows(t.value, t.stride, front, b.tape.stride, t.rows, padded(net->m) + net->context);
+        run_stages(net, decoder->stages, decoder->outputs, t);
+        copy_rows(front, b.tape.stride, t.value, t.stride, t.rows, decoder->front);
+    }
+}
+
 /* Adds the likelihood to the density of each point and to the curvature. */
 static void decode_frame(const vb_network *net, fit_block b) {
-    const program *decoder = &net->programs[VB_SCORE];
-    run_stages(net, decoder->stages, decoder->outputs, b.tape);
-    const vb_stage *outputs = decoder->outputs;
+    const vb_stage *outputs = net->programs[VB_SCORE].outputs;
+    run_inner_stages(net, b);
     for (const vb_term *term = net->terms; term < net->terms + net->n_terms; term++) {
         for (int64_t first = 0; first < term->width; first += STRIP_WIDTH) {
-            run_strip(net, term, outputs, b.tape, first);
+            run_strip(net, term, b.tape, first);
             strip cells = strip_of(net, term, outputs, b.x, first, b.tape.value, b.tape.stride);
             FAMILIES[term->family].values(&cells, b.tape.rows, b.totals);
             add_totals(b.totals, b.tape.rows, b.log_p);
             FAMILIES[term->family].fisher(&cells, b.tape.rows, b.weights);
-            for (int k = 0; k < term->outputs; k++) {
-                add_curvature(net->m, b, outputs[k].column, cells.count,
-                              b.weights + k * STRIP_WIDTH);
+            for (int k = 0; k < VB_MAX_OUTPUTS; k++) {
+                if (cells.strides[k]) {
+                    add_curvature(net->m, b, outputs[term->outputs[k]].column, cells.count,
+                                  b.weights + k * STRIP_WIDTH);
+                }
             }
         }
-        outputs += term->outputs;
     }
 }
 
@@ -199,12 +222,12 @@ static void round_task(void *context, int64_t task, int thread) {
     progress *p = &job->progress[index];
     vb_arena arena = vb_scratch_of(job->scratch, thread);
     fit_block b = carve_fit(&arena, net);
-    b.tape.helpers = job->helpers;
+    b.tape.helpers = b.inner.helpers = job->helpers;
 
     /* Each start keeps one frame, so that its rounds differ by no noise. */
     uint64_t key = row_key(load_row(net, job->x, index / starts, true, b.x), job->seed);
     draw_directions(b.frame, m, derive(key, (uint64_t)(index % starts)), 1);
-    load_latents((tape){.value = b.factor, .stride = padded(m), .rows = m}, factor, m);
+    load_latents((tape){.value = b.factor, .stride = padded(m), .rows = m}, factor, m, m);
     place_frame(net, b, centre);
     decode_frame(net, b);
     job->out->passes[index] += 2 * m + 1;
@@ -271,7 +294,6 @@ static vb_status fit(const vb_call *call, const vb_network *net, const vb_matrix
     }
     carve_fit_job(&shared, &job, count);
     carve_fit(&measured, net);
-    team.size = (int)smaller(team.size, larger(1, MOST_SCRATCH / (int64_t)measured.used));
     job.scratch = vb_reserve_scratch(&team, measured);
     for (int64_t index = 0; index < count; index++) {
         job.moving[index] = index;
@@ -280,7 +302,7 @@ static vb_status fit(const vb_call *call, const vb_network *net, const vb_matrix
         out->passes[index] = 0;
     }
     for (int round = 0; round < MOST_ROUNDS && count; round++) {
-        job.helpers = count == 1 && team.size > 1 ? &team : NULL;
+        job.helpers = helpers_for(&team, count, 1);
         int64_t ran = vb_run(&team, count, round_task, &job) ? count : 0;
         count = 0;
         for (int64_t k = 0; k < ran; k++) {

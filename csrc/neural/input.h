@@ -53,32 +53,45 @@ INLINE uint64_t digest_of(const double *cells, int64_t first, int64_t count) {
 }
 
 static uint8_t support_flags(const vb_network *net, const real *row) {
-    bits outside = {0}, fractional = {0};
-    for (const vb_term *term = net->terms; term < net->terms + net->n_terms; term++) {
-        const real low = (real)term->low, high = (real)term->high;
-        const bits discrete = WHERE(splat((real)term->discrete) != 0);
-        const bool unlimited = low == -INFINITY && high == INFINITY && !term->discrete;
-        for (int64_t j = 0, width = unlimited ? 0 : term->width; j < width; j += LANES) {
+    uint8_t flags = 0;
+    for (const vb_range *range = net->ranges; range < net->ranges + net->n_ranges; range++) {
+        const real low = (real)range->low, high = (real)range->high;
+        bits outside = {0}, fractional = {0};
+        for (int64_t j = 0, count = range->count; j < count; j += LANES) {
             /* Adding 1 / epsilon rounds a smaller number to a whole one. Larger ones are whole. */
             const real whole = (real)(INT64_C(1) << MANTISSA_BITS);
-            vec v = load(row + term->first + j), size = at_most(magnitude(v), whole);
-            outside |= first_lanes(width - j) & (WHERE(v < low) | WHERE(v > high));
-            fractional |= first_lanes(width - j) & discrete & WHERE(size + whole - whole != size);
+            vec v = load(row + range->first + j), size = at_most(magnitude(v), whole);
+            outside |= first_lanes(count - j) & (WHERE(v < low) | WHERE(v > high));
+            fractional |= first_lanes(count - j) & WHERE(size + whole - whole != size);
         }
+        flags |= (any(outside) ? VB_OUTSIDE : 0) | (any(fractional) ? range->fraction : 0);
     }
-    return any(outside) ? VB_OUTSIDE : any(fractional) ? VB_FRACTIONAL : 0;
+    return flags & VB_OUTSIDE ? VB_OUTSIDE : flags;
 }
 
-/* Writes the standardised row, padded with zeros. Without `inspect`, only VB_MISSING is looked for.
- */
+static void derive_cells(const vb_range *range, real *row) {
+    const real *from = row + range->first;
+    double total = 0;
+    for (int64_t j = 0; j < range->count; j++) {
+        total += from[j];
+        for (int64_t k = 0; k < range->classes; k++) {
+            row[range->to + j * range->classes + k] = from[j] == (real)k;
+        }
+    }
+    if (!range->classes) {
+        row[range->to] = (real)total;
+    }
+}
+
+/* Writes the loaded row, with x standardised. Without `inspect`, only VB_MISSING is looked for. */
 static row_facts load_row(const vb_network *net, const vb_matrix *x, int64_t row, bool inspect,
                           real *restrict to) {
     row_facts facts = {0};
     uint64_t missing = 0;
-    store(to + padded(net->d) - LANES, splat(0));
-    for (int64_t first = 0; first < net->d; first += INPUT_RUN) {
+    store(to + padded(x->columns) - LANES, splat(0));
+    for (int64_t first = 0; first < x->columns; first += INPUT_RUN) {
         double widened[INPUT_RUN], scaled[INPUT_RUN];
-        int64_t count = smaller(INPUT_RUN, net->d - first);
+        int64_t count = smaller(INPUT_RUN, x->columns - first);
         const double *cells = read_cells(x, row, first, count, widened);
         for (int64_t j = 0; j < count; j++) {
             missing |= !(fabs(cells[j]) <= DBL_MAX);
@@ -95,16 +108,30 @@ static row_facts load_row(const vb_network *net, const vb_matrix *x, int64_t row
             to[first + j] = (real)cells[j];
         }
     }
+    for (const vb_range *range = net->ranges; range < net->ranges + net->n_ranges; range++) {
+        if (range->to >= 0) {
+            derive_cells(range, to);
+        }
+    }
     facts.flags = missing ? VB_MISSING : inspect ? support_flags(net, to) : 0;
     return facts;
 }
 
-/* Puts a z in each row of the tape, padded with zeros. */
-static void load_latents(tape t, const real *z, int64_t m) {
+/* Puts a z in each row of the tape, padded with zeros. They are `apart` cells apart. */
+static void load_latents(tape t, const real *z, int64_t m, int64_t apart) {
     for (int64_t row = 0; row < t.rows; row++) {
         for (int64_t j = 0; j < m; j += LANES) {
-            store(t.value + row * t.stride + j, load_some(z + row * m + j, m - j));
+            store(t.value + row * t.stride + j, load_some(z + row * apart + j, m - j));
         }
+    }
+}
+
+/* Puts a loaded row's context after the z of `count` rows of the decoder's tape. */
+INLINE void load_context(const vb_network *net, const real *x, tape t, int64_t first,
+                         int64_t count) {
+    if (net->context) {
+        real *to = t.value + first * t.stride + padded(net->m);
+        copy_rows(to, t.stride, x + net->d, 0, count, net->context);
     }
 }
 

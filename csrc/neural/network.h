@@ -11,17 +11,18 @@ enum { ELEMENT_COST = 40 }; /* of a function or a likelihood's cell, in multiply
 
 typedef struct {
     const vb_stage *stages, *outputs, *end; /* the outputs are the last of the stages */
-    int64_t stride;                         /* of its tape */
+    int64_t stride, front;                  /* of its tape */
     double cost;                            /* of one row, in multiply-adds */
 } program;
 
 struct vb_network {
-    int64_t d, m;
-    int64_t row_cells; /* room for a row of x, where a vector may start at any column */
+    int64_t d, covariates, context, m, block;
+    int64_t row_cells; /* room for a loaded row, where a vector may start at any column */
     program programs[VB_PROGRAMS];
     layer *layers;
+    const vb_range *ranges;
     const vb_term *terms;
-    int64_t n_layers, n_terms;
+    int64_t n_layers, n_ranges, n_terms;
     /* An optimiser's moment of a parameter lies `slot` times this far after the parameter. */
     int64_t slot_size;
     real *fixed;
@@ -49,18 +50,24 @@ static void *carve_copy(vb_arena *arena, const void *from, int64_t rows, int64_t
 
 /* Gives the size of a slot, which the caller learns from a measuring run. */
 static int64_t carve_layers(vb_arena *arena, const vb_plan *plan, vb_network *net) {
-    int64_t slots = plan->trainable ? VB_SLOTS : 1, flat = 0;
+    const vb_sizes *sizes = plan->sizes;
+    int64_t slots = plan->trainable ? VB_SLOTS : 1, flat = 0, count = sizes->n_constants;
+    real *constants = carve_copy(arena, plan->constants, 1, count, count + LANES, sizeof(real));
+    int32_t *tables = carve_copy(arena, plan->tables, 1, sizes->n_table, sizes->n_table, 4);
     vb_arena parameters = {vb_carve(arena, slots, net->slot_size, sizeof(real)), 0};
-    net->layers = vb_carve(arena, 1, plan->n_layers, sizeof(layer));
-    for (int64_t i = 0; i < plan->n_layers; i++) {
-        int64_t inputs = plan->layers[i].inputs, outputs = plan->layers[i].outputs;
-        layer l = {NULL, {NULL, inputs, outputs}, {NULL, outputs, inputs}, flat};
+    net->layers = vb_carve(arena, 1, sizes->n_layers, sizeof(layer));
+    for (int64_t i = 0; i < sizes->n_layers; i++) {
+        const vb_layer *from = &plan->layers[i];
+        const int64_t inputs = from->inputs, outputs = from->outputs;
+        layer l = {NULL, {NULL, inputs, outputs}, {NULL, outputs, inputs}, flat, NULL, NULL};
         l.bias = vb_carve(&parameters, 1, padded(outputs), sizeof(real));
         l.weights.cells = vb_carve(&parameters, padded(inputs), padded(outputs), sizeof(real));
-        if (plan->layers[i].transposed) {
+        if (from->transposed) {
             l.transposed.cells = vb_carve(arena, padded(outputs), padded(inputs), sizeof(real));
         }
         if (net->layers) {
+            l.constants = from->constants < 0 ? NULL : constants + from->constants;
+            l.table = from->table < 0 ? NULL : tables + from->table;
             net->layers[i] = l;
         }
         flat += (inputs + 1) * outputs;
@@ -70,24 +77,29 @@ static int64_t carve_layers(vb_arena *arena, const vb_plan *plan, vb_network *ne
 
 static program carve_program(vb_arena *arena, const vb_plan *plan, int index) {
     const vb_program *from = &plan->programs[index];
-    program p = {.stride = tape_stride(from->columns)};
+    program p = {.stride = tape_stride(from->columns), .front = from->front};
+    p.cost = (double)from->cost;
     p.stages = carve_copy(arena, plan->stages + from->first, from->count, 1, 1, sizeof(vb_stage));
     if (p.stages) {
         p.end = p.stages + from->count;
         p.outputs = p.end - from->outputs;
     }
-    for (const vb_stage *s = p.stages; s != p.end; s++) {
-        int64_t depth = s->layer < 0 ? 0 : plan->layers[s->layer].inputs;
-        p.cost += (double)(depth + ELEMENT_COST) * (double)padded(s->width);
-    }
     return p;
 }
 
 static vb_network carve_network(vb_arena *arena, const vb_plan *plan, int64_t slot_size) {
-    const int64_t d = plan->d, m = plan->m, k = plan->components;
-    vb_network net = {.d = d, .m = m, .row_cells = padded(d) + LANES, .slot_size = slot_size};
-    net.n_layers = plan->n_layers;
-    net.n_terms = plan->n_terms;
+    const vb_sizes *sizes = plan->sizes;
+    const int64_t d = sizes->d, m = sizes->m, k = plan->components, columns = d + sizes->covariates;
+    vb_network net = {d,
+                      sizes->covariates,
+                      sizes->context,
+                      m,
+                      sizes->block,
+                      .row_cells = padded(sizes->row_width) + LANES,
+                      .slot_size = slot_size};
+    net.n_layers = sizes->n_layers;
+    net.n_ranges = sizes->n_ranges;
+    net.n_terms = sizes->n_terms;
     net.log_constant = plan->log_constant;
     net.components = k;
     vb_carve(arena, 1, 1, sizeof net);
@@ -95,10 +107,11 @@ static vb_network carve_network(vb_arena *arena, const vb_plan *plan, int64_t sl
     for (int index = 0; index < VB_PROGRAMS; index++) {
         net.programs[index] = carve_program(arena, plan, index);
     }
-    net.terms = carve_copy(arena, plan->terms, plan->n_terms, 1, 1, sizeof(vb_term));
-    net.fixed = carve_copy(arena, plan->fixed, 1, d, net.row_cells, sizeof(real));
-    net.shift = carve_copy(arena, plan->shift, 1, d, d, sizeof(double));
-    net.divisor = carve_copy(arena, plan->divisor, 1, d, d, sizeof(double));
+    net.ranges = carve_copy(arena, plan->ranges, net.n_ranges, 1, 1, sizeof(vb_range));
+    net.terms = carve_copy(arena, plan->terms, net.n_terms, 1, 1, sizeof(vb_term));
+    net.fixed = carve_copy(arena, plan->fixed, VB_MAX_OUTPUTS - 1, d, d + LANES, sizeof(real));
+    net.shift = carve_copy(arena, plan->shift, 1, columns, columns, sizeof(double));
+    net.divisor = carve_copy(arena, plan->divisor, 1, columns, columns, sizeof(double));
     net.prior_mean = carve_copy(arena, plan->prior_mean, k, m, padded(m), sizeof(real));
     net.prior_logvar = carve_copy(arena, plan->prior_logvar, k, m, padded(m), sizeof(real));
     net.prior_precision = vb_carve(arena, k, padded(m), sizeof(real));

@@ -44,12 +44,12 @@ INLINE vec as_reals(words word) {
     return __builtin_convertvector((signed_words)word, vec);
 }
 
-/* Replaces each p of a padded row by a Bernoulli(p) draw. */
+/* Replaces each p by a Bernoulli(p) draw. */
 static void binarize(real *p, int64_t count, uint64_t key) {
     uint64_t stream = mix64(key);
     for (int64_t j = 0; j < count; j += LANES) {
         vec uniform = as_reals(random_words(stream, j) >> 8) * 0x1p-24f, chance = load(p + j);
-        store(p + j, choose(WHERE(uniform < chance), splat(1), splat(0)));
+        store_some(p + j, choose(WHERE(uniform < chance), splat(1), splat(0)), count - j);
     }
 }
 

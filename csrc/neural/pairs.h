@@ -88,6 +88,7 @@ static void draw_points(const wave *w, pair_block b, int64_t first_pair) {
         if (s.draw == 0) {
             w->facts[s.row] = facts;
         }
+        load_context(net, x, b.tape, s.offset, s.count);
         uint64_t key = row_key(facts, w->rule->seed);
         if (w->weights) {
             draw_frames(b.frames, net->m, w->rule, key, w->first_draw + s.draw, s.count,
@@ -128,10 +129,11 @@ static void move_points(const wave *w, pair_block b, int64_t first_pair) {
 /* Decodes the strip of a term that starts at its column `first`, and adds its log-likelihood to
  * each pair's. */
 static void add_strip(const wave *w, pair_block b, int64_t first_pair, const vb_term *term,
-                      const vb_stage *outputs, int64_t first) {
+                      int64_t first) {
     const vb_network *net = w->net;
+    const vb_stage *outputs = net->programs[VB_SCORE].outputs;
     const int64_t pairs = b.tape.rows, stride = b.tape.stride;
-    run_strip(net, term, outputs, b.tape, first);
+    run_strip(net, term, b.tape, first);
     const row_pairs start = first_row_pairs(w, first_pair, pairs);
     for (row_pairs s = start; s.count; s = next_row_pairs(w, s, pairs)) {
         const real *x = b.x + (s.row - start.row) * net->row_cells;
@@ -156,12 +158,10 @@ static void pairs_task(void *context, int64_t task, int thread) {
     for (int64_t i = 0; i < b.tape.rows; i++) {
         w->log_p[first_pair + i] = net->log_constant;
     }
-    const vb_stage *outputs = decoder->outputs;
     for (const vb_term *term = net->terms; term < net->terms + net->n_terms; term++) {
         for (int64_t first = 0; first < term->width; first += STRIP_WIDTH) {
-            add_strip(w, b, first_pair, term, outputs, first);
+            add_strip(w, b, first_pair, term, first);
         }
-        outputs += term->outputs;
     }
 }
 

@@ -29,8 +29,8 @@ INLINE const layer *layer_of(const vb_network *net, const vb_stage *s) {
 static void run_stage(const vb_network *net, const vb_stage *s, tape t, int64_t first,
                       int64_t count) {
     OPS[s->op.index].forward(s, layer_of(net, s), t, first, count);
-    for (int64_t k = 0; k < s->n_functions; k++) {
-        FUNCTIONS[s->functions[k].index].apply(s, k, t, count);
+    if (!OPS[s->op.index].applies_functions) {
+        apply_functions(s, t, 0, count);
     }
 }
 
@@ -61,22 +61,28 @@ static void backward(const vb_network *net, const program *p, tape t) {
 }
 
 /* Computes a term's outputs for the strip that starts at its column `first`. */
-static void run_strip(const vb_network *net, const vb_term *term, const vb_stage *outputs, tape t,
-                      int64_t first) {
-    for (int k = 0; k < term->outputs; k++) {
-        run_stage(net, &outputs[k], t, first, smaller(STRIP_WIDTH, term->width - first));
+static void run_strip(const vb_network *net, const vb_term *term, tape t, int64_t first) {
+    for (int k = 0; k < VB_MAX_OUTPUTS; k++) {
+        if (term->outputs[k] >= 0) {
+            const vb_stage *s = net->programs[VB_SCORE].outputs + term->outputs[k];
+            run_stage(net, s, t, first, smaller(STRIP_WIDTH, term->width - first));
+        }
     }
 }
 
-/* The strip of a term that starts at its column `first`, for a row x. The outputs for it are at
- * `values` plus each stage's column. A family's last output may be fixed instead. */
+/* The strip of a term that starts at its column `first`, for a loaded row x. The outputs for it are
+ * at `values` plus their stages' columns. */
 INLINE strip strip_of(const vb_network *net, const vb_term *term, const vb_stage *outputs,
                       const real *x, int64_t first, const real *values, int64_t stride) {
     strip s = {.x = x + term->first + first, .count = smaller(STRIP_WIDTH, term->width - first)};
+    s.total = x[term->total];
     for (int k = 0; k < VB_MAX_OUTPUTS; k++) {
-        bool computed = k < term->outputs;
-        s.outputs[k] = computed ? values + outputs[k].column : net->fixed + term->first + first;
-        s.strides[k] = computed ? stride : 0;
+        if (term->outputs[k] >= 0) {
+            s.outputs[k] = values + outputs[term->outputs[k]].column;
+            s.strides[k] = outputs[term->outputs[k]].varies ? stride : 0;
+        } else if (term->first < net->d) {
+            s.outputs[k] = net->fixed + (k - 1) * (net->d + LANES) + term->first + first;
+        }
     }
     return s;
 }
@@ -91,11 +97,11 @@ static double likelihood_gradient(const vb_network *net, const real *x, tape t, 
             strip s = strip_of(net, term, outputs, x, first, t.value + at, 0);
             real *deltas[VB_MAX_OUTPUTS];
             for (int k = 0; k < VB_MAX_OUTPUTS; k++) {
-                deltas[k] = k < term->outputs ? t.delta + at + outputs[k].column : NULL;
+                int64_t output = term->outputs[k];
+                deltas[k] = output < 0 ? NULL : t.delta + at + outputs[output].column;
             }
             log_p += FAMILIES[term->family].gradient(&s, deltas);
         }
-        outputs += term->outputs;
     }
     return log_p;
 }

@@ -83,9 +83,9 @@ static vb_status score(const vb_call *call, const vb_network *net, const vb_matr
     int64_t wave_rows = smaller(x->rows, capacity / wave_draws / job.group_rows * job.group_rows);
     job.heap_size = rule->estimator == VB_IMPORTANCE ? kept_weights(count) : 0;
     job.n_heaps = wave_draws < count ? 1 : team.size;
-    int64_t cells = decoder->stride + 2 * net->m + net->d / count;
-    w->block = block_rows(&team, wave_rows * wave_draws, cells, cost);
-    w->helpers = helpers_for(&team, wave_rows * wave_draws);
+    int64_t cells = decoder->stride + 2 * net->m + net->row_cells / count;
+    w->block = block_rows(net, &team, wave_rows * wave_draws, cells, cost);
+    w->helpers = helpers_for(&team, wave_rows * wave_draws, w->block);
     vb_arena shared = {0}, measured = {0};
     carve_wave(&shared, &job, wave_rows, wave_draws);
     if (!vb_reserve(&shared)) {

@@ -53,7 +53,7 @@ static void start_trainer(trainer *t, const vb_call *call, const vb_network *net
         return;
     }
     carve_trainer(t, rows);
-    int64_t pairs = block_rows(&t->team, rows * draws, decoder->stride, cost / (double)draws);
+    int64_t pairs = block_rows(net, &t->team, rows * draws, decoder->stride, cost / (double)draws);
     t->batch.block = ceil_div(pairs, draws);
     vb_arena measured = {0};
     carve_batch_block(&measured, &(batch_block){.batch = &t->batch});

@@ -4,12 +4,12 @@
 
 #include "ops/product.h"
 
-static void dense_forward(const vb_stage *s, const layer *l, tape t, int64_t first, int64_t count) {
+STRIP_FORWARD(dense) {
     multiply_packed((packed_product){t.value + s->inputs[0].column, l->weights, first, count,
                                      l->bias + first, t.value + s->column, &t});
 }
 
-static void dense_backward(const vb_stage *s, const layer *l, tape t) {
+BACKWARD(dense) {
     real *to = t.delta + s->inputs[0].column, *start = s->inputs[0].delta == VB_ADD ? to : NULL;
     multiply_packed((packed_product){t.delta + s->column, l->transposed, 0, l->transposed.columns,
                                      start, to, &t});

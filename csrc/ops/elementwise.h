@@ -16,11 +16,21 @@
     X(gelu)                                                                                        \
     X(gelu_tanh)                                                                                   \
     X(silu)                                                                                        \
+    X(exp)                                                                                         \
+    X(log)                                                                                         \
+    X(log1p)                                                                                       \
+    X(sqrt)                                                                                        \
+    X(square)                                                                                      \
+    X(reciprocal)                                                                                  \
+    X(abs)                                                                                         \
+    X(is_zero)                                                                                     \
+    X(scale_shift)                                                                                 \
+    X(sigma_to_logvar)                                                                             \
     X(clip)                                                                                        \
     X(log_sigma_to_logvar)                                                                         \
     X(softplus_to_logvar)
 
-#define FUNCTION(name) INLINE dual name##_function(vec u, const real *a __attribute__((unused)))
+#define FUNCTION(name) INLINE dual name##_function(vec u, UNUSED const real *a)
 
 FUNCTION(tanh) {
     return tanh_vec(u);
@@ -58,6 +68,51 @@ FUNCTION(gelu_tanh) {
 
 FUNCTION(silu) {
     return gated(u, sigmoid(u));
+}
+
+FUNCTION(exp) {
+    vec value = exp_vec(u);
+    return (dual){value, value};
+}
+
+FUNCTION(log) {
+    return (dual){log_anywhere(u), 1 / u};
+}
+
+FUNCTION(log1p) {
+    bits near = WHERE(u >= -0.5f) & WHERE(u <= 0x1p100f);
+    return (dual){any(~near) ? choose(near, log1p_vec(u), log_anywhere(1 + u)) : log1p_vec(u),
+                  1 / (1 + u)};
+}
+
+FUNCTION(sqrt) {
+    vec root = square_root(u);
+    return (dual){root, 0.5f / root};
+}
+
+FUNCTION(square) {
+    return (dual){u * u, u + u};
+}
+
+FUNCTION(reciprocal) {
+    vec inverse = 1 / u;
+    return (dual){inverse, -inverse * inverse};
+}
+
+FUNCTION(abs) {
+    return (dual){magnitude(u), choose(WHERE(u < 0), splat(-1), splat(1))};
+}
+
+FUNCTION(is_zero) {
+    return (dual){choose(WHERE(u == 0), splat(1), splat(0)), splat(0)};
+}
+
+FUNCTION(scale_shift) {
+    return (dual){fmadd(u, splat(a[0]), splat(a[1])), splat(a[0])};
+}
+
+FUNCTION(sigma_to_logvar) {
+    return (dual){2 * log_anywhere(magnitude(u)), 2 / u};
 }
 
 FUNCTION(clip) {
@@ -105,5 +160,14 @@ static const struct {
     const char *name;
     void (*apply)(const vb_stage *, int64_t index, tape, int64_t count);
 } FUNCTIONS[] = {EACH_FUNCTION(LIST_FUNCTION)};
+
+/* All of a stage's functions, on `count` of its columns after the first `skipped`. */
+static void apply_functions(const vb_stage *s, tape t, int64_t skipped, int64_t count) {
+    t.value += skipped;
+    t.slope = t.slope ? t.slope + skipped : NULL;
+    for (int64_t k = 0; k < s->n_functions; k++) {
+        FUNCTIONS[s->functions[k].index].apply(s, k, t, count);
+    }
+}
 
 #endif

@@ -2,18 +2,28 @@
 #ifndef VB_OPS_TABLE_H
 #define VB_OPS_TABLE_H
 
-#include "ops/copy.h"
+#include "ops/call.h"
+#include "ops/cellwise.h"
+#include "ops/convolution.h"
 #include "ops/dense.h"
+#include "ops/gather.h"
+#include "ops/groups.h"
+
+#define LIST_CELLWISE(name, n_inputs) {#name, name##_forward, name##_backward, false},
 
 static const struct {
     const char *name;
-    /* Computes outputs first .. first + count - 1, and writes them from the stage's column on. */
     void (*forward)(const vb_stage *, const layer *, tape, int64_t first, int64_t count);
-    /* From the stage's delta to those of its inputs. */
     void (*backward)(const vb_stage *, const layer *, tape);
-} OPS[] = {
-    {"copy", copy_forward, copy_backward},
-    {"dense", dense_forward, dense_backward},
-};
+    bool applies_functions;
+} OPS[] = {{"dense", dense_forward, dense_backward, false},
+           {"convolution", convolution_forward, convolution_backward, true},
+           {"gather", gather_forward, gather_backward, false},
+           {"gather_max", gather_max_forward, NULL, false},
+           {"sum", sum_forward, NULL, false},
+           {"normalize", normalize_forward, NULL, false},
+           {"log_softmax", log_softmax_forward, log_softmax_backward, false},
+           {"call", call_forward, NULL, false},
+           EACH_CELLWISE(LIST_CELLWISE)};
 
 #endif

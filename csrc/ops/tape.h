@@ -11,7 +11,8 @@
 typedef struct {
     real *value, *slope, *delta;
     int64_t stride, rows;
-    vb_team *helpers; /* to share out columns, where a whole call has too few rows to share */
+    /* To share out columns, where a whole call has too few rows to share; or to call back. */
+    vb_team *helpers;
 } tape;
 
 /* An odd number of cache lines, so that the rows of a column fall into different cache sets. */
@@ -66,6 +67,18 @@ typedef struct {
     packed weights;    /* inputs x outputs */
     packed transposed; /* for the backward pass; no cells where none is needed */
     int64_t flat;      /* where the layer starts in the caller's parameter vector */
+    const real *constants;
+    const int32_t *table;
 } layer;
+
+/* An op computes outputs first .. first + count - 1, and writes them from its stage's column on.
+ * The planner asks the second kind for all of them at once. */
+#define STRIP_FORWARD(name)                                                                        \
+    static void name##_forward(const vb_stage *s, UNUSED const layer *l, tape t,                   \
+                               UNUSED int64_t first, UNUSED int64_t count)
+#define WHOLE_FORWARD STRIP_FORWARD
+
+/* From the stage's delta to those of its inputs. Any tables for this are the next layers'. */
+#define BACKWARD(name) static void name##_backward(const vb_stage *s, UNUSED const layer *l, tape t)
 
 #endif

@@ -156,10 +156,11 @@ static double seconds(void) {
 }
 
 vb_team vb_team_for(const vb_call *call, double multiply_adds, vb_denormals denormals) {
-    int size = multiply_adds < PARALLEL_MULTIPLY_ADDS ? 1 : startable(vb_threads(call));
+    bool alone = multiply_adds < PARALLEL_MULTIPLY_ADDS || call->external;
+    int size = alone ? 1 : startable(vb_threads(call));
     uint64_t mode = swap_mode(KEEP_MODE);
     swap_mode(mode);
-    return (vb_team){size, denormals, call->interrupted, seconds() + POLL_SECONDS, mode, VB_OK};
+    return (vb_team){size, denormals, *call, seconds() + POLL_SECONDS, mode, VB_OK};
 }
 
 /* ---- Tasks ---- */
@@ -183,12 +184,22 @@ typedef struct {
 
 static void poll_caller(run *r) {
     vb_team *team = r->team;
-    if (team->interrupted && team->status == VB_OK && seconds() > team->next_poll) {
+    if (team->status != VB_OK) {
+        atomic_store(&r->stopped, true);
+    } else if (team->call.interrupted && seconds() > team->next_poll) {
         uint64_t mode = swap_mode(team->callers_mode);
-        atomic_store(&r->stopped, team->interrupted());
+        atomic_store(&r->stopped, team->call.interrupted());
         swap_mode(mode);
         team->next_poll = seconds() + POLL_SECONDS;
     }
+}
+
+void vb_call_back(vb_team *team, const vb_external *rows) {
+    uint64_t mode = swap_mode(team->callers_mode);
+    if (team->status == VB_OK && !team->call.external(team->call.caller, rows)) {
+        team->status = VB_INTERRUPTED;
+    }
+    swap_mode(mode);
 }
 
 /* Takes tasks until none is left, and then says so, or until the time `until`. */

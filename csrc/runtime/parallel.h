@@ -11,9 +11,9 @@ typedef enum { VB_KEEP_DENORMALS, VB_FLUSH_DENORMALS } vb_denormals;
 typedef struct {
     int size;
     vb_denormals denormals;
-    bool (*interrupted)(void);
+    vb_call call;
     double next_poll;
-    uint64_t callers_mode; /* of floating point, for `interrupted` to run in */
+    uint64_t callers_mode; /* of floating point, for the caller's functions to run in */
     vb_status status;
 } vb_team;
 
@@ -26,5 +26,8 @@ vb_team vb_team_for(const vb_call *, double multiply_adds, vb_denormals);
 /* Runs tasks 0 .. count - 1 in any order, rounding to nearest. Does nothing once the team's status
  * is not VB_OK, and returns whether it still is. If count is 1, the task may call vb_run too. */
 bool vb_run(vb_team *, int64_t count, vb_task *, void *job);
+
+/* Has the caller run one of its networks, unless that has failed already. */
+void vb_call_back(vb_team *, const vb_external *);
 
 #endif

@@ -72,11 +72,16 @@ INLINE vec exp_vec(vec x) {
     return exp_of_negative(at_most(x, EXP_LIMIT));
 }
 
-/* e^x - 1 = 2^n (e^r - 1) + (2^n - 1), for |x| <= 80. */
-INLINE vec expm1_bounded(vec x) {
+/* e^x - c = 2^n (e^r - 1) + (2^n - c), for c of 0 or 1 and an e^x that is normal. */
+INLINE vec exp_less(vec x, vec c) {
     exp_parts p = split_exp(x);
     vec scale = power_of_two(p.n);
-    return fmadd(scale, fmadd(p.r * p.r, p.quotient, p.r), scale - 1);
+    return fmadd(scale, fmadd(p.r * p.r, p.quotient, p.r), scale - c);
+}
+
+/* e^x - 1, for |x| <= 80. */
+INLINE vec expm1_bounded(vec x) {
+    return exp_less(x, splat(1));
 }
 
 /* Error: 2.5. */

@@ -31,7 +31,14 @@ INLINE vec log_vec(vec x) {
     return log_from(n, times_power_of_two(x, -n) - 1);
 }
 
-/* log(1 + x) for 0 <= x <= 2^100, where 1 + x = 2^n (1 + f). Error: 1.5. */
+/* For any x, where a denormal counts as zero. */
+INLINE vec log_anywhere(vec x) {
+    bits ordinary = WHERE(x >= BY_DTYPE(FLT_MIN, DBL_MIN)) & WHERE(x <= REAL_MAX);
+    vec other = choose(WHERE(x < 0), splat(NAN), choose(WHERE(x < 1), splat(-INFINITY), x));
+    return choose(ordinary, log_vec(x), other);
+}
+
+/* log(1 + x) for -1/2 <= x <= 2^100, where 1 + x = 2^n (1 + f). Error: 1.5. */
 INLINE vec log1p_vec(vec x) {
     vec n = nearest_exponent(x + 1), scale = power_of_two(-n);
     return log_from(n, fmadd(x, scale, scale - 1));

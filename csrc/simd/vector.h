@@ -13,6 +13,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNUSED __attribute__((unused))
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLLED PRAGMA(GCC unroll 32)
 
@@ -199,6 +200,11 @@ INLINE vec at_most(vec v, real high) {
 #else
     return choose(WHERE(v > high), splat(high), v);
 #endif
+}
+
+/* NaN if either is. */
+INLINE vec largest_of(vec a, vec b) {
+    return choose(WHERE(b > a) | WHERE(b != b), b, a);
 }
 
 INLINE bits sign_of(vec v) {

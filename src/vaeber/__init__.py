@@ -17,7 +17,18 @@ from vaeber.estimate.score_function import gradient_variance, score_function_gra
 from vaeber.linear.bound import Vaeber, VaeberResult
 from vaeber.linear.dropin import vae_elbo
 from vaeber.linear.normal import ndtri, normal_stream
-from vaeber.model.families import Bernoulli, Gaussian
+from vaeber.model.families import (
+    Bernoulli,
+    Categorical,
+    ContinuousBernoulli,
+    Gaussian,
+    Laplace,
+    Multinomial,
+    NegativeBinomial,
+    Poisson,
+    StudentT,
+    ZeroInflatedNegativeBinomial,
+)
 from vaeber.model.layers import Dense, Encoder, ScaleHead, Scaler
 from vaeber.model.prior import Prior
 from vaeber.training import DivergenceError, Run, draw_model, fit
@@ -29,19 +40,27 @@ __all__ = [
     "VAE",
     "BackendMismatchError",
     "Bernoulli",
+    "Categorical",
+    "ContinuousBernoulli",
     "Dense",
     "DivergenceError",
     "ElboResult",
     "Encoder",
     "Gaussian",
     "InputSteps",
+    "Laplace",
     "LogLikelihoodResult",
+    "Multinomial",
+    "NegativeBinomial",
+    "Poisson",
     "Prior",
     "Run",
     "ScaleHead",
     "Scaler",
+    "StudentT",
     "Vaeber",
     "VaeberResult",
+    "ZeroInflatedNegativeBinomial",
     "annealed_log_likelihood",
     "compare",
     "draw_model",

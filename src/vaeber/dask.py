@@ -1,5 +1,6 @@
 """Lazy scores of Dask arrays and DataFrames. Needs the `dask` extra."""
 
+import math
 from functools import partial, reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -45,6 +46,7 @@ def score(
     n_samples: int | None = None,
     seed: int = 0,
     *,
+    covariates: Any = None,
     log_likelihood: bool = False,
     log_likelihood_samples: int | None = None,
     proposal: ProposalName = "fitted",
@@ -58,7 +60,9 @@ def score(
 
     Args:
         model: With feature names, it matches a DataFrame's columns by name.
-        x: A two-dimensional Dask array, or a Dask DataFrame.
+        x: A Dask array of rows, or a Dask DataFrame.
+        covariates: An array for an array, or a DataFrame or Series with the partitions of x. Left
+            out, they are columns of x, as in `VAE.elbo`.
         n_samples: As in `VAE.elbo`, like `seed`, `tolerance`, `noise`, `nan_policy` and `backend`.
         log_likelihood: Add "log_likelihood" and "pareto_k", with `VAE.log_likelihood`'s `proposal`.
         log_likelihood_samples: Its `n_samples`, which turns it on too.
@@ -75,17 +79,19 @@ def score(
         x = x.optimize()  # which can fuse partitions, and so changes the divisions
         chunks = x.to_delayed(optimize_graph=False)
     elif is_instance(x, "dask.array", "Array"):
-        if x.ndim != 2 or x.shape[1] != model.n_features:
-            raise ValueError(f"x must be n x {model.n_features}, got shape {x.shape}")
-        x = x if x.numblocks[1] == 1 else x.rechunk({1: -1})
-        chunks = x.to_delayed().ravel()
+        width = model.n_columns if covariates is None else model.n_features
+        if x.ndim < 2 or math.prod(x.shape[1:]) != width:
+            advice = ", or come with `covariates`" * (width > model.n_features)
+            raise ValueError(f"x must be n x {width}{advice}, got shape {x.shape}")
+        chunks = _row_chunks(x)
     else:
         raise TypeError(f"x must be a Dask array or DataFrame, not {type(x).__name__}")
 
     _check_cluster(None)
     call, pieces, summaries = delay(task), [], []
-    for number, chunk in enumerate(chunks):
-        columns, summary = call(chunk, f"chunk {number} of x")
+    others = [None] * len(chunks) if covariates is None else _beside(x, covariates, is_frame)
+    for number, (chunk, own) in enumerate(zip(chunks, others, strict=True)):
+        columns, summary = call(chunk, f"chunk {number} of x", 0, own)
         pieces.append(dask.delayed(_as_rows)(columns, chunk.index if is_frame else None, summary))
         summaries.append(summary)
     while len(summaries) > 1:
@@ -101,6 +107,28 @@ def score(
         arrays = [dask.array.from_delayed(piece, (n,), meta=meta) for piece, n in sized]
         rows = dask.array.concatenate(arrays, allow_unknown_chunksizes=True)
     return LazyScores(rows, dask.delayed(partial(job_summary, model, requests))(summaries[0]))
+
+
+def _row_chunks(array: Any) -> Any:
+    whole = math.prod(array.numblocks[1:]) == 1
+    array = array if whole else array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
+    return array.to_delayed().ravel()
+
+
+def _beside(x: Any, covariates: Any, is_frame: bool) -> Any:
+    """The covariates of each chunk of x."""
+    if not is_frame:
+        covariates = require("dask.array", "dask").asarray(covariates)
+        if covariates.shape[:1] != x.shape[:1]:
+            raise ValueError(
+                f"x has {x.shape[0]} rows, but covariates has shape {covariates.shape}"
+            )
+        return _row_chunks(covariates.rechunk({0: x.chunks[0]}))
+    if not is_instance(covariates, "dask.dataframe", "DataFrame", "Series"):
+        raise TypeError("beside a Dask DataFrame, covariates must be one too, or a Dask Series")
+    if (covariates := covariates.optimize()).divisions != x.divisions:
+        raise ValueError("covariates must have the partitions of x; or join them to x as columns")
+    return covariates.to_delayed(optimize_graph=False)
 
 
 def _check_cluster(scheduler: Any) -> None:

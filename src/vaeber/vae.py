@@ -8,28 +8,27 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.protocol import Estimator, Objective, Points, Scores
+from vaeber.backends.protocol import Estimator, Objective, Points
 from vaeber.data import Array, BackendName, NanPolicy, Noise, checks
-from vaeber.data.arrays import require_finite
 from vaeber.data.files import PathLike
 from vaeber.data.input_steps import InputSteps
-from vaeber.data.tables import tables
-from vaeber.estimate.bound import block_rows, bound_task, given_posterior
-from vaeber.estimate.driver import Task, run
+from vaeber.estimate.bound import bound_task, given_posterior
+from vaeber.estimate.coders import Coders
+from vaeber.estimate.driver import run
 from vaeber.estimate.gradient import GradientResult, mean_gradient
 from vaeber.estimate.request import ProposalName, choose_rule, elbo_request, log_likelihood_request
 from vaeber.estimate.results import ElboResult, LogLikelihoodResult, result_fields
+from vaeber.importers.functions import from_functions
+from vaeber.importers.pytorch.module import from_torch
 from vaeber.importers.state_dict import from_state_dict
-from vaeber.importers.torch_module import from_torch
 from vaeber.linear.arguments import decoder_is_undefined, linear_model
 from vaeber.linear.normal import normal_stream
 from vaeber.model import plain, storage
-from vaeber.model.families import Family, Gaussian
+from vaeber.model.families import Gaussian
 from vaeber.model.graph import Graph
 from vaeber.model.layers import Dense, Encoder, ScaleHead, Scaler
+from vaeber.model.ops import OPS
 from vaeber.model.prior import STANDARD, Prior
-
-_DECODED_CELLS = 2**20
 
 
 def _read_back(name: str) -> Any:
@@ -45,14 +44,14 @@ def _read_back(name: str) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class VAE(Graph):
-    """A variational autoencoder of dense layers, computed in its weights' dtype.
+    """A variational autoencoder, computed in its weights' dtype. This builds one of dense layers.
 
     A float32 model computes in float64 where its rows lie too far from zero for float32.
 
     Args:
         encoder: q(z | x), or None for a model that has only a decoder.
-        decoder: Layers from z to logits (Bernoulli) or to the mean (Gaussian).
-        likelihood: `Bernoulli()` or `Gaussian(scale)`.
+        decoder: Layers from z to the likelihood's locations, such as logits or means.
+        likelihood: A family, such as `Gaussian(scale)`, or a list of (number of columns, family).
         prior: p(z), by default the standard normal.
         scaler: Applied to x before the networks. Densities stay in the units that it is given.
         feature_names: With these, data frames are matched by column name.
@@ -67,16 +66,17 @@ class VAE(Graph):
     input_steps: InputSteps | None
     encoder: Encoder | None = _read_back("encoder")  # noqa: RUF009
     decoder: Sequence[Dense] = _read_back("decoder")
-    likelihood: Family = _read_back("likelihood")  # noqa: RUF009
+    likelihood: plain.Likelihood = _read_back("likelihood")  # noqa: RUF009
 
     from_state_dict: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(from_state_dict)
+    from_functions: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(from_functions)
     from_torch: ClassVar["classmethod[VAE, ..., VAE]"] = classmethod(from_torch)
 
     def __init__(
         self,
         encoder: Encoder | None,
         decoder: Sequence[Dense],
-        likelihood: Family,
+        likelihood: plain.Likelihood,
         prior: Prior = STANDARD,
         scaler: Scaler | None = None,
         feature_names: Sequence[str] | None = None,
@@ -93,11 +93,20 @@ class VAE(Graph):
         storage.write(path, self)
 
     def __repr__(self) -> str:
-        layers = [n.name for n in self.decoder_nodes if n.tensors and n.name != "decoder.scale"]
-        widths = "-".join(str(self.widths[name]) for name in ["z", *layers])
-        notes = [f"{self.n_parameters:,} parameters", *(["no encoder"] * (not self.posterior))]
+        nodes, name, sizes = (
+            {node.name: node for node in self.decoder_nodes},
+            self.terms[0].inputs[0],
+            [],
+        )
+        while name in nodes:
+            sizes += [self.widths[name]] * bool(OPS[nodes[name].op].parameters)
+            name = next(iter(nodes[name].inputs), "z")
+        widths = "-".join(map(str, [self.latent_dim, *sizes[::-1]]))
+        notes = ["from functions" if self.calls else f"{self.n_parameters:,} parameters"]
+        notes += [f"{self.n_covariates} covariates"] * bool(self.n_covariates)
+        notes += ["no encoder"] * (not self.posterior)
         notes += [repr(self.input_steps)] * bool(self.input_steps)
-        return f"VAE(decoder {widths}, {self.terms.name.title()}, {self.dtype}, {', '.join(notes)})"
+        return f"VAE(decoder {widths}, {self.terms.title}, {self.dtype}, {', '.join(notes)})"
 
     def elbo(
         self,
@@ -108,6 +117,7 @@ class VAE(Graph):
         n_threads: int | None = None,
         backend: BackendName = "auto",
         *,
+        covariates: Any = None,
         mu: Any = None,
         logvar: Any = None,
         tolerance: float | None = None,
@@ -128,6 +138,8 @@ class VAE(Graph):
                 By default B, or A under a mixture prior.
             n_threads: By default, what OpenMP, the CPU affinity and the cgroup quota allow.
             backend: "native", "python", or "auto" for the native one where it was built.
+            covariates: For a model that takes them, a row for each row of x. Left out, they are
+                columns of x: those with their names, or else its last.
             mu: With `logvar`, a precomputed posterior that stands in for the encoder.
             logvar: See `mu`.
             tolerance: In nats. Each row gets the work that brings its own noise under it.
@@ -140,7 +152,7 @@ class VAE(Graph):
         """
         request = elbo_request(self, n_samples, seed, estimator, noise, replicates, tolerance)
         task = bound_task(self, [request], nan_policy, backend, n_threads, check)
-        part = run(task, x, given_posterior(self, mu, logvar), progress)
+        part = run(task, x, given_posterior(self, mu, logvar), progress, covariates)
         return ElboResult(**result_fields(self, request, part))
 
     def log_likelihood(
@@ -151,6 +163,7 @@ class VAE(Graph):
         n_threads: int | None = None,
         backend: BackendName = "auto",
         *,
+        covariates: Any = None,
         mu: Any = None,
         logvar: Any = None,
         proposal: ProposalName = "fitted",
@@ -178,7 +191,7 @@ class VAE(Graph):
             [elbo_request(self, seed=seed, replicates=1)] if request.proposal == "fitted" else []
         )
         task = bound_task(self, [*bound, request], nan_policy, backend, n_threads, check)
-        part = run(task, x, given_posterior(self, mu, logvar), progress)
+        part = run(task, x, given_posterior(self, mu, logvar), progress, covariates)
         return LogLikelihoodResult(**result_fields(self, request, part))
 
     def gradient(
@@ -190,6 +203,7 @@ class VAE(Graph):
         n_threads: int | None = None,
         backend: BackendName = "auto",
         *,
+        covariates: Any = None,
         noise: Noise = "sobol",
         kl_weight: float = 1.0,
     ) -> GradientResult:
@@ -203,41 +217,48 @@ class VAE(Graph):
         rule = choose_rule(self, estimator, count, seed, noise)
         objective = Objective("bound", rule, checks.non_negative(kl_weight, "kl_weight"))
         learner = backends.select(backend).learner(backends.precise(self, backend))
-        return mean_gradient(self, learner, x, objective, checks.threads(n_threads))
+        return mean_gradient(self, learner, x, objective, checks.threads(n_threads), covariates)
 
     def encode(
-        self, x: Any, *, backend: BackendName = "auto", n_threads: int | None = None
+        self,
+        x: Any,
+        *,
+        covariates: Any = None,
+        backend: BackendName = "auto",
+        n_threads: int | None = None,
     ) -> tuple[Array, Array]:
         """mu and logvar of q(z | x). A row with a missing cell gives NaN."""
-        self.require_encoder()
-        engine = backends.engine(backends.precise(self, backend), backend)
-        threads = checks.threads(n_threads)
-
-        def work(block: Array) -> Scores:
-            return Scores(engine.encode(block, threads)._asdict(), np.zeros(len(block), bool), {})
-
-        columns = run(Task(work, self, block_rows(self, 1), "propagate"), x).columns
+        columns = Coders(self, backend, n_threads).encode(x, covariates)
         return columns["mu"], columns["logvar"]
 
     def decode(
-        self, z: Any, *, backend: BackendName = "auto", n_threads: int | None = None
+        self,
+        z: Any,
+        *,
+        covariates: Any = None,
+        total: Any = 1,
+        backend: BackendName = "auto",
+        n_threads: int | None = None,
     ) -> Array:
-        """The mean of p(x | z): probabilities under a Bernoulli likelihood.
+        """The mean of p(x | z), as flat rows: probabilities under a Bernoulli likelihood, and the
+        likeliest class under a categorical one. The scaler is undone, and any input steps are not.
 
-        The scaler is undone, and any input steps are not.
+        Args:
+            covariates: A row for each z, or one for all.
+            total: Likewise, the counts that a multinomial shares out, or that the decoder reads.
         """
-        chunks, dtype = tables(z, "z", self.latent_dim), backends.precise(self, backend).dtype
-        with np.errstate(over="ignore"):
-            latents = np.concatenate([table.whole().astype(dtype) for _, table in chunks])
-        require_finite(latents, f"z, as {dtype},")
-        return self._decoded(latents, backend, n_threads)
+        return Coders(self, backend, n_threads).decode(z, covariates, total)
 
     def reconstruct(
-        self, x: Any, *, backend: BackendName = "auto", n_threads: int | None = None
+        self,
+        x: Any,
+        *,
+        covariates: Any = None,
+        backend: BackendName = "auto",
+        n_threads: int | None = None,
     ) -> Array:
         """`decode` at the posterior mean of each row. A row with a missing cell gives NaN."""
-        mu, _ = self.encode(x, backend=backend, n_threads=n_threads)
-        return self._decoded(mu, backend, n_threads)
+        return Coders(self, backend, n_threads).reconstruct(x, covariates)
 
     def sample(
         self,
@@ -245,25 +266,16 @@ class VAE(Graph):
         seed: int = 0,
         *,
         mean: bool = False,
+        covariates: Any = None,
+        total: Any = 1,
         backend: BackendName = "auto",
         n_threads: int | None = None,
     ) -> Array:
-        """n rows from the model, in the units of `decode`. With `mean`, the means for n drawn z."""
+        """n rows from the model, as `decode` gives them. With `mean`, the means for n drawn z."""
         random = np.random.default_rng(checks.seed(seed))
         z = self.prior.sample(checks.count(n, "n"), self.latent_dim, random)
-        return self._decoded(z, backend, n_threads, None if mean else random)
-
-    def _decoded(self, z: Array, backend: BackendName, n_threads: Any, random: Any = None) -> Array:
-        """The mean of p(x | z), or with a `random` generator a draw from it."""
-        model = backends.precise(self, backend)
-        engine, threads = backends.engine(model, backend), checks.threads(n_threads)
-        rows = np.empty((len(z), self.n_features), np.float64 if self.scaler else model.dtype)
-        size = max(1, _DECODED_CELLS // self.n_features)
-        for block in (slice(start, start + size) for start in range(0, len(z), size)):
-            outputs = engine.decode(np.ascontiguousarray(z[block], model.dtype), threads)
-            scaled = model.terms.sample(outputs, random) if random else model.terms.mean(outputs)
-            rows[block] = self.unscaled(scaled)
-        return rows
+        coders = Coders(self, backend, n_threads)
+        return coders.decode(z, covariates, total, None if mean else random)
 
 
 def load(path: PathLike) -> VAE:

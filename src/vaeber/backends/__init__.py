@@ -51,15 +51,20 @@ def rounding_error(model: Graph, name: BackendName) -> float:
     """
     prior, m = model.prior, model.latent_dim
     squares = np.square(prior.mean / prior.sigma).max() * m
-    if not model.terms.discrete:
+    if not (model.terms.binary or model.calls):
         if "probes" not in model.plans:
-            model.plans["probes"] = prior.sample(_PROBES, m, np.random.default_rng(0))
-        z = model.plans["probes"].astype(model.dtype)
+            z = prior.sample(_PROBES, m, np.random.default_rng(0))
+            context = np.tile(
+                np.arange(model.n_context) == model.n_covariates, (_PROBES, 1)
+            )  # total 1
+            model.plans["probes"] = np.hstack([z, context])
+        z, x = model.plans["probes"].astype(model.dtype), np.ones((1, model.n_features))
         outputs = [output.astype(float) for output in engine(model, name).decode(z, 1)]
-        cells = model.terms.cells(
-            outputs, lambda term, own: own[0] ** 2 * term.family.fisher(own)[0]
-        )
-        squares += np.nansum(cells, axis=1).max()
+        rows = np.zeros(_PROBES)
+        for term, own in model.terms.each(outputs):
+            cells = own[0] ** 2 * term.family.fisher(x[:, term.columns], own)[0]
+            rows += np.nansum(cells.reshape(_PROBES, -1), axis=1)
+        squares += rows.max()
     return float(np.sqrt(squares) * np.finfo(model.dtype).eps / 2)
 
 

@@ -1,9 +1,11 @@
 """What a backend provides. The native and the Python backend both implement all of it.
 
 Arguments arrive checked. `x` is a matrix of any native real dtype and any strides, which has had
-the model's input steps but not its scaler. `threads` is a count, or 0 for the backend's choice.
+the model's input steps but not its scaler, and ends in any covariates. `threads` is a count, or 0
+for the backend's choice.
 """
 
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -19,6 +21,7 @@ MIXTURE_WORDS = 2
 
 Estimator: TypeAlias = Literal["A", "B", "importance"]
 Points: TypeAlias = Noise | Literal["cubature"]
+Gradients: TypeAlias = Literal["latents", "parameters"] | None
 Slot: TypeAlias = Literal["parameters", "first_moment", "second_moment"]
 
 
@@ -187,7 +190,10 @@ class Engine(Protocol):
         """q(z | x). A row with a non-finite input is NaN."""
 
     def decode(self, z: Array, threads: int) -> Outputs:
-        """What the decoder gives the likelihood's terms, in scaled units."""
+        """What the decoder gives the likelihood's terms, in scaled units.
+
+        Each z is followed by its `Graph.context`.
+        """
 
     def score(
         self, x: Array, proposal: Proposal, rule: Rule, threads: int, mixture: Mixture | None = None
@@ -251,11 +257,31 @@ class Backend(Protocol):
 
     def engine(self, model: Graph) -> Engine: ...
 
-    def learner(self, model: Graph) -> Learner: ...
+    def learner(self, model: Graph, gradients: Gradients = "parameters") -> Learner:
+        """For "latents", it is an engine with `latent_gradient` alone."""
 
 
-def require_backward(model: Graph) -> None:
+def reached(steps: Iterable[Any], names: set[str]) -> set[str]:
+    """These names, and those of the nodes or kernels that depend on them."""
+    for step in steps:
+        if not names.isdisjoint(step.inputs):
+            names.add(step.name)
+    return names
+
+
+def require_backward(model: Graph, gradients: Gradients) -> None:
     """Raises unless a learner can be made for it."""
-    for node in (*model.encoder_nodes, *model.decoder_nodes):
-        if OPS[node.op].backward is None:
-            raise ValueError(f"{node.name} has no gradient: {node.op!r} has no backward pass")
+    nodes = model.decoder_nodes
+    if gradients == "parameters":
+        nodes = (*model.encoder_nodes, *nodes)
+    weighted = {n.name for n in nodes if OPS[n.op].parameters and gradients == "parameters"}
+    moved = reached(nodes, {"z", *weighted})
+    for name, op, *_ in (node for node in nodes if node.name in moved):
+        if op == "call":
+            raise ValueError("a model from VAE.from_functions has no gradient")
+        if OPS[op].backward is None:
+            raise ValueError(f"{name} has no gradient: {op!r} has no backward pass")
+        if name in weighted and op != "dense":
+            raise ValueError(
+                f"{name} cannot be trained: {op!r} has no backward pass to its weights"
+            )

@@ -44,14 +44,16 @@ class _InFile(NamedTuple):
         return None
 
 
-def run_rows(task: Task, rows: Any, name: str, first_row: int = 0) -> Part | None:
+def run_rows(
+    task: Task, rows: Any, name: str, first_row: int = 0, covariates: Any = None
+) -> Part | None:
     """The task on one chunk, in this process. None for rows in a file that it cannot see."""
     assert task.model is not None
     if isinstance(rows, _InFile) and (rows := rows.read()) is None:
         return None
     if not rows.shape[0]:
         return Part({key: np.empty(0) for key in task.kept or ()}, Summary(0, False, {}, {}))
-    tables = model_tables(task.model, rows, name)
+    tables = model_tables(task.model, rows, name, covariates)
     return run_tables(task, ((first_row + start, table) for start, table in tables))
 
 

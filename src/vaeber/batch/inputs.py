@@ -18,6 +18,7 @@ from vaeber.data.formats.arrays import NpySource
 from vaeber.data.formats.folder import data_files
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import Source, cell, name_key
+from vaeber.data.images import require_shape
 from vaeber.data.input_steps import InputSteps, Preparer
 from vaeber.model.graph import Graph
 
@@ -49,7 +50,8 @@ class Inputs:
 
     Attributes:
         names: The features' names: the model's, else the first header's, else None.
-        labels: `names`, or the columns' places.
+        covariates: The names of the columns that follow the features in each block, if known.
+        labels: Both kinds of names, or the columns' places.
         n: The number of rows, if every file states its own.
         steps: The input steps that the blocks have had.
         paths: The files and folders as they were given.
@@ -65,6 +67,12 @@ class Inputs:
         self.options, self._refuse_missing = options, nan_policy == "raise"
         self.names = model.feature_names if model else None
         self._width = model.n_features if model else None
+        self.covariates = options.covariates or (model and model.covariate_names) or ()
+        self.n_covariates = model.n_covariates if model else len(self.covariates)
+        if len(self.covariates) not in (0, self.n_covariates):
+            raise ValueError(
+                f"the model takes {self.n_covariates} covariates, but `covariates` names {len(self.covariates)}"
+            )
         self._model, self.steps = model, steps_for(model, options)
         self._selections, self.stamps = [], []
         for given in self.paths:
@@ -77,7 +85,10 @@ class Inputs:
                     self._selections.append(self._select(source))
         self.sources = [selection.source for selection in self._selections]
         first, features, _ = self._selections[0]
-        self.labels = self.names or [first.labels[index] for index in features]
+        self.labels = [first.labels[index] for index in features]
+        self.labels[: len(self.names or ())] = self.names or ()
+        if self.covariates:
+            self.labels[-self.n_covariates :] = self.covariates
         counts = [source.n for source in self.sources if source.n is not None]
         self.n = sum(counts) if len(counts) == len(self.sources) else None
 
@@ -115,7 +126,10 @@ class Inputs:
 
     def _read(self, selection: _Selection, expected: Stamp, most: int) -> Iterator[Block]:
         source, features, ids = selection
-        prepare, edited = self._preparer(), self.steps or self.options.ignore
+        prepare, edited = (
+            self._preparer(),
+            self.steps or self.options.ignore or self.options.covariates,
+        )
         verbatim = expected if isinstance(source, NpySource) and not edited else None
         size, first_row = max(1, min(most, _BLOCK_CELLS // len(source.labels))), 0
         with naming(source.path):
@@ -130,20 +144,39 @@ class Inputs:
         """Steps that the caller states are taken on trust."""
         unchanged = InputSteps(self.steps.scale and 1, None if self.steps.binarize is None else 0.5)
         own = self._model and self._model.preparer("it", f"read prepared ones with {unchanged}")
-        return own if own and not self.options.steps else Preparer(self.steps)
+        return own if own and not self.options.steps else Preparer(self.steps, width=self._width)
 
     def _select(self, source: Source) -> _Selection:
         find = _Finder(source.labels)
         ids = [find(name) for name in self.options.ids]
         source.check_ids(ids)
+        require_shape(source.row_shape, self._model and self._model.row_shape, "it")
+        named = self.covariates if source.named else self.options.covariates
+        covariates = [find(name) for name in named]
+        unnamed = self.n_covariates - len(covariates)
         if self.names and source.named:
-            for flag, names in {"`ids`": self.options.ids, "`ignore`": self.options.ignore}.items():
+            for flag, names in {
+                "`ids`": self.options.ids,
+                "`ignore`": self.options.ignore,
+                "`covariates`": named,
+            }.items():
                 for name in names:
                     if name in self.names or find.alike(name, self.names):
                         raise ValueError(f"{flag} names {name!r}, which is a feature of the model")
-            return _Selection(source, [find(name) for name in self.names], ids)
-        others = {*ids, *map(find, self.options.ignore), *source.row_names}
+            if unnamed:
+                raise ValueError(
+                    f"the model takes {unnamed} covariates: name them with `covariates`"
+                )
+            return _Selection(source, [find(name) for name in self.names] + covariates, ids)
+        others = {*ids, *covariates, *map(find, self.options.ignore), *source.row_names}
         features = [index for index in range(len(source.labels)) if index not in others]
+        if unnamed and len(features) != (self._width or 0) + unnamed:
+            raise ValueError(
+                f"{self._width} features and then {unnamed} covariates are needed, but it has "
+                f"{len(features)} columns"
+            )
+        if unnamed:
+            features, covariates = features[:-unnamed], features[-unnamed:]
         if not features:
             raise ValueError("it has no column of features")
         if self._width and self._width != len(features):
@@ -155,7 +188,7 @@ class Inputs:
         self._width = len(features)
         if source.named:
             self.names = [source.labels[find(source.labels[index])] for index in features]
-        return _Selection(source, features, ids)
+        return _Selection(source, features + covariates, ids)
 
     def _ids(self, columns: list[Any]) -> Any:
         names = list(self.options.ids)

@@ -71,15 +71,19 @@ def feature_costs(model: Graph, x: Floats, backend: BackendName) -> tuple[Floats
     mu, posterior_logvar = engine.encode(x[None], 1)
     eps = np.random.default_rng(0).standard_normal((_DRAWS // 2, model.latent_dim))
     z = mu + np.exp(posterior_logvar / 2) * np.vstack([eps, -eps])
+    z = np.hstack([z, model.context(model.scaled(x[None])).repeat(_DRAWS, axis=0)])
     outputs = [part.astype(np.float64) for part in engine.decode(z.astype(model.dtype), 1)]
-    scaled = model.scaler.apply(x) if model.scaler else x
+    scaled = (model.row_scaler.apply(x) if model.row_scaler else x)[: model.n_features]
 
     def loss(term: Term, own: Outputs) -> Array:
-        family, cells = term.family, scaled[term.columns]
-        exact = family.log_density(cells, [family.link(cells), *own[1:]])
-        return np.asarray(exact - family.log_density(cells, own))
+        family, cells = term.family, scaled[None, term.columns]
+        return np.asarray(family.best_log_density(cells, own) - family.log_density(cells, own))
 
     costs = model.terms.cells(outputs, loss).mean(axis=0)
     if np.isnan(costs).any():  # the networks overflowed, so the largest inputs are to blame
         costs = np.where(abs(scaled) == abs(scaled).max(), np.inf, np.nan)
-    return model.unscaled(model.terms.mean(outputs).mean(axis=0)), costs
+    means = model.terms.mean(outputs, model.terms.totals(scaled[None]))
+    labels = np.repeat(
+        [term.classes > 0 for term in model.terms], [term.width for term in model.terms]
+    )
+    return model.unscaled(np.where(labels, means[0], means.mean(axis=0))), costs

@@ -22,6 +22,8 @@ def add_data(parser: ArgumentParser) -> None:
     repeated: dict[str, Any] = {"action": "append", "default": [], "metavar": "COLUMN"}
     add("--id", dest="ids", help="a column that names rows; repeatable", **repeated)
     add("--ignore", help="another column that is no feature; repeatable", **repeated)
+    text = "a column that the networks read and do not model; repeatable"
+    add("--covariate", dest="covariates", help=text, **repeated)
     add("--scale", type=float, metavar="S", help="divide every value by S, such as 255 for pixels")
     add("--binarize", type=float, metavar="T", help="then make values above T 1, and the rest 0")
     text = "go on past rows with missing values and count them (the default), or stop"

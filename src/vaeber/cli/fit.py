@@ -25,6 +25,7 @@ from vaeber.batch.outputs import check_output
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import cautions, counted, number
 from vaeber.data import Array
+from vaeber.data.tables import array_table
 from vaeber.model.families import FAMILIES
 from vaeber.model.layers import ACTIVATIONS
 from vaeber.training.rows import as_rows
@@ -65,7 +66,10 @@ def run(arguments: Namespace) -> dict[str, Any]:
     inputs = shared.open_inputs(arguments)
     given = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
     with complete_rows(inputs, Path(arguments.output).resolve().parent) as (x, missing):
-        rows = as_rows(x, f"{inputs} (less its incomplete rows)" if missing else str(inputs))
+        d = x.shape[1] - inputs.n_covariates
+        if inputs.covariates:
+            given["covariates"] = array_table(x[:, d:], "covariates", tuple(inputs.covariates))
+        rows = as_rows(x[:, :d], f"{inputs} (less its incomplete rows)" if missing else str(inputs))
         given |= shared.picked(arguments, "") | {"progress": shared.shows_progress(arguments)}
         run = vaeber.fit(rows, input_steps=inputs.steps, feature_names=inputs.names, **given)
     check_output(arguments.output, arguments.data, arguments.overwrite)  # it may exist by now
@@ -108,10 +112,11 @@ def complete_rows(inputs: Inputs, folder: Path) -> Iterator[tuple[Array, int]]:
     The rows are copied to a nameless file in `folder`, which nothing can change during training.
     """
     kept = missing = 0
-    dtype = np.dtype(np.float64 if inputs.steps.binarize is None else np.uint8)
+    binary = inputs.steps.binarize is not None and not inputs.covariates
+    dtype = np.dtype(np.uint8 if binary else np.float64)
     with tempfile.TemporaryFile(dir=folder) as file:
         for block in inputs.blocks():
-            if len(inputs.sources) == 1 and inputs.steps.binarize is None:
+            if len(inputs.sources) == 1 and not binary:
                 dtype = block.x.dtype
             rows = np.ascontiguousarray(block.x[np.isfinite(block.x).all(axis=1)], dtype)
             file.write(rows.ravel().data)

@@ -57,15 +57,30 @@ class InputSteps:
 
 
 class Preparer:
-    """Applies steps to the blocks of one input, and refuses it if no cell passes the ceiling."""
+    """Applies steps to the blocks of one input, and refuses it if no cell passes the ceiling.
+
+    Any columns past `width` are covariates, which stay as they are.
+    """
 
     def __init__(
-        self, steps: InputSteps, ceiling: float = 0, name: str = "x", advice: str = ""
+        self,
+        steps: InputSteps,
+        ceiling: float = 0,
+        name: str = "x",
+        advice: str = "",
+        width: int | None = None,
     ) -> None:
         self.steps, self.ceiling, self.name, self.advice = steps, ceiling, name, advice
-        self.largest, self.rows = 0.0, 0
+        self.width, self.largest, self.rows = width, 0.0, 0
 
-    def __call__(self, x: Array) -> Array:
+    def apply(self, rows: Array) -> Array:
+        """Without looking at them."""
+        if not self.steps or self.width in (None, rows.shape[1]):
+            return self.steps.apply(rows)
+        return np.hstack([self.steps.apply(rows[:, : self.width]), rows[:, self.width :]])
+
+    def __call__(self, rows: Array) -> Array:
+        x = rows[:, : self.width]
         if self.ceiling and self.largest <= self.ceiling and x.dtype != bool:
             sizes = np.abs(x, dtype=np.float64)
             self.largest = sizes.max(initial=self.largest, where=np.isfinite(sizes))
@@ -74,7 +89,7 @@ class Preparer:
                 self.ceiling = 0  # small whole numbers are a dark image, not fractions
             if self.rows >= _ENOUGH_ROWS:
                 self.finish()
-        return self.steps.apply(x)
+        return self.apply(rows)
 
     def finish(self) -> None:
         """Rows of zeros pass, since they are the same either way."""

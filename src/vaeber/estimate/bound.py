@@ -24,7 +24,7 @@ _CHECK_TOLERANCE = {4: 2e-4, 8: 1e-9}  # by bytes a weight
 
 def block_rows(model: Graph, passes: int, cells: int = 0) -> int:
     """How many rows go to the backend at once, if each takes so many passes and numbers."""
-    by_work = _BLOCK_WORK // (model.n_parameters * passes)
+    by_work = _BLOCK_WORK // (model.cost * passes)
     return max(1, min(_BLOCK_ROWS, _BLOCK_CELLS // (cells or 2 * model.latent_dim), by_work))
 
 

@@ -23,6 +23,7 @@ from vaeber.estimate.request import (
 from vaeber.estimate.results import warn_of_rows
 from vaeber.estimate.summary import added, student_t
 from vaeber.model import plain
+from vaeber.model.families import Bernoulli, Gaussian
 from vaeber.model.graph import Graph, require_model
 
 
@@ -58,6 +59,7 @@ def compare(
     n_samples: int | None = None,
     seed: int = 0,
     *,
+    covariates: Any = None,
     metric: Literal["elbo", "log_likelihood"] = "elbo",
     proposal: ProposalName = "fitted",
     tolerance: float | None = None,
@@ -77,7 +79,13 @@ def compare(
     checks.choice(metric, "metric", ("elbo", "log_likelihood"))
     checked_proposal(proposal)
     _require_comparable(a, b)
-    tables, b = _shared_tables(a, b, x), _in_order_of(a, b)
+    lead = b if b.n_covariates > a.n_covariates else a
+    tables = _shared_tables(a, b, x, covariates)
+    (a, a_columns), (b, b_columns) = _in_order_of(lead, a), _in_order_of(lead, b)
+    if not np.array_equal(_discrete(a, a_columns), _discrete(b, b_columns)):
+        kinds = f"a {a.terms.title} model and a {b.terms.title} one"
+        raise ValueError(f"{kinds} do not compare: one gives a probability, and one a density")
+    paired = partial(_paired, metric, a_columns, b_columns)
     options = noise, replicates, tolerance
     if metric == "elbo":
         estimator: Estimator = "A" if max(a.prior.components, b.prior.components) > 1 else "B"
@@ -92,10 +100,10 @@ def compare(
     twin = None
     if left.check and right.check:
         rounding = max(left.check.tolerance, right.check.tolerance)
-        twin = Check(partial(_paired, metric, left.check.work, right.check.work), "ab", rounding)
-    work, kept = partial(_paired, metric, left.work, right.work), ["difference"]
+        twin = Check(partial(paired, left.check.work, right.check.work), "ab", rounding)
+    work, kept = partial(paired, left.work, right.work), ["difference"]
     size = min(left.block_rows or 1, right.block_rows or 1)
-    task = Task(work, a, size, nan_policy, ["a", "b", *kept], kept, twin, kept)
+    task = Task(work, lead, size, nan_policy, ["a", "b", *kept], kept, twin, kept)
     with progress_bar(progress, getattr(x, "shape", [None])[0]) as advance:
         part = run_tables(task, tables, (), advance)
     warn_of_rows(summary := part.summary, requests[0])
@@ -120,8 +128,10 @@ def compare(
 
 
 @np.errstate(all="ignore")
-def _paired(metric: str, left: Work, right: Work, x: Array) -> Scores:
-    first, second = left(x), right(x)
+def _paired(
+    metric: str, a_columns: Any, b_columns: Any, left: Work, right: Work, x: Array
+) -> Scores:
+    first, second = left(x[:, a_columns]), right(x[:, b_columns])
     a, b = first.columns[metric], second.columns[metric]
     bars, capped = (f"{metric} replicates", f"{metric} spares"), f"{metric} capped"
     sums = added(
@@ -142,9 +152,12 @@ def _require_comparable(a: Graph, b: Graph) -> None:
             raise ValueError(f"{name} has no encoder, and compare needs one for each model")
     if a.n_features != b.n_features:
         raise ValueError(f"a has {a.n_features} features, but b has {b.n_features}")
-    if a.terms.discrete != b.terms.discrete:
-        kinds = f"a {a.terms.name.title()} model and a {b.terms.name.title()} one"
-        raise ValueError(f"{kinds} do not compare: one gives a probability, and one a density")
+    if (
+        a.n_covariates
+        and b.n_covariates
+        and (a.n_covariates, a.covariate_names) != (b.n_covariates, b.covariate_names)
+    ):
+        raise ValueError("a and b take different covariates")
     if a.input_steps != b.input_steps:
         ways = " and ".join(str(model.input_steps or "none") for model in (a, b))
         raise ValueError(
@@ -155,12 +168,16 @@ def _require_comparable(a: Graph, b: Graph) -> None:
         raise ValueError(f"a has the feature {min(odd)!r}, but b does not")
 
 
-def _shared_tables(a: Graph, b: Graph, x: Any) -> Tables:
-    """The tables of x in a's order, provided that both models take each column the same way."""
+def _shared_tables(a: Graph, b: Graph, x: Any, covariates: Any) -> Tables:
+    """The tables of x, provided that both models take each column the same way.
+
+    They are in a's order, or in b's if only that has covariates.
+    """
     unnamed = "a" if not a.feature_names else "b" if not b.feature_names else None
     names = a.feature_names or b.feature_names
-    for first_row, table in model_tables(b if unnamed == "b" else a, x):
-        if unnamed and names and table.names not in (None, names):
+    reader = max((b, a) if unnamed == "b" else (a, b), key=lambda model: model.n_covariates)
+    for first_row, table in model_tables(reader, x, "x", covariates):
+        if unnamed and names and table.names and table.names[: len(names)] != names:
             raise ValueError(
                 f"{unnamed} has no feature names and takes the columns of {table.name} as they "
                 "stand, so they must be the other model's features, in its order"
@@ -172,12 +189,27 @@ def _shared_tables(a: Graph, b: Graph, x: Any) -> Tables:
         yield first_row, table
 
 
-def _in_order_of(a: Graph, b: Graph) -> Graph:
-    """b with its features in a's order. A row's noise depends on the order of its values."""
+def _discrete(model: Graph, columns: Any) -> Array:
+    """For each feature of the shared rows."""
+    places = np.arange(model.n_columns)[columns][: model.n_features]
+    return model.terms.discrete[np.argsort(places)]
+
+
+def _in_order_of(a: Graph, b: Graph) -> tuple[Graph, Any]:
+    """b, and the columns that it takes of a's rows.
+
+    A row's noise depends on the order of its values, so a plain b takes on a's order instead.
+    """
     if not (a.feature_names and b.feature_names) or a.feature_names == b.feature_names:
-        return b
+        return b, slice(b.n_columns)
     position = {name: index for index, name in enumerate(b.feature_names)}
     order = [position[name] for name in a.feature_names]
+    if (
+        len(b.terms) > 1
+        or b.terms[0].family not in (Bernoulli, Gaussian)
+        or not plain.is_plain(b.nodes)
+    ):
+        return b, np.r_[np.argsort(order), b.n_features : b.n_columns]
     encoder, decoder, _ = plain.read(b.nodes)
     readers = ["encoder.0"] if encoder and encoder.hidden else ["encoder.mean", "encoder.scale"]
     writers = [f"decoder.{len(decoder) - 1}", "decoder.scale", "x", "likelihood"]
@@ -188,4 +220,6 @@ def _in_order_of(a: Graph, b: Graph) -> Graph:
                 moved[f"{node.name}.{key}"] = array[order]
             elif node.name in writers and array.shape[-1:] == (len(order),):
                 moved[f"{node.name}.{key}"] = array[..., order]
-    return b.holding(moved).changed(feature_names=a.feature_names, weight_logvar=None)
+    return b.holding(moved).changed(feature_names=a.feature_names, weight_logvar=None), slice(
+        b.n_columns
+    )

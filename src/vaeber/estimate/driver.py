@@ -13,7 +13,9 @@ from vaeber.backends.protocol import Scores
 from vaeber.data import Array, NanPolicy, checks
 from vaeber.data.arrays import require_finite
 from vaeber.data.bad_rows import Flag
+from vaeber.data.covariates import covariate_table, with_covariates
 from vaeber.data.extras import require
+from vaeber.data.images import flattened
 from vaeber.data.input_steps import Preparer
 from vaeber.data.tables import Table, Tables, tables
 from vaeber.estimate.summary import Summary
@@ -73,10 +75,39 @@ def checked_policy(nan_policy: NanPolicy) -> NanPolicy:
     return checks.choice(nan_policy, "nan_policy", ("raise", "propagate", "omit"))
 
 
-def model_tables(model: Graph, x: Any, name: str = "x") -> Tables:
-    """The tables of x with the model's columns, after its input steps."""
-    raw, prepare = tables(x, name, model.n_features, model.feature_names), model.preparer(name)
-    return raw if prepare is None else _prepared(raw, prepare)
+def model_tables(model: Graph, x: Any, name: str = "x", covariates: Any = None) -> Tables:
+    """The tables of x with the model's columns, after its input steps.
+
+    A model's covariates come from `covariates`, or else from x: by name, or as its last columns.
+    """
+    x, given = flattened(x, name, model.row_shape), given_covariates(model, covariates)
+    if model.n_covariates and given is None:
+        raw = tables_with_covariates(model, x, name)
+    else:
+        raw = tables(x, name, model.n_features, model.feature_names)
+    raw = _prepared(raw, prepare) if (prepare := model.preparer(name)) else raw
+    return with_covariates(raw, given) if given else raw
+
+
+def given_covariates(model: Graph, covariates: Any) -> Table | None:
+    if covariates is None:
+        return None
+    if not model.n_covariates:
+        raise ValueError("this model takes no covariates")
+    return covariate_table(covariates, model.n_covariates, model.covariate_names)
+
+
+def tables_with_covariates(model: Graph, x: Any, name: str) -> Tables:
+    d, names = model.n_features, model.feature_names
+    refusal = ValueError(f"this model takes {model.n_covariates} covariates: pass `covariates`")
+    if tuple(getattr(x, "shape", ()))[1:] == (d,):
+        raise refusal
+    for first_row, table in tables(
+        x, name, model.n_columns, model.covariate_names and model.column_names
+    ):
+        if names and table.names and table.names[:d] != names:
+            raise refusal
+        yield first_row, table
 
 
 def _prepared(raw: Tables, prepare: Preparer) -> Tables:
@@ -85,11 +116,13 @@ def _prepared(raw: Tables, prepare: Preparer) -> Tables:
     prepare.finish()
 
 
-def run(task: Task, x: Any, given: Sequence[Table] = (), progress: bool = False) -> Part:
+def run(
+    task: Task, x: Any, given: Sequence[Table] = (), progress: bool = False, covariates: Any = None
+) -> Part:
     """The task on all rows of x, in any form that its model takes. `given` is mu and logvar."""
     assert task.model is not None
     with progress_bar(progress, getattr(x, "shape", [None])[0]) as advance:
-        return run_tables(task, model_tables(task.model, x), given, advance)
+        return run_tables(task, model_tables(task.model, x, "x", covariates), given, advance)
 
 
 def run_tables(
@@ -144,7 +177,11 @@ def _refuse(task: Task, flags: Array, inputs: list[Array], first: int, names: li
     """Raises for the first row that stops the task, if there is one."""
     refused = Flag.OUTSIDE | Flag.FAILED | Flag.MISSING * (task.nan_policy in ("raise", None))
     for row in np.flatnonzero(flags & refused)[:1].tolist():
-        for name, rows in zip(names, inputs, strict=True):
+        named = list(zip(names, inputs, strict=True))
+        if task.model and task.model.n_covariates:
+            x, covariates = np.hsplit(inputs[0], [task.model.n_features])
+            named[:1] = (names[0], x), ("covariates", covariates)
+        for name, rows in named:
             require_finite(rows[row : row + 1], name, first + row, _OMIT if task.nan_policy else "")
         if task.model:
             task.model.require_support(inputs[0][row : row + 1], names[0], first + row)

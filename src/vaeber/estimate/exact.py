@@ -153,9 +153,9 @@ def _squares(rows: Array) -> Floats:
 
 
 def _linear_decoder(model: Graph) -> Sequence[Dense]:
-    _, decoder, likelihood = plain.read(model.nodes)
+    _, decoder, likelihood = plain.read(model.without_encoder().nodes)
     head = getattr(likelihood, "scale", None)
-    problems = [f"a {type(likelihood).__name__} likelihood"] * (type(likelihood) is not Gaussian)
+    problems = [f"a {model.terms.title} likelihood"] * (type(likelihood) is not Gaussian)
     problems += [f"{at.activation} in its decoder" for at in decoder if at.activation != "identity"]
     if isinstance(head, ScaleHead) and head.layer.inputs:
         problems += ["a decoder scale that depends on z (unlike that of fit's scale='feature')"]

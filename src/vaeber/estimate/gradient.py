@@ -28,7 +28,11 @@ class GradientResult(Result):
 
 
 def sum_over_rows(
-    model: Graph, x: Any, block_rows: int, work: Callable[[Array], tuple[Floats, dict[str, Any]]]
+    model: Graph,
+    x: Any,
+    block_rows: int,
+    work: Callable[[Array], tuple[Floats, dict[str, Any]]],
+    covariates: Any = None,
 ) -> Summary:
     """Adds up what `work` gives beside each row's bound. Any bad row is an error."""
 
@@ -41,7 +45,7 @@ def sum_over_rows(
         return OverflowError(f"the bound overflowed at row {row}, so it has no gradient")
 
     task = Task(screened, model, block_rows, None, ["value"], kept=(), failure=failure)
-    return run(task, x).summary
+    return run(task, x, covariates=covariates).summary
 
 
 def gradient_result(model: Graph, summary: Summary, estimator: str) -> GradientResult:
@@ -51,7 +55,7 @@ def gradient_result(model: Graph, summary: Summary, estimator: str) -> GradientR
 
 
 def mean_gradient(
-    model: Graph, learner: Learner, x: Any, objective: Objective, threads: int
+    model: Graph, learner: Learner, x: Any, objective: Objective, threads: int, covariates: Any
 ) -> GradientResult:
     def work(block: Array) -> tuple[Floats, dict[str, Any]]:
         values, gradient = learner.gradient(block, objective, threads)
@@ -59,4 +63,6 @@ def mean_gradient(
 
     widths = sum(array.size for name, array in model.parameters.items() if name.endswith("bias"))
     size = max(1, _TAPE_CELLS // (widths * objective.rule.n_samples))
-    return gradient_result(model, sum_over_rows(model, x, size, work), objective.rule.estimator)
+    return gradient_result(
+        model, sum_over_rows(model, x, size, work, covariates), objective.rule.estimator
+    )

@@ -114,7 +114,9 @@ def checked_proposal(proposal: ProposalName) -> ProposalName:
 
 
 def can_fit(model: Graph) -> bool:
-    m, widest = model.latent_dim, max(model.widths[node.name] for node in model.decoder_nodes)
+    """A fit holds these values for a whole frame. It runs the decoder's others in parts."""
+    dense = [node.name for node in model.decoder_nodes if node.op == "dense"]
+    m, widest = model.latent_dim, max(model.widths[name] for name in dense + model.terms.outputs)
     return m <= _MOST_FITTED_LATENTS and m * widest <= _MOST_FITTED_CELLS
 
 

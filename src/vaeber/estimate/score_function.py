@@ -78,7 +78,9 @@ def score_function_gradient(
     With `baseline`, each draw's f has the mean of the row's other draws taken off, which lowers
     the variance and adds no bias.
     """
-    estimate = _ScoreFunction(Explorer(model, seed, backend, n_threads), n_samples, baseline)
+    estimate = _ScoreFunction(
+        Explorer(model, seed, backend, n_threads, "parameters"), n_samples, baseline
+    )
     summary = sum_over_rows(estimate.explorer.model, x, estimate.block_rows, estimate)
     return gradient_result(model, summary, "score-function")
 
@@ -101,7 +103,7 @@ def gradient_variance(
     two independent gradients, averaged over `n_pairs`. `baseline` goes to the score-function
     estimator and `estimator` to the reparameterised one.
     """
-    explorer = Explorer(model, seed, backend, n_threads)
+    explorer = Explorer(model, seed, backend, n_threads, "parameters")
     score = _ScoreFunction(explorer, n_samples, baseline)
     pairs = checks.count(n_pairs, "n_pairs", 2, _MAX_PAIRS)
     if estimator is not None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from vaeber.data import Array
 from vaeber.data.bad_rows import Flag, warn
+from vaeber.model.families import Bernoulli
 from vaeber.model.graph import Graph
 
 # Student's t at 99% by degrees of freedom. Intervals claim 95% but use this two-sided 98% point,
@@ -82,7 +83,7 @@ class Summary:
 
     def binary(self, model: Graph) -> bool | None:
         """Whether every cell was a whole number; None unless the likelihood is discrete."""
-        return not self.fractional if model.terms.discrete else None
+        return not self.fractional if any(t.family is Bernoulli for t in model.terms) else None
 
     def mean(self, key: str) -> Any:
         return self.sums[key] / self.divisor

@@ -1,4 +1,1 @@
-"""Models from other libraries.
-
-An importer lists the nodes on the path from an input to each output, and `assembly` joins them.
-"""
+"""Models from other libraries. Each importer gives a graph."""

@@ -1,16 +1,25 @@
 """Folds the paths to a model's outputs into layers, and joins those into a graph."""
 
+from collections.abc import Collection
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from vaeber.backends.fold import fold
-from vaeber.data import checks
 from vaeber.importers.paths import Path
 from vaeber.model import plain
-from vaeber.model.families import FAMILIES, Family, ScaleFamily
+from vaeber.model.families import Categorical, Family, ScaleFamily
+from vaeber.model.frozen import positive_array
 from vaeber.model.graph import frozen_nodes
 from vaeber.model.layers import ACTIVATIONS, NO_CLIP, Dense, Encoder, ScaleHead, ScaleKind
-from vaeber.model.ops import OPS, Node, width_of
+from vaeber.model.likelihood import Group
+from vaeber.model.ops import Node, width_of
 from vaeber.model.prior import STANDARD
+
+_ONE_SCALE = (
+    "a {} likelihood needs either `scale` or a scale head on the decoder. For a model trained on "
+    "squared error, scale is 1 for half the sum, sqrt(1 / 2) for the sum, and sqrt(d / 2) for the "
+    "mean over d features"
+)
 
 
 class Paths(NamedTuple):
@@ -19,6 +28,7 @@ class Paths(NamedTuple):
     mean: Path
     scale: Path | None = None
     kind: ScaleKind = "logvar"
+    floor: float = 0
 
 
 class _Layer(NamedTuple):
@@ -27,27 +37,39 @@ class _Layer(NamedTuple):
     clip: tuple[float, float] = NO_CLIP
 
 
-def family_named(likelihood: str) -> type[Family]:
-    return FAMILIES[checks.choice(likelihood, "likelihood", FAMILIES)]
+def with_scale(groups: list[Group], scale: Any) -> list[Group]:
+    """With a fixed scale for each family that takes one and has none."""
+    if scale is None:
+        return groups
+    values, scaled, first = positive_array(scale, "scale"), [], 0
+    if not any(issubclass(g.family, ScaleFamily) and "scale" not in g.given for g in groups):
+        raise ValueError(f"a {groups[0].family.__name__} likelihood has no scale to be given")
+    for columns, family, given in groups:
+        own = values[first : first + columns] if values.size > 1 and len(groups) > 1 else values
+        given = {"scale": own} | given if issubclass(family, ScaleFamily) else given
+        scaled.append(Group(columns, family, given))
+        first += columns
+    return scaled
+
+
+def require_extras(family: type[Family], given: Collection[str]) -> None:
+    missing = [field.name for field in fields(family) if field.name not in given]
+    if missing == ["scale"]:
+        raise ValueError(_ONE_SCALE.format(family.__name__))
+    if missing:
+        wanted = ", ".join(f"{key}=..." for key in missing)
+        raise ValueError(f"state the likelihood's own values, as in {family.__name__}({wanted})")
 
 
 def assemble(
-    encoding: Paths | None, decoding: Paths, family: Any, scale: Any, dtype: Any, prior: Any = None
+    encoding: Paths | None, decoding: Paths, groups: list[Group], dtype: Any, prior: Any = None
 ) -> list[Node]:
-    scales = (scale is not None) + (decoding.scale is not None)
-    has_scale = issubclass(family, ScaleFamily)
-    if scales and not has_scale:
-        raise ValueError(f"a {family.__name__} likelihood has no scale")
-    if has_scale and scales != 1:
-        raise ValueError(
-            f"a {family.__name__} likelihood needs either `scale` or a scale head on the decoder. "
-            "For a model trained on squared error, scale is 1 for half the sum, sqrt(1 / 2) for "
-            "the sum, and sqrt(d / 2) for the mean over d features"
-        )
     (decoder, head), encoder = _network(decoding, "decoder", dtype), None
     if encoding is not None:
         layers, spread = _network(encoding, "encoder", dtype)
-        for source, target in (layers[-1], decoder[0]), (decoder[-1], layers[0]):
+        ends = [(layers[-1], decoder[0])]
+        ends += [(decoder[-1], layers[0])] * all(g.family is not Categorical for g in groups)
+        for source, target in ends:
             if source.dense.outputs != target.dense.inputs:
                 raise ValueError(
                     f"{source.name} gives {source.dense.outputs} outputs, but {target.name} takes "
@@ -55,9 +77,17 @@ def assemble(
                 )
         assert spread is not None
         encoder = Encoder([layer.dense for layer in layers[:-1]], layers[-1].dense, spread)
-    likelihood = family(head or scale) if has_scale else family()
+    likelihood = []
+    for columns, family, given in groups:
+        if head and (len(groups) > 1 or not issubclass(family, ScaleFamily)):
+            raise ValueError(f"a {family.__name__} likelihood has no scale for all of its columns")
+        if head and "scale" in given:
+            raise ValueError(_ONE_SCALE.format(family.__name__))
+        require_extras(family, given := given | ({"scale": head} if head else {}))
+        likelihood.append((columns, family(**given)))
+    whole: Any = likelihood if groups[0].columns else likelihood[0][1]
     prior = STANDARD if prior is None else prior
-    return plain.write(encoder, [layer.dense for layer in decoder], likelihood, prior)
+    return plain.write(encoder, [layer.dense for layer in decoder], whole, prior)
 
 
 def _network(paths: Paths, name: str, dtype: Any) -> tuple[list[_Layer], ScaleHead | None]:
@@ -85,7 +115,7 @@ def _network(paths: Paths, name: str, dtype: Any) -> tuple[list[_Layer], ScaleHe
         )
     weight, bias = (a.repeat(mean.outputs // head.outputs, -1) for a in (head.weight, head.bias))
     widened = Dense(weight, bias, head.activation, head.alpha)
-    return layers, ScaleHead(widened, paths.kind, last.clip)
+    return layers, ScaleHead(widened, paths.kind, last.clip, paths.floor)
 
 
 def _layers(path: Path, name: str, dtype: Any) -> list[_Layer]:
@@ -94,16 +124,12 @@ def _layers(path: Path, name: str, dtype: Any) -> list[_Layer]:
         raise ValueError(f"the {name} needs at least one dense layer")
     nodes, widths, layers = list[Node](), {"the input": inputs[0]}, list[_Layer]()
     for node in path:
-        if node.op not in OPS:
-            raise ValueError(f"{node.name} is supported only where it makes a standard deviation")
         layer = [before.name for before in nodes if before.op == "dense"][-1:]
-        if node.op == "select" and not layer:
-            raise ValueError(f"{node.name} must follow a dense layer, or a batch-norm of one")
         unique = " after ".join([node.name, *layer * (node.op != "dense")])
         unique += f" ({len(nodes)})" * (unique in widths)
         nodes.append(node._replace(name=unique, inputs=(next(reversed(widths)),)))
         widths[unique] = width_of(nodes[-1], widths)
-    for node in frozen_nodes(fold(nodes), dtype):
+    for node in frozen_nodes(fold(nodes, widths), dtype):
         last = layers[-1] if layers and layers[-1].clip == NO_CLIP else None
         if node.op == "dense":
             layers.append(_Layer(node.name, Dense(node.tensors["weight"], node.tensors["bias"])))
@@ -112,6 +138,8 @@ def _layers(path: Path, name: str, dtype: Any) -> list[_Layer]:
         elif last and node.op in ACTIVATIONS and last.dense.activation == "identity":
             activated = Dense(last.dense.weight, last.dense.bias, node.op, **node.attributes)
             layers[-1] = last._replace(dense=activated)
+        elif node.op == "affine":
+            raise ValueError(f"{node.name} has no dense layer beside it to be folded into")
         else:
             raise ValueError(f"{node.name} must follow a dense layer, or a batch-norm of one")
     return layers

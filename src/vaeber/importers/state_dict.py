@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from vaeber.data import checks
-from vaeber.importers.assembly import Paths, assemble, family_named
+from vaeber.importers.assembly import Paths, assemble, with_scale
 from vaeber.importers.paths import constant, dense
 from vaeber.importers.weights import Weights, refuse_unused
 from vaeber.model.graph import Graph
 from vaeber.model.layers import ACTIVATIONS, SCALE_KINDS, Scaler
+from vaeber.model.likelihood import groups_of
 from vaeber.model.ops import OPS, Node
 from vaeber.model.plain import with_inputs
 from vaeber.model.prior import Prior
@@ -29,14 +30,18 @@ def from_state_dict(
     logvar: Steps | None = None,
     log_sigma: Steps | None = None,
     softplus_sigma: Steps | None = None,
+    sigma: Steps | None = None,
     clip: tuple[float, float] | None = None,
+    floor: float = 0,
     decoder: Steps,
-    likelihood: str,
+    likelihood: Any,
     scale: Any = None,
     decoder_logvar: Steps | None = None,
     decoder_log_sigma: Steps | None = None,
     decoder_softplus_sigma: Steps | None = None,
+    decoder_sigma: Steps | None = None,
     decoder_clip: tuple[float, float] | None = None,
+    decoder_floor: float = 0,
     layout: Literal["out_in", "in_out"] | None = None,
     prior: Prior | None = None,
     scaler: Scaler | None = None,
@@ -57,49 +62,59 @@ def from_state_dict(
         logvar: The scale head, if it gives log sigma^2.
         log_sigma: The scale head, if it gives log sigma.
         softplus_sigma: The scale head, if sigma is the softplus of what it gives.
+        sigma: The scale head, if it gives sigma itself, of either sign.
         clip: Limits (low, high) on the scale head's output.
-        decoder: The steps from z to logits (Bernoulli) or to the mean (Gaussian).
-        likelihood: "bernoulli", or "gaussian" with `scale` or a decoder scale head.
+        floor: Is added to sigma, as in softplus(head) + 1e-4; or with `logvar` to the variance.
+        decoder: The steps from z to the likelihood's locations: logits, means or log means.
+        likelihood: A family or its name, or a list of (number of columns, either). "gaussian"
+            needs `scale` or a decoder scale head.
         scale: A fixed standard deviation, or one for each feature.
         decoder_logvar: A head beside the decoder's last layer, or the name of a learned vector.
-            `decoder_log_sigma`, `decoder_softplus_sigma` and `decoder_clip` are likewise.
+            The other `decoder_` options are likewise those of the encoder.
         layout: "out_in" (PyTorch, and the default for its keys) or "in_out" (Keras, Flax).
         prior: As in `VAE`, like `scaler` and `feature_names`.
         ignore: Keys or prefixes that are no part of the model. Other unused weights are refused.
     """
     source = Weights(weights, layout)
     hidden = [] if encoder is None else _path(source, encoder)
-    spread = _scale(source, hidden, (logvar, log_sigma, softplus_sigma), clip, "")
+    spread = _scale(source, hidden, (logvar, log_sigma, softplus_sigma, sigma), clip, floor, "")
     if (mean is None) != (not spread) or (mean is None and encoder is not None):
         raise ValueError(
-            "an encoder needs `mean`, and one of `logvar`, `log_sigma` and `softplus_sigma` "
-            "to say what its scale head gives"
+            "an encoder needs `mean`, and one of `logvar`, `log_sigma`, `softplus_sigma` and "
+            "`sigma` to say what its scale head gives"
         )
     encoding = None if mean is None else Paths(hidden + _path(source, mean), *spread)
 
     steps = _listed(decoder)
     last = max((i for i, step in enumerate(steps) if _names_layer(step)), default=0)
     hidden = _path(source, steps[:last])
-    heads = (decoder_logvar, decoder_log_sigma, decoder_softplus_sigma)
-    spread = _scale(source, hidden, heads, decoder_clip, "decoder_")
+    heads = (decoder_logvar, decoder_log_sigma, decoder_softplus_sigma, decoder_sigma)
+    spread = _scale(source, hidden, heads, decoder_clip, decoder_floor, "decoder_")
     decoding = Paths(hidden + _path(source, steps[last:]), *spread)
 
-    nodes = assemble(encoding, decoding, family_named(likelihood), scale, source.dtype, prior)
+    groups = with_scale(groups_of(likelihood), scale)
+    nodes = assemble(encoding, decoding, groups, source.dtype, prior)
     refuse_unused(source.unused, ignore)
     return cls.of(with_inputs(nodes, None, scaler), feature_names)
 
 
 def _scale(
-    source: Weights, hidden: list[Node], heads: tuple[Steps | None, ...], clip: Any, prefix: str
+    source: Weights,
+    hidden: list[Node],
+    heads: tuple[Steps | None, ...],
+    clip: Any,
+    floor: Any,
+    prefix: str,
 ) -> tuple[Any, ...]:
     """The path to a scale head and its kind, or nothing."""
     given = [(k, head) for k, head in zip(SCALE_KINDS, heads, strict=True) if head is not None]
-    options = f"{prefix}logvar, {prefix}log_sigma and {prefix}softplus_sigma"
+    options = f"{prefix}logvar, {prefix}log_sigma, {prefix}softplus_sigma and {prefix}sigma"
     if len(given) > 1:
         raise ValueError(f"pass only one of {options}")
     if not given:
-        if clip is not None:
-            raise ValueError(f"{prefix}clip needs a scale head: one of {options}")
+        if clip is not None or floor:
+            option = "floor" if floor else "clip"
+            raise ValueError(f"{prefix}{option} needs a scale head: one of {options}")
         return ()
     ((kind, head),) = given
     vector = source.tensor(head) if isinstance(head, str) else None
@@ -109,7 +124,7 @@ def _scale(
             raise ValueError(f"{prefix}clip must be (low, high), got {clip!r:.60}")
         low, high = (checks.real(end, f"{prefix}clip") for end in clip)
         path.append(Node(f"{prefix}clip", "clip", (), {"low": low, "high": high}))
-    return path, kind
+    return path, kind, checks.non_negative(floor, f"{prefix}floor")
 
 
 def _listed(steps: Steps) -> Sequence[Any]:

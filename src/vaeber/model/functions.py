@@ -7,6 +7,8 @@ import numpy as np
 from vaeber.data import Array
 
 LOG_2PI = math.log(2 * math.pi)
+_SHIFT = 10
+_STIRLING = 1 / np.array([-122400 / 3617, 156, -360360 / 691, 1188, -1680, 1260, -360, 12])
 
 
 def softplus(u: Array) -> Array:
@@ -23,6 +25,23 @@ def exp_excess(v: Array) -> Array:
     wide = v.astype(np.float64)
     series = wide * wide * np.polyval([1 / math.factorial(k) for k in range(9, 1, -1)], wide)
     return np.where(np.abs(wide) < 0.02, series, np.expm1(wide) - wide).astype(v.dtype)
+
+
+def stirling_error(a: Array) -> tuple[Array, Array]:
+    """log Gamma(a) - (a - 1/2) log a + a - log sqrt(2 pi), and its slope in log a, in float64."""
+    small, low = a < _SHIFT, np.minimum(a, _SHIFT, dtype=float)
+    high = np.where(small, low + _SHIFT, a)
+    series = np.polyval(_STIRLING, high**-2) / high
+    slope = -np.polyval(_STIRLING * np.arange(15, 0, -2), high**-2) / high * (a / high)
+    # Gamma's recurrence leads from a small a to where the series serves.
+    factors, log_ratio = low[..., None] + np.arange(1, _SHIFT), np.log1p(_SHIFT / low)
+    moved = (
+        (low + 0.5) * log_ratio
+        + np.log(np.prod(high[..., None] / factors, -1, where=small[..., None]))
+        - _SHIFT
+    )
+    moved_slope = low * (log_ratio - 0.5 / high - (1 / factors).sum(axis=-1)) - 0.5
+    return series + small * moved, slope + small * moved_slope
 
 
 def log_sum_exp(terms: Array, axis: int = -1) -> Array:

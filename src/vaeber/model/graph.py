@@ -1,7 +1,8 @@
 """A model as a flat list of nodes, checked to fit together.
 
-The list has five parts: the input and its steps, which end in x; the encoder; z, which holds the
-prior and reads mu and logvar; the decoder; and the likelihood's terms, over x's columns in order.
+The list has five parts: the input and its steps, which end in x, and any context; the encoder; z,
+which holds the prior and reads mu and logvar; the decoder; and the likelihood's terms, over x's
+columns in order. A row, as the backends take it, is x and then any covariates.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,14 +14,17 @@ import numpy as np
 from vaeber.data import Array
 from vaeber.data.bad_rows import Flag
 from vaeber.data.input_steps import InputSteps, Preparer
+from vaeber.model.families import Family
 from vaeber.model.frozen import frozen_array
 from vaeber.model.layers import Scaler
 from vaeber.model.ops import OPS, Node
+from vaeber.model.ops.windows import CONVOLUTIONS, pixels
 from vaeber.model.plain import with_inputs
 from vaeber.model.prior import Density, Prior
 from vaeber.model.structure import structure_of
-from vaeber.model.terms import Terms
+from vaeber.model.terms import Support, Terms
 
+_CALL_COST = 1000  # for each output: a guess
 _FOR_PREPARED_ROWS = "score prepared ones with model.with_input_steps(None)"
 _WITHOUT_ENCODER = "pass mu and logvar, or estimate log p(x) with vaeber.annealed_log_likelihood"
 
@@ -30,10 +34,13 @@ class Graph:
 
     nodes: tuple[Node, ...]
     widths: dict[str, int]
+    column_names: tuple[str, ...] | None
+    """Of the features, and then of the covariates if those have names."""
     feature_names: Sequence[str] | None
     weight_logvar: Array | None
     """Under full variational Bayes, the posterior logvar of each decoder parameter, flat."""
     n_features: int
+    n_covariates: int
     latent_dim: int
     n_parameters: int
     n_encoder_parameters: int
@@ -56,18 +63,20 @@ class Graph:
     def __init__(self, nodes: Iterable[Node], names: Any = None, logvar: Any = None) -> None:
         nodes = tuple(nodes)
         encoder, decoder, widths = structure_of(nodes)
-        x, z = nodes[encoder.start - 1], nodes[encoder.stop]
+        x, z = next(node for node in nodes if node.name == "x"), nodes[encoder.stop]
         steps = {k: v for node in nodes[1 : encoder.start] for k, v in node.attributes.items()}
+        self._set(n_covariates=widths.get("covariates", 0))
         self._set(nodes=nodes, widths=widths, _encoder=encoder, _decoder=decoder)
         self._set(n_features=widths["x"], latent_dim=widths["z"], dtype=_dtype(self.parameters))
         self._set(posterior=z.inputs, prior=Prior(**z.tensors), cache={}, plans={})
         self._set(input_steps=InputSteps(**steps) or None)
-        self._set(scaler=Scaler(**x.tensors) if x.tensors else None)
+        self._set(scaler=Scaler(**x.tensors) if x.op == "standardize" else None)
         self._set(terms=Terms.of(nodes[decoder.stop :], widths, self.dtype))
         first, rest = _size(nodes[encoder]), _size(nodes[decoder])
         self._set(n_encoder_parameters=first, n_parameters=first + rest)
         self._set(log_constant=self.terms.log_constant(self.scaler.scale if self.scaler else 1.0))
-        self._set(feature_names=None if names is None else _clean_names(names, self.n_features))
+        names = None if names is None else _clean_names(names, self.n_features, self.n_columns)
+        self._set(column_names=names, feature_names=names and names[: self.n_features])
         if logvar is not None:
             logvar = frozen_array(logvar, "weight_logvar", self.dtype)
             if logvar.shape != (rest,):
@@ -83,8 +92,13 @@ class Graph:
 
     def changed(self, **changes: Any) -> Self:
         """A model with other `nodes`, `feature_names` or `weight_logvar`, checked afresh."""
-        keys = ("nodes", "feature_names", "weight_logvar")
-        return self.of(*(changes.get(key, getattr(self, key)) for key in keys))
+        own = {"nodes": self.nodes, "feature_names": self.column_names}
+        return self.of(*(own | {"weight_logvar": self.weight_logvar} | changes).values())
+
+    def without_encoder(self) -> Self:
+        z = self.nodes[self._encoder.stop]._replace(inputs=())
+        before, after = self.nodes[: self._encoder.start], self.nodes[self._decoder.start :]
+        return self.changed(nodes=[*before, z, *after])
 
     def holding(self, arrays: Mapping[str, Array]) -> Self:
         """A model with these very arrays, unchecked, in place of the parameters of those names."""
@@ -99,7 +113,7 @@ class Graph:
         vars(self).update(values)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (type(self), self.nodes, self.feature_names, self.weight_logvar)
+        return _unpickled, (type(self), self.nodes, self.column_names, self.weight_logvar)
 
     @property
     def encoder_nodes(self) -> Sequence[Node]:
@@ -108,6 +122,34 @@ class Graph:
     @property
     def decoder_nodes(self) -> Sequence[Node]:
         return self.nodes[self._decoder]
+
+    @property
+    def n_columns(self) -> int:
+        return self.n_features + self.n_covariates
+
+    @property
+    def n_context(self) -> int:
+        return self.n_covariates + ("total" in self.widths)
+
+    @property
+    def covariate_names(self) -> tuple[str, ...] | None:
+        return (self.column_names or ())[self.n_features :] or None
+
+    @property
+    def row_shape(self) -> tuple[int, ...] | None:
+        """That of an image or a sequence, if the networks were made for one."""
+        shape = self.nodes[0].tensors.get("shape")
+        return None if shape is None else tuple(map(int, shape))
+
+    @cached_property
+    def calls(self) -> list[Node]:
+        """The nodes that run the caller's own networks."""
+        return [node for node in self.nodes if node.op == "call"]
+
+    @cached_property
+    def cost(self) -> int:
+        """About the multiply-adds of one pass through both networks."""
+        return sum(cost_of(node, self.widths[node.name]) for node in self.nodes)
 
     def require_encoder(self, advice: str = _WITHOUT_ENCODER) -> None:
         if not self.posterior:
@@ -124,7 +166,8 @@ class Graph:
         if self.input_steps is None:
             return None
         size = float(np.max(np.abs(self.scaler.shift) + self.scaler.scale)) if self.scaler else 1
-        return Preparer(self.input_steps, self.input_steps.ceiling(size), name, advice)
+        ceiling = self.input_steps.ceiling(size)
+        return Preparer(self.input_steps, ceiling, name, advice, self.n_features)
 
     @property
     def parameters(self) -> dict[str, Array]:
@@ -164,34 +207,80 @@ class Graph:
     def prior_density(self) -> Density:
         return self.prior.density(self.latent_dim, self.dtype)
 
+    @cached_property
+    def row_scaler(self) -> Scaler | None:
+        """The scaler of whole rows, which leaves covariates as they are."""
+        if not (self.scaler and self.n_covariates):
+            return self.scaler
+        shift, scale = np.zeros(self.n_columns), np.ones(self.n_columns)
+        shift[: self.n_features], scale[: self.n_features] = self.scaler.shift, self.scaler.scale
+        return Scaler(shift, scale)
+
     @np.errstate(over="ignore")
     def scaled(self, x: Array) -> Array:
         """What the networks see and model of prepared rows."""
-        return (self.scaler.apply(x) if self.scaler else x).astype(self.dtype, copy=False)
+        return (self.row_scaler.apply(x) if self.row_scaler else x).astype(self.dtype, copy=False)
 
-    def unscaled(self, rows: Array) -> Array:
-        return self.scaler.invert(rows) if self.scaler else rows
+    def unscaled(self, x: Array) -> Array:
+        return self.scaler.invert(x) if self.scaler else x
+
+    def context(self, scaled: Array) -> Array:
+        """What the decoder reads of these rows. An engine's `decode` takes it after z."""
+        x, covariates = scaled[:, : self.n_features], scaled[:, self.n_features :]
+        if "total" not in self.widths:
+            return covariates
+        return np.column_stack([covariates, x.sum(axis=1, dtype=float)]).astype(self.dtype)
+
+    @cached_property
+    def labels(self) -> list[Support]:
+        """Of the covariates that have classes, numbered among the covariates."""
+        counts = [
+            c for n in self.nodes if n.op == "covariates" for c in n.tensors["classes"].tolist()
+        ]
+        return [
+            Support(slice(at, at + 1), 0, int(classes) - 1, Flag.OUTSIDE, "the model")
+            for at, classes in enumerate(counts)
+            if classes
+        ]
+
+    @cached_property
+    def supports(self) -> list[Support]:
+        """Of the columns of a row that cannot hold every number."""
+        d, limited = self.n_features, (t for t in self.terms if t.family.support != Family.support)
+        labels = (
+            s._replace(columns=slice(d + s.columns.start, d + s.columns.stop)) for s in self.labels
+        )
+        return [*(term.support for term in limited), *labels]
 
     def screen(self, x: Array) -> Array:
         """The flags that prepared rows get for their cells alone."""
-        scaled = self.scaled(x)
-        flags = np.zeros(len(x), np.uint8)
-        for cells in (scaled[:, term.columns] for term in self.terms if term.family.discrete):
-            flags[(cells != np.rint(cells)).any(axis=1)] = Flag.FRACTIONAL
-        flags[self.terms.outside(scaled).any(axis=1)] = Flag.OUTSIDE
+        scaled, flags = self.scaled(x), np.zeros(len(x), np.uint8)
+        for support in self.supports:
+            flags = flags | np.bitwise_or.reduce(support.flags(scaled), axis=1)
+        flags[flags & Flag.OUTSIDE > 0] = Flag.OUTSIDE
         flags[~np.isfinite(x).all(axis=1)] = Flag.MISSING
         return flags
 
     def require_support(self, x: Array, name: str, first_row: int) -> None:
-        """Raises for the first cell that the likelihood cannot have."""
-        for row, column in np.argwhere(self.terms.outside(self.scaled(x))):
-            family = next(term.family for term in self.terms if column < term.columns.stop)
+        """Raises for the first cell that the model cannot have."""
+        for row in np.flatnonzero(self.screen(x) == Flag.OUTSIDE)[:1].tolist():
+            cells, first = x[row : row + 1], first_row + row
             after = " after the model's scaler" if self.scaler else ""
-            raise ValueError(
-                f"{name} holds {x[row, column]} at row {first_row + row}, column {column}, but a "
-                f"{family.__name__} likelihood needs values in {list(family.support)}{after}"
-                f"{family.advice}"
-            )
+            for term in self.terms:
+                support = term.support._replace(advice=after + term.family.advice)
+                support.require(cells, self.scaled(cells), name, first)
+            for label in self.labels:
+                covariates = cells[:, self.n_features :]
+                label.require(covariates, covariates, "covariates", first)
+
+
+def cost_of(node: Node, width: int) -> int:
+    """About the multiply-adds of a node's weights, for one row."""
+    if node.op in CONVOLUTIONS:
+        return node.tensors["weight"].size * pixels(node, "out" if node.op == "conv" else "in")
+    if node.op == "call":
+        return _CALL_COST * width
+    return sum(node.tensors[key].size for key in OPS[node.op].parameters) if node.op in OPS else 0
 
 
 def require_model(value: object, name: str) -> None:
@@ -227,10 +316,10 @@ def _dtype(parameters: Mapping[str, Array]) -> np.dtype[Any]:
     return np.dtype(next(iter(found)))
 
 
-def _clean_names(names: Sequence[str], count: int) -> tuple[str, ...]:
+def _clean_names(names: Sequence[str], count: int, with_covariates: int) -> tuple[str, ...]:
     if isinstance(names, (str, Mapping)) or not all(isinstance(name, str) for name in names):
         raise TypeError("feature_names must be a sequence of strings")
-    if not len(names) == len(set(names)) == count:
+    if len(names) != len(set(names)) or len(names) not in (count, with_covariates):
         raise ValueError(
             f"feature_names must be {count} different names, "
             f"got {len(names)} with {len(set(names))} different"

@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from vaeber.data import Array, Floats, checks
-from vaeber.model import elementwise
 from vaeber.model.frozen import Frozen, frozen_array, positive_array, require_type
+from vaeber.model.ops import elementwise
 
-ScaleKind: TypeAlias = Literal["logvar", "log_sigma", "softplus"]
+ScaleKind: TypeAlias = Literal["logvar", "log_sigma", "softplus", "sigma"]
 
 ACTIVATIONS = ("identity", *elementwise.ACTIVATIONS)
 SCALE_KINDS: tuple[ScaleKind, ...] = get_args(ScaleKind)
@@ -61,7 +61,8 @@ class Dense(Frozen):
 
 @dataclass(frozen=True, eq=False)
 class ScaleHead(Frozen):
-    """A layer whose output, limited to `clip`, is logvar, log sigma, or sigma before a softplus.
+    """A layer whose output, limited to `clip`, is logvar, log sigma, sigma before a softplus, or
+    sigma itself, of either sign. `floor` is added to sigma, or for "logvar" to the variance.
 
     A layer with no inputs (weight of shape 0 x outputs) is a learned scale per feature.
     """
@@ -69,6 +70,7 @@ class ScaleHead(Frozen):
     layer: Dense
     kind: ScaleKind
     clip: tuple[float, float] = NO_CLIP
+    floor: float = 0.0
 
     def __post_init__(self) -> None:
         require_type(self.layer, "a scale head's layer", Dense)
@@ -76,7 +78,7 @@ class ScaleHead(Frozen):
         ends = [checks.real(end, "clip") for end in self.clip] if np.iterable(self.clip) else []
         if len(ends) != 2 or not ends[0] < ends[1]:
             raise ValueError(f"clip must be (low, high) with low < high, got {self.clip}")
-        self._set(clip=tuple(ends))
+        self._set(clip=tuple(ends), floor=checks.non_negative(self.floor, "floor"))
 
 
 @dataclass(frozen=True, eq=False)

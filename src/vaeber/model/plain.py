@@ -1,51 +1,120 @@
 """A plain graph is two stacks of dense layers. This writes one from its layers, and reads it back.
 
-A layer NAME is a dense node of that name, and then NAME.activation, NAME.clip and NAME.logvar where
-it needs them.
+A layer NAME is a dense node of that name, and then NAME.activation and the steps of a scale head
+where it needs them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import count, takewhile
-from typing import Any, NamedTuple
+from dataclasses import fields
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from vaeber.data.input_steps import InputSteps
 from vaeber.model.families import FAMILIES, Family, ScaleFamily
-from vaeber.model.frozen import require_type
-from vaeber.model.layers import NO_CLIP, Dense, Encoder, ScaleHead, Scaler, as_layers
+from vaeber.model.frozen import frozen_array, require_type
+from vaeber.model.layers import ACTIVATIONS, NO_CLIP, Dense, Encoder, ScaleHead, Scaler, as_layers
+from vaeber.model.likelihood import groups_of
 from vaeber.model.ops import OPS, Node
 from vaeber.model.prior import STANDARD, Prior
+
+Likelihood: TypeAlias = Family | Sequence[tuple[int, Family]]
+"""One family, or for consecutive groups of columns the number of them and their family."""
+
+# From each kind of scale head to logvar. The affine step adds a floor.
+_FLOORED: dict[Any, tuple[str, ...]] = {
+    "logvar": ("exp", "affine", "log"),
+    "log_sigma": ("exp", "affine", "sigma_to_logvar"),
+    "softplus": ("softplus", "affine", "sigma_to_logvar"),
+    "sigma": ("abs", "affine", "sigma_to_logvar"),
+}
+_UNFLOORED = {kind: (f"{kind}_to_logvar",) for kind in _FLOORED if kind != "logvar"} | {
+    "logvar": ()
+}
 
 
 class Plain(NamedTuple):
     encoder: Encoder | None
     decoder: Sequence[Dense]
-    likelihood: Family
+    likelihood: Likelihood
+
+
+class Feeds(NamedTuple):
+    """Nodes that come before each stack, which then reads the last of them in place of x or z."""
+
+    latent_dim: int = 0
+    encoder: Sequence[Node] = ()
+    decoder: Sequence[Node] = ()
 
 
 def write(
-    encoder: Encoder | None, decoder: Sequence[Dense], likelihood: Family, prior: Prior = STANDARD
+    encoder: Encoder | None,
+    decoder: Sequence[Dense],
+    likelihood: Likelihood,
+    prior: Prior = STANDARD,
+    feeds: Feeds = Feeds(),  # noqa: B008
 ) -> list[Node]:
     """The nodes of a model that takes its rows as they are."""
     require_type(encoder, "encoder", Encoder, type(None))
-    require_type(likelihood, "likelihood", *FAMILIES.values())
     require_type(prior, "prior", Prior)
     if not as_layers(decoder, "the decoder's layers") or not decoder[0].inputs:
         raise ValueError("decoder needs at least one layer, and at least one latent")
-    if not isinstance(likelihood, ScaleFamily) and decoder[-1].activation != "identity":
-        raise ValueError(
-            f"a {type(likelihood).__name__} decoder must end in {likelihood.location}: "
-            "drop its last activation"
-        )
-    nodes, posterior = [Node("x", "input", (), {"width": decoder[-1].outputs})], ()
+    groups, outputs = groups_of(likelihood), decoder[-1].outputs
+    classes = [group.given.get("classes", 1) for group in groups]
+    sizes = [group.columns * each or outputs for group, each in zip(groups, classes, strict=True)]
+    if sum(sizes) != outputs or outputs % classes[0] * (len(groups) == 1):
+        raise ValueError(f"the decoder's {outputs} outputs do not fit the likelihood's columns")
+    for _, family, given in groups:
+        if len(given) < len(fields(family)):
+            raise TypeError(f"likelihood must be an instance, as in {family.__name__}(...)")
+        if not issubclass(family, ScaleFamily) and decoder[-1].activation != "identity":
+            raise ValueError(
+                f"a {family.__name__} decoder must end in {family.location.replace('log-probabilities', 'logits')}: "
+                "drop its last activation"
+            )
+    d = sum(size // each for size, each in zip(sizes, classes, strict=True))
+    nodes, posterior = [Node("x", "input", (), {"width": d}), *feeds.encoder], tuple[str, ...]()
     if encoder is not None:
-        names = [*(f"encoder.{i}" for i in range(len(encoder.hidden))), "encoder.mean"]
-        posterior = _stack(nodes, names, [*encoder.hidden, encoder.mean], encoder.scale)
-    nodes.append(Node("z", "latent", posterior, {"width": decoder[0].inputs}, prior._fields()))
-    scale = getattr(likelihood, "scale", None)
-    head, fixed = (scale, {}) if isinstance(scale, ScaleHead) else (None, likelihood._fields())
-    outputs = _stack(nodes, [f"decoder.{i}" for i in range(len(decoder))], decoder, head)
-    return [*nodes, Node("likelihood", likelihood.name, outputs, {}, fixed)]
+        hidden = _stack(nodes, "encoder", encoder.hidden)
+        mean = _layer(nodes, "encoder.mean", encoder.mean, hidden)
+        posterior = mean, _layer(nodes, "encoder.scale", encoder.scale, hidden)
+    m = feeds.latent_dim or decoder[0].inputs
+    nodes += [Node("z", "latent", posterior, {"width": m}, prior._fields()), *feeds.decoder]
+    hidden = _stack(nodes, "decoder", decoder[:-1])
+    last, terms = _layer(nodes, f"decoder.{len(decoder) - 1}", decoder[-1], hidden), []
+    for index, (_, family, given) in enumerate(groups):
+        label, location = f"_{index}" * (len(groups) > 1), last
+        if label:
+            columns = frozen_array(sum(sizes[:index]) + np.arange(sizes[index]), "columns")
+            location = f"decoder.location{label}"
+            nodes.append(Node(location, "select", (last,), {}, {"columns": columns}))
+        heads = {
+            key: _layer(nodes, f"decoder.{key}{label}", head, hidden)
+            for key, head in given.items()
+            if isinstance(head, (Dense, ScaleHead))
+        }
+        terms.append(term(nodes, label, family, location, sizes[index], given | heads))
+    return nodes + terms
+
+
+def term(
+    nodes: list[Node], label: str, family: type[Family], location: str, size: int, own: Any
+) -> Node:
+    """The node of a term, whose `size` locations the named node gives. It adds any log-softmax.
+
+    `own` has the classes, and each of the family's extras as fixed values or as a node's name.
+    """
+    if family.location == "log-probabilities":
+        each = own.get("classes", size)
+        shape = {"groups": size // each, "size": each}
+        nodes.append(Node(f"decoder.softmax{label}", "log_softmax", (location,), shape))
+        location = nodes[-1].name
+    heads = [own[key] for key in family.extras if isinstance(own[key], str)]
+    fixed = {key: own[key] for key in family.extras if not isinstance(own[key], str)}
+    classes = {key: own[key] for key in own.keys() - family.extras}
+    return Node(f"likelihood{label}", family.name, (location, *heads), classes, fixed)
 
 
 def with_inputs(old: Sequence[Node], steps: InputSteps | None, scaler: Scaler | None) -> list[Node]:
@@ -62,60 +131,117 @@ def with_inputs(old: Sequence[Node], steps: InputSteps | None, scaler: Scaler | 
     return [*nodes[:-1], nodes[-1]._replace(name="x"), *old[first:]]
 
 
-def _stack(
-    nodes: list[Node], names: list[str], layers: Sequence[Dense], head: ScaleHead | None
-) -> Any:
-    """Adds layers, and a head beside the last of them. Gives the names of their outputs."""
+def _stack(nodes: list[Node], network: str, layers: Sequence[Dense]) -> str:
+    for index, layer in enumerate(layers):
+        _layer(nodes, f"{network}.{index}", layer, nodes[-1].name)
+    return nodes[-1].name
 
-    def then(name: str, op: str, **attributes: float) -> None:
-        wanted = {key: attributes[key] for key in OPS[op].attributes}
-        nodes.append(Node(name, op, (nodes[-1].name,), wanted))
 
-    def add(name: str, layer: Dense, inputs: tuple[str, ...]) -> None:
-        nodes.append(Node(name, "dense", inputs, {}, {"weight": layer.weight, "bias": layer.bias}))
-        if layer.activation != "identity":
-            then(f"{name}.activation", layer.activation, alpha=layer.alpha)
+def _layer(nodes: list[Node], name: str, layer: Dense | ScaleHead, source: str) -> str:
+    """Adds a layer or a scale head, and gives the name of its output."""
 
-    for name, layer in zip(names, layers, strict=True):
-        hidden = (nodes[-1].name,)
-        add(name, layer, hidden)
-    if head is None:
-        return (nodes[-1].name,)
-    mean, name = nodes[-1].name, name.partition(".")[0] + ".scale"
-    add(name, head.layer, hidden if head.layer.inputs else ())
-    if head.clip != NO_CLIP:
-        then(f"{name}.clip", "clip", low=head.clip[0], high=head.clip[1])
-    if head.kind != "logvar":
-        then(f"{name}.logvar", f"{head.kind}_to_logvar")
-    return mean, nodes[-1].name
+    def then(step: str, op: str, **values: Any) -> None:
+        attributes = {key: values[key] for key in OPS[op].attributes}
+        tensors = {key: frozen_array(values[key], key) for key in OPS[op].constants}
+        nodes.append(Node(f"{name}.{step}", op, (nodes[-1].name,), attributes, tensors))
+
+    dense = layer if isinstance(layer, Dense) else layer.layer
+    tensors = {"weight": dense.weight, "bias": dense.bias}
+    nodes.append(Node(name, "dense", (source,) * bool(dense.inputs), {}, tensors))
+    if dense.activation != "identity":
+        then("activation", dense.activation, alpha=dense.alpha)
+    if isinstance(layer, ScaleHead):
+        if layer.clip != NO_CLIP:
+            then("clip", "clip", low=layer.clip[0], high=layer.clip[1])
+        ops = (_FLOORED if layer.floor else _UNFLOORED)[layer.kind]
+        for step, op in zip(("link", "floor", "logvar")[3 - len(ops) :], ops, strict=True):
+            then(step, op, gain=1.0, shift=layer.floor)
+    return nodes[-1].name
 
 
 def read(nodes: Sequence[Node]) -> Plain:
-    """Raises unless `write` could have given these nodes."""
+    """Raises unless `write` could have given these nodes, under some names."""
     with suppress(KeyError, TypeError, ValueError):
-        plain = layers_by_name({node.name: node for node in nodes})
-        if [n[:3] for n in write(*plain)] == [n[:3] for n in with_inputs(nodes, None, None)]:
+        plain = _Reader({node.name: node for node in nodes}).plain()
+        written, given = write(*plain), with_inputs(nodes, None, None)
+        if Counter(node.op for node in written) == Counter(node.op for node in given):
             return plain
     raise ValueError("this model is not two plain stacks of dense layers")
 
 
-def layers_by_name(nodes: Mapping[str, Node]) -> Plain:
-    """The layers that these nodes are named for, however they are wired."""
+def is_plain(nodes: Sequence[Node]) -> bool:
+    with suppress(ValueError):
+        return bool(read(nodes))
+    return False
 
-    def dense(name: str) -> Dense:
-        then = nodes.get(f"{name}.activation", Node("", "identity"))
-        return Dense(**{**nodes[name].tensors, **then.attributes}, activation=then.op)
 
-    def stack(network: str) -> tuple[Dense, ...]:
-        return tuple(map(dense, takewhile(nodes.get, (f"{network}.{i}" for i in count()))))
+class _Reader(NamedTuple):
+    """Follows the wires back from each output. Its methods raise where they are not plain."""
 
-    def head(name: str) -> ScaleHead:
-        kind: Any = nodes.get(f"{name}.logvar", Node("", "logvar")).op.removesuffix("_to_logvar")
-        ends = nodes[f"{name}.clip"].attributes if f"{name}.clip" in nodes else None
-        return ScaleHead(dense(name), kind, (ends["low"], ends["high"]) if ends else NO_CLIP)
+    nodes: dict[str, Node]
 
-    encoder, term = None, nodes["likelihood"]
-    if "encoder.mean" in nodes:
-        encoder = Encoder(stack("encoder"), dense("encoder.mean"), head("encoder.scale"))
-    scale: Any = {"scale": head("decoder.scale")} if "decoder.scale" in nodes else term.tensors
-    return Plain(encoder, stack("decoder"), FAMILIES[term.op](**scale))
+    def plain(self) -> Plain:
+        encoder, groups, ends = None, [], list[Node]()
+        if posterior := self.nodes["z"].inputs:
+            mean, hidden = self.dense(posterior[0])
+            encoder = Encoder(self.stack(hidden, "x"), mean, self.head(posterior[1], hidden))
+        terms, size = [node for node in self.nodes.values() if node.op in FAMILIES], 0
+        for node in terms:
+            family, end = FAMILIES[node.op], self.nodes[node.inputs[0]]
+            end = self.before(end) if family.location == "log-probabilities" else end
+            columns = end.tensors["columns"] if len(terms) > 1 else np.arange(0)
+            ends.append(self.before(end) if len(terms) > 1 else end)
+            (last, hidden), heads = self.dense(ends[-1].name), iter(node.inputs[1:])
+            _require(ends[-1] is ends[0] and (columns == size + np.arange(len(columns))).all())
+            own = {**node.attributes, **node.tensors}
+            for key in (key for key in family.extras if key not in own):
+                own[key] = (self.head if key == "scale" else self.beside)(next(heads), hidden)
+            groups.append((len(columns) // own.get("classes", 1), family(**own)))
+            size += len(columns)
+        likelihood = tuple(groups) if len(groups) > 1 else groups[0][1]
+        return Plain(encoder, (*self.stack(hidden, "z"), last), likelihood)
+
+    def before(self, node: Node) -> Node:
+        (name,) = node.inputs
+        return self.nodes[name]
+
+    def dense(self, name: str) -> tuple[Dense, str]:
+        """The layer that ends in this node, and the name of its input, if it has one."""
+        node, then = self.nodes[name], Node("", "identity")
+        if node.op in ACTIVATIONS:
+            node, then = self.before(node), node
+        _require(node.op == "dense")
+        return Dense(**node.tensors, **then.attributes, activation=then.op), "".join(node.inputs)
+
+    def stack(self, name: str, source: str) -> tuple[Dense, ...]:
+        layers = []
+        while name != source:
+            layer, name = self.dense(name)
+            layers.append(layer)
+        return tuple(layers[::-1])
+
+    def beside(self, name: str, hidden: str) -> Dense:
+        layer, source = self.dense(name)
+        _require(source == hidden or not layer.inputs)
+        return layer
+
+    def head(self, name: str, hidden: str) -> ScaleHead:
+        chain = [self.nodes[name]]
+        while chain[-1].op != "dense":
+            chain.append(self.before(chain[-1]))
+        kind, ops = next(
+            (kind, ops)
+            for kind, ops in (*_FLOORED.items(), *_UNFLOORED.items())
+            if tuple(node.op for node in chain[: len(ops)]) == ops[::-1]
+        )
+        gain, floor = map(chain[1].tensors.get, ("gain", "shift")) if len(ops) > 1 else (1, 0)
+        _require(np.ndim(gain) == np.ndim(floor) == 0 and gain == 1)
+        end, clip = chain[len(ops)], NO_CLIP
+        if end.op == "clip":
+            end, clip = self.before(end), (end.attributes["low"], end.attributes["high"])
+        return ScaleHead(self.beside(end.name, hidden), kind, clip, floor)
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError

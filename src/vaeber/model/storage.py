@@ -71,6 +71,11 @@ def read(path: PathLike, kind: type[Model]) -> tuple[Model, dict[str, Array], di
 
 def contents(model: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
     """The description and the tensors that define a model. JSON has infinity only as text."""
+    if model.calls:
+        raise ValueError(
+            "a model from VAE.from_functions cannot be saved, nor run in a job over files: its "
+            "networks are your functions. Save their weights with their own library"
+        )
     nodes, tensors = [], dict[str, Array]()
     for name, op, inputs, attributes, own in model.nodes:
         written = {k: v if math.isfinite(v) else str(v) for k, v in attributes.items()}
@@ -78,7 +83,7 @@ def contents(model: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
         tensors |= {f"{name}.{key}": array for key, array in own.items()}
     if model.weight_logvar is not None:
         tensors["weight_logvar"] = model.weight_logvar
-    return {"version": VERSION, "graph": nodes, "feature_names": model.feature_names}, tensors
+    return {"version": VERSION, "graph": nodes, "feature_names": model.column_names}, tensors
 
 
 def digest(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> str:

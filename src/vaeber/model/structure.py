@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from vaeber.model.families import FAMILIES
-from vaeber.model.ops import Node, require_fit, width_of
+from vaeber.model.ops import Node, width_of
+from vaeber.model.ops.node import MAX_CELLS, require_fit
 from vaeber.model.terms import term_width
 
 MAX_NODES = 10_000
-MAX_CELLS = 2**28  # in one row of all nodes together, with the prior's
+CONTEXT = ("covariates", "total")
+"""The nodes that both networks may read. Each is named for its op."""
 _INPUT_OPS = ("input", "divide", "binarize", "standardize")
 
 
@@ -22,19 +24,32 @@ def structure_of(nodes: Sequence[Node]) -> tuple[slice, slice, dict[str, int]]:
         raise ValueError(f"a graph starts with the ops {_INPUT_OPS}, the last of which is named x")
     if [name for name, op in zip(names, ops, strict=True) if op == "latent"] != ["z"]:
         raise ValueError("a graph has one latent node, named z")
+    context = [op for op in CONTEXT if op in ops]
+    start = x + 1 + len(context)
+    if not ops[x + 1 : start] == names[x + 1 : start] == context or {
+        *ops[start:],
+        *names[start:],
+        *names[:x],
+    } & {*CONTEXT}:
+        raise ValueError(f"any of the nodes {CONTEXT} must follow x, and be named for their ops")
     z, end = ops.index("latent"), len(ops) - sum(map(ops.count, FAMILIES))
 
-    widths, readable = dict[str, int](), dict[str, int]()
+    widths, readable, named = (
+        dict[str, int](),
+        dict[str, int](),
+        dict(zip(names, nodes, strict=True)),
+    )
     for index, node in enumerate(nodes):
         if node.name in widths:
             raise ValueError(f"two nodes are named {node.name!r:.40}")
-        is_term = index >= end and node.op in FAMILIES
-        widths[node.name] = (term_width if is_term else width_of)(node, readable)
-        if index <= x or index == z:  # of all so far, only this one can be read from here on
-            readable.clear()
-        if not is_term:
-            readable[node.name] = widths[node.name]
-    for name in set(names[x + 1 : end]).difference(*(node.inputs for node in nodes)):
+        if index >= end and node.op in FAMILIES:
+            widths[node.name] = term_width(node, readable, named.get("".join(node.inputs[:1])))
+            continue
+        widths[node.name] = width_of(node, readable)
+        if index <= x or index == z:  # of all so far, only the context can be read from here on
+            readable = {name: readable[name] for name in context if name in readable}
+        readable[node.name] = widths[node.name]
+    for name in set(names[start:end]).difference(*(node.inputs for node in nodes)):
         raise ValueError(f"nothing reads {name}")
     if (covered := sum(widths[name] for name in names[end:])) != widths["x"]:
         raise ValueError(f"the decoder gives {covered} features, but x has {widths['x']}")
@@ -43,4 +58,4 @@ def structure_of(nodes: Sequence[Node]) -> tuple[slice, slice, dict[str, int]]:
         raise ValueError(f"a model's nodes and prior may have up to {MAX_CELLS:,} values a row")
     for key in ("mean", "sigma"):
         require_fit(prior[key], (prior["weights"].size, m), f"prior {key}")
-    return slice(x + 1, z), slice(z + 1, end), widths
+    return slice(start, z), slice(z + 1, end), widths

@@ -1,48 +1,106 @@
 """A model's likelihood as a list of terms, each a family on a range of x's columns."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from vaeber.data import Array, Random
-from vaeber.model.families import FAMILIES, Family, Outputs, ScaleFamily
-from vaeber.model.frozen import positive_array
-from vaeber.model.ops import Node, input_widths, require_fit
+from vaeber.data.bad_rows import Flag
+from vaeber.model.families import FAMILIES, Bernoulli, Categorical, Family, Outputs
+from vaeber.model.families.family import as_output
+from vaeber.model.ops import Node, input_widths
+from vaeber.model.ops.node import require_fit, size_of
+
+
+class Support(NamedTuple):
+    """What some columns may hold."""
+
+    columns: slice
+    low: float
+    high: float
+    fraction: int
+    """The flag that a fraction raises, if any."""
+    owner: str
+    advice: str = ""
+
+    def flags(self, x: Array) -> Array:
+        """Of its cells in these rows."""
+        cells = x[:, self.columns]
+        fractions = (cells != np.rint(cells)) * np.uint8(self.fraction)
+        return np.where((cells < self.low) | (cells > self.high), np.uint8(Flag.OUTSIDE), fractions)
+
+    def require(self, x: Array, scaled: Array, name: str, first_row: int = 0) -> None:
+        for row, place in np.argwhere(self.flags(scaled) == Flag.OUTSIDE)[:1].tolist():
+            column = self.columns.start + place
+            kind = "whole numbers" if self.fraction == Flag.OUTSIDE else "values"
+            raise ValueError(
+                f"{name} holds {x[row, column]} at row {first_row + row}, column {column}, but "
+                f"{self.owner} needs {kind} in {[self.low, self.high]}{self.advice}"
+            )
 
 
 class Term(NamedTuple):
     family: type[Family]
     columns: slice
     inputs: tuple[str, ...]
-    fixed: Array | None
-    """The logvar of each column, where the family has a scale and the decoder gives none."""
+    fixed: tuple[Array | None, ...]
+    """For each of the family's outputs, its value in each column, or None if it is an input."""
+    classes: int
+    """Of a categorical, and else 0."""
+
+    @property
+    def width(self) -> int:
+        return int(self.columns.stop - self.columns.start)
+
+    @property
+    def support(self) -> Support:
+        family, (low, high) = self.family, self.family.support
+        fraction = Flag.OUTSIDE if family.whole else Flag.FRACTIONAL * family.discrete
+        owner, high = f"a {family.__name__} likelihood", self.classes - 1 if self.classes else high
+        return Support(self.columns, low, high, fraction, owner, family.advice)
+
+    def of_inputs(self, each: Outputs) -> list[Array]:
+        """From an array for each of the family's outputs, a matrix for each of the inputs."""
+        pairs = zip(each, self.fixed, strict=True)
+        return [array.reshape(len(array), -1) for array, fixed in pairs if fixed is None]
 
 
-def term_width(node: Node, widths: Mapping[str, int]) -> int:
-    """`width_of` for a node whose op is a family."""
-    has_scale = issubclass(FAMILIES[node.op], ScaleFamily)
-    if node.attributes or node.tensors.keys() - ({"scale"} if has_scale else set()):
+def term_width(node: Node, widths: Mapping[str, int], location: Node | None) -> int:
+    """`width_of` for a node whose op is a family. It needs the node that gives its location."""
+    family = FAMILIES[node.op]
+    keys = {"classes"} if family is Categorical else set()
+    if node.attributes.keys() != keys or node.tensors.keys() - set(family.extras):
         raise ValueError(f"{node.name} has attributes or tensors that its family does not take")
-    width, *others = input_widths(node, [1 + has_scale - len(node.tensors)], widths)
-    if others not in ([], [width]):
-        raise ValueError(f"{node.inputs[1]} gives {others[0]} outputs for {width} columns")
-    for scale in node.tensors.values():
-        require_fit(positive_array(scale, "scale"), (width,), "the likelihood's scale")
-    return width
+    width, *others = input_widths(node, [1 + len(family.extras) - len(node.tensors)], widths)
+    for name, other in zip(node.inputs[1:], others, strict=True):
+        if other != width:
+            raise ValueError(f"{name} gives {other} outputs for {width} columns")
+    for key, values in node.tensors.items():
+        require_fit(as_output(key, values), (width,), f"the likelihood's {key}")
+    size = size_of(node, "classes") if keys else width
+    if family.location == "log-probabilities":
+        wanted = "log_softmax", {"groups": width / size, "size": size}
+        if location is None or (location.op, location.attributes) != wanted:
+            raise ValueError(f"{node.name} must read a log_softmax of each {size} values")
+    return width // size if keys else width
 
 
 class Terms(tuple[Term, ...]):
-    """Its methods take all of the decoder's outputs, in the order of `outputs`."""
+    """Its methods take all of the decoder's outputs, in the order of `outputs`.
+
+    `totals` is what a multinomial shares out: a column of them, or one column for each term.
+    """
 
     @classmethod
     def of(cls, nodes: Sequence[Node], widths: Mapping[str, int], dtype: DTypeLike) -> "Terms":
         terms, first = [], 0
-        for node in nodes:
-            width, scale = widths[node.name], node.tensors.get("scale")
-            fixed = None if scale is None else np.full(width, 2 * np.log(scale), dtype)
-            terms.append(Term(FAMILIES[node.op], slice(first, first + width), node.inputs, fixed))
+        for name, op, inputs, attributes, tensors in nodes:
+            width, family, classes = widths[name], FAMILIES[op], int(attributes.get("classes", 0))
+            values = {key: np.full(width, as_output(key, a), dtype) for key, a in tensors.items()}
+            fixed = None, *map(values.get, family.extras)
+            terms.append(Term(family, slice(first, first + width), inputs, fixed, classes))
             first += width
         return cls(terms)
 
@@ -55,31 +113,38 @@ class Terms(tuple[Term, ...]):
         return " and ".join(dict.fromkeys(term.family.name for term in self))
 
     @property
-    def discrete(self) -> bool:
-        return all(term.family.discrete for term in self)
+    def title(self) -> str:
+        return " and ".join(dict.fromkeys(term.family.__name__ for term in self))
+
+    @property
+    def discrete(self) -> Array:
+        """For each column."""
+        return np.repeat([term.family.discrete for term in self], [term.width for term in self])
 
     @property
     def binary(self) -> bool:
         """Whether every cell is 0 or 1, with a logit for its location."""
-        return self.discrete and all(term.family.support == (0, 1) for term in self)
+        return all(term.family is Bernoulli for term in self)
 
-    def fixed(self, dtype: DTypeLike) -> Array:
-        """The fixed logvar of every column, or 0."""
-        logvars = np.zeros(self[-1].columns.stop, dtype)
-        for term in self:
-            logvars[term.columns] = 0 if term.fixed is None else term.fixed
-        return logvars
+    def totals(self, x: Array) -> Array:
+        return np.stack([x[:, term.columns].sum(axis=1, dtype=float) for term in self], axis=1)
 
-    def each(self, outputs: Outputs) -> Iterator[tuple[Term, Outputs]]:
-        """Each term with its family's outputs, a fixed one included."""
+    def each(self, outputs: Outputs, totals: Any = None) -> Iterator[tuple[Term, Outputs]]:
+        """Each term with its family's outputs, the fixed ones included."""
         remaining = iter(outputs)
-        for term in self:
-            own = [next(remaining) for _ in term.inputs]
-            yield term, own if term.fixed is None else [*own, term.fixed[None]]
+        for index, term in enumerate(self):
+            own = [next(remaining) if fixed is None else fixed[None] for fixed in term.fixed]
+            if term.classes:
+                own[0] = own[0].reshape(len(own[0]), -1, term.classes)
+            if term.family.takes_total and totals is not None:
+                own.append(np.broadcast_to(totals, (len(own[0]), len(self)))[:, index, None])
+            yield term, own
 
-    def cells(self, outputs: Outputs, compute: Callable[[Term, Outputs], Array]) -> Array:
+    def cells(
+        self, outputs: Outputs, compute: Callable[[Term, Outputs], Array], totals: Any = None
+    ) -> Array:
         """What `compute` gives for each term, side by side."""
-        parts = [compute(term, own) for term, own in self.each(outputs)]
+        parts = [compute(term, own) for term, own in self.each(outputs, totals)]
         return parts[0] if len(parts) == 1 else np.hstack(parts)
 
     def log_density(self, x: Array, outputs: Outputs) -> Array:
@@ -88,25 +153,23 @@ class Terms(tuple[Term, ...]):
 
     def gradient(self, x: Array, outputs: Outputs) -> Outputs:
         return [
-            delta
+            delta.astype(outputs[0].dtype, copy=False)
             for term, own in self.each(outputs)
-            for delta in term.family.gradient(x[:, term.columns], own)[: len(term.inputs)]
+            for delta in term.of_inputs(term.family.gradient(x[:, term.columns], own))
         ]
 
-    def mean(self, outputs: Outputs) -> Array:
-        return self.cells(outputs, lambda term, own: term.family.mean(own))
+    def fisher(self, x: Array, outputs: Outputs) -> Outputs:
+        return [
+            weights
+            for term, own in self.each(outputs)
+            for weights in term.of_inputs(term.family.fisher(x[:, term.columns], own))
+        ]
 
-    def sample(self, outputs: Outputs, random: Random) -> Array:
-        return self.cells(outputs, lambda term, own: term.family.sample(own, random))
+    def mean(self, outputs: Outputs, totals: Any = 1) -> Array:
+        return self.cells(outputs, lambda term, own: term.family.mean(own), totals)
 
-    def outside(self, x: Array) -> Array:
-        """Whether each cell is outside its family's support."""
-        outside = np.zeros(x.shape, bool)
-        for family, columns, *_ in self:
-            if family.support != Family.support:
-                low, high = family.support
-                outside[:, columns] = (x[:, columns] < low) | (x[:, columns] > high)
-        return outside
+    def sample(self, outputs: Outputs, random: Random, totals: Any = 1) -> Array:
+        return self.cells(outputs, lambda term, own: term.family.sample(own, random), totals)
 
     def log_constant(self, unit: Array | float) -> float:
         """The families' constants, and for densities the Jacobian of dividing x by `unit`."""

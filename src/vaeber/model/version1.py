@@ -1,11 +1,13 @@
 """Turns the description and tensors of format version 1 into those of a graph."""
 
+from itertools import count, takewhile
 from typing import Any
 
 from vaeber.data import Array
 from vaeber.data.input_steps import InputSteps
 from vaeber.model import plain
-from vaeber.model.layers import NO_CLIP, Scaler
+from vaeber.model.families import FAMILIES
+from vaeber.model.layers import NO_CLIP, Dense, Encoder, ScaleHead, Scaler
 from vaeber.model.ops import Node
 from vaeber.model.prior import Prior
 
@@ -17,19 +19,25 @@ def migrate(header: dict[str, Any], tensors: dict[str, Array]) -> list[Node]:
         keys = [key for key in tensors if key.rpartition(".")[0] == name]
         return {key.rpartition(".")[2]: tensors.pop(key) for key in keys}
 
-    nodes = [Node("likelihood", header["likelihood"], tensors=take("likelihood"))]
+    def stack(network: str) -> list[Dense]:
+        return list(takewhile(bool, (layers.get(f"{network}.{i}") for i in count())))
+
+    layers: dict[str, Any] = {}
     for name, layer in header["layers"].items():
-        nodes.append(Node(name, "dense", tensors=take(name)))
-        nodes.append(Node(f"{name}.activation", layer["activation"], (), {"alpha": layer["alpha"]}))
+        layers[name] = Dense(**take(name), activation=layer["activation"], alpha=layer["alpha"])
         if name.endswith("scale"):
-            ends = zip(("low", "high"), layer["clip"], NO_CLIP, strict=True)
-            clip = {key: open_end if end is None else end for key, end, open_end in ends}
-            nodes += [Node(f"{name}.clip", "clip", (), clip), Node(f"{name}.logvar", layer["kind"])]
+            ends = zip(layer["clip"], NO_CLIP, strict=True)
+            clip: Any = tuple(open_end if end is None else end for end, open_end in ends)
+            layers[name] = ScaleHead(layers[name], layer["kind"], clip)
+    encoder, scale = None, take("likelihood")
+    if "encoder.mean" in layers:
+        encoder = Encoder(stack("encoder"), layers["encoder.mean"], layers["encoder.scale"])
+    scale = {"scale": layers["decoder.scale"]} if "decoder.scale" in layers else scale
     extra, prior, scaler = header["extra"], take("prior"), take("scaler")
     if "model" in extra.get("inputs", ()):
         extra["inputs"]["model"] = None  # version 1 hashed `model=` otherwise, so skip that check
-    layers = plain.layers_by_name({node.name: node for node in nodes})
-    written = plain.write(*layers, Prior(prior["mean"], prior["sigma"], prior["weights"]))
+    parts = encoder, stack("decoder"), FAMILIES[header["likelihood"]](**scale)
+    written = plain.write(*parts, Prior(prior["mean"], prior["sigma"], prior["weights"]))
     for name in header["layers"].keys() - {node.name for node in written}:
         raise ValueError(f"nothing reads {name}")
     steps = InputSteps(**extra.pop("preparation", {}))

@@ -7,10 +7,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vaeber import backends
-from vaeber.backends.protocol import Estimator
+from vaeber.backends.protocol import Estimator, require_backward
 from vaeber.data import BackendName, checks
+from vaeber.data.covariates import covariate_table
 from vaeber.data.files import PathLike
+from vaeber.data.images import flattened
 from vaeber.data.input_steps import InputSteps, Preparer
+from vaeber.data.tables import as_table
 from vaeber.model.frozen import require_type
 from vaeber.model.layers import Scaler
 from vaeber.model.prior import Prior
@@ -22,7 +25,7 @@ from vaeber.training.full_vb import FullVb
 from vaeber.training.loop import Loop
 from vaeber.training.mcem import MonteCarloEm
 from vaeber.training.recipe import Purpose, Recipe, generator
-from vaeber.training.rows import Rows, as_rows
+from vaeber.training.rows import Rows, as_rows, beside, model_rows
 from vaeber.training.run import Run
 from vaeber.training.wake_sleep import WakeSleep
 from vaeber.vae import VAE
@@ -36,11 +39,12 @@ def fit(
     x: Any,
     latent_dim: int | None = None,
     hidden: int | Sequence[int] | None = None,
-    likelihood: str = "auto",
+    likelihood: Any = "auto",
     epochs: int | None = None,
     seed: int = 0,
     n_threads: int | None = None,
     *,
+    covariates: Any = None,
     method: Literal["aevb", "wake-sleep", "mcem", "full-vb"] = "aevb",
     preset: Literal["paper"] | None = None,
     model: VAE | None = None,
@@ -80,23 +84,26 @@ def fit(
         latent_dim: By default half the number of columns, from 2 to 20.
         hidden: The encoder's widths, which the decoder mirrors; () gives a linear model.
             By default one layer of four times the number of columns, from 64 to 500.
-        likelihood: "auto" is Bernoulli if every value is 0 or 1 or under `binarize`, and else
-            Gaussian.
+        likelihood: A family's name, or a list of (number of columns, name). An instance in place
+            of a name fixes that family's own values. "auto" is Bernoulli if every value is 0 or 1
+            or under `binarize`, and else Gaussian.
         epochs: Passes over the rows. By default, until held-out rows stop gaining, or for about
             30,000 minibatches.
         seed: Fixes the first weights, the held-out rows, the order of rows and all noise.
         n_threads: As in `VAE.elbo`, like `backend` and `progress`.
+        covariates: Numbers that both networks read, a row for each row of x. A frame's columns
+            that they name are no features.
         method: "aevb", "wake-sleep", "mcem" (Monte Carlo EM, which has no encoder) or "full-vb"
             (a posterior over the decoder's weights too).
         preset: "paper" takes its defaults from Kingma and Welling (2014).
         model: A model to go on from, in place of the options from `activation` to `prior`.
         activation: Of the hidden layers; "tanh" by default.
-        output: The activation of a Gaussian's mean.
-        scale: A Gaussian's standard deviation, in scaled units: computed from z by a "head" (the
-            default), learned for each "feature", or fixed at a number or at one for each feature.
+        output: The activation of the mean, under a family with a scale.
+        scale: That scale, in scaled units: computed from z by a "head" (the default), learned
+            for each "feature", or fixed at a number or at one for each feature.
         min_scale: The floor of a learned scale, in scaled units; 0.1 by default.
         init_std: The standard deviation of the first weights; Glorot's by default.
-        scaler: "auto" standardises the columns under a Gaussian likelihood; None never does.
+        scaler: "auto" standardises the columns whose family has a scale; None never does.
         input_steps: Prepare raw rows, here and wherever the model takes them later.
         prior: p(z), by default the standard normal.
         dtype: float32 (the default for a new model) or float64.
@@ -111,8 +118,8 @@ def fit(
         n_samples: Draws of z for each row and step.
         kl_weight: Scales the KL term of the objective. The history holds the true bound.
         kl_warmup: Epochs over which the KL's weight rises from 0.
-        validation: Held-out rows, a fraction of x to hold out, or None. "auto" holds out a tenth,
-            up to 5,000 rows, unless `epochs` is given.
+        validation: Held-out rows, which end in any covariates, a fraction of x to hold out, or
+            None. "auto" holds out a tenth, up to 5,000 rows, unless `epochs` is given.
         early_stopping: With validation, stop when it no longer gains, and return the best model.
         patience: Epochs to wait for a gain. By default 10, or 1,000 minibatches if that is more.
         report_every: Epochs between the records of the history.
@@ -140,9 +147,8 @@ def fit(
         prior, dtype, None if feature_names is None else tuple(feature_names),
     )  # fmt: skip
     if model is None:
-        prepare = Preparer(input_steps) if input_steps else None
-        rows = as_rows(x, "x", None, architecture.feature_names, prepare)
-        columns = Columns(rows)
+        rows, architecture, n_covariates = _new_rows(x, covariates, input_steps, architecture)
+        columns = Columns(rows, n_covariates)
         architecture = architecture.completed(columns, paper, bool(binarize))
         start = architecture.build(columns, paper, seed).with_input_steps(input_steps)
         options = architecture._asdict()
@@ -150,8 +156,9 @@ def fit(
         if input_steps is not None:
             raise ValueError("input_steps describes a new model, so it cannot be set beside model=")
         start = going_on_from(model, architecture)
-        rows = as_rows(x, "x", start.n_features, start.feature_names, start.preparer("x"))
-        columns = Columns(rows)
+        require_backward(start, "parameters")
+        rows = model_rows(start, x, "x", covariates)
+        columns = Columns(rows, start.n_covariates)
         options = {"model": start}
     columns.require_support(start)
     open_ended = epochs is None
@@ -179,6 +186,21 @@ def fit(
     return Loop(stepper, held_out, options, store).run(callback, progress)
 
 
+def _new_rows(
+    x: Any, covariates: Any, steps: InputSteps | None, architecture: Architecture
+) -> tuple[Rows, Architecture, int]:
+    """The rows for a new model, its architecture with their names, and the covariates' number."""
+    given = None if covariates is None else covariate_table(covariates)
+    names, others = architecture.feature_names, (given and given.names) or ()
+    x, prepare = flattened(x, "x"), Preparer(steps) if steps else None
+    if others and names is None and hasattr(x, "columns") and (found := as_table(x, "x").names):
+        names = tuple(name for name in found if name not in others)
+    rows = as_rows(x, "x", None, names, prepare)
+    names = names if names is not None else rows.names
+    named = architecture._replace(feature_names=names and (*names, *others))
+    return beside(rows, given), named, given.d if given else 0
+
+
 def _hold_out(
     rows: Rows, validation: Any, model: VAE, open_ended: bool, seed: int
 ) -> tuple[Rows, Rows | None]:
@@ -194,8 +216,7 @@ def _hold_out(
             raise ValueError(f"validation must be rows or a fraction below 1, got {fraction}")
         count = min(rows.n - 1, max(int(fraction > 0), round(fraction * rows.n)))
     else:
-        prepare = model.preparer("validation")
-        held_out = as_rows(validation, "validation", rows.d, model.feature_names, prepare)
-        Columns(held_out).require_support(model)
+        held_out = model_rows(model, validation, "validation", None)
+        Columns(held_out, model.n_covariates).require_support(model)
         return rows, held_out
     return rows.split(count, generator(seed, Purpose.SPLIT)) if count else (rows, None)

@@ -1,24 +1,31 @@
 """The model that training starts from: its shape, chosen to suit the data, and its weights."""
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vaeber.data import Array, checks
-from vaeber.model.families import FAMILIES, Bernoulli, Family, ScaleFamily
+from vaeber.model import plain
+from vaeber.model.families import FAMILIES, Bernoulli, Categorical, Family, ScaleFamily
+from vaeber.model.frozen import positive_array
 from vaeber.model.graph import require_model
 from vaeber.model.layers import Dense, Encoder, ScaleHead, Scaler
+from vaeber.model.likelihood import Group, covering, groups_of
+from vaeber.model.ops import MAX_CLASSES
+from vaeber.model.ops.node import require_fit
 from vaeber.model.prior import Prior
 from vaeber.training.columns import Columns
+from vaeber.training.feeds import feeds_for
 from vaeber.training.recipe import Purpose, generator
 from vaeber.vae import VAE
 
 MIN_SCALE = 0.1
 MAX_PARAMETERS = 2**31 - 1
 _LEAKY_SLOPE = 0.01
+_FIRST_BIASES = {"df": math.log(5), "dispersion": math.log(2), "inflation": -2.0}
 
 
 class Architecture(NamedTuple):
@@ -43,17 +50,19 @@ class Architecture(NamedTuple):
 
     def completed(self, columns: Columns, paper: bool, binarize: bool) -> "Architecture":
         """Checked, and with every open choice made."""
-        likelihood = checks.choice(self.likelihood, "likelihood", ("auto", *FAMILIES))
-        scale_options = [key for key in self.chosen() if key in ("output", "scale", "min_scale")]
-        if likelihood == "auto":
+        likelihood = self.likelihood
+        if isinstance(likelihood, str):
+            checks.choice(likelihood, "likelihood", ("auto", *FAMILIES))
+        if _is_open(likelihood):
             likelihood = "bernoulli" if columns.binary or binarize else "gaussian"
-        has_scale = issubclass(FAMILIES[likelihood], ScaleFamily)
+        groups = covering(groups_of(likelihood), columns.d)
+        scale_options = [key for key in self.chosen() if key in ("output", "scale", "min_scale")]
+        has_scale = any(issubclass(group.family, ScaleFamily) for group in groups)
         if scale_options and not has_scale:
             raise ValueError(f"{scale_options[0]} applies only with a likelihood like 'gaussian'")
         if self.min_scale is not None and not isinstance(self.scale, (str, type(None))):
             raise ValueError("min_scale is the floor of a learned scale, and this scale is fixed")
-        defaults = _defaults(columns.rows.d, has_scale, paper)
-        defaults["feature_names"] = columns.rows.names
+        defaults = _defaults(columns.d, has_scale, paper)
         filled = self._replace(
             likelihood=likelihood,
             **{key: value for key, value in defaults.items() if getattr(self, key) is None},
@@ -66,14 +75,16 @@ class Architecture(NamedTuple):
         return filled._replace(
             latent_dim=checks.count(filled.latent_dim, "latent_dim"),
             hidden=tuple(checks.count(width, "each width in hidden") for width in widths),
-            scaler=filled._scaler(columns),
+            scaler=filled._scaler(columns, groups),
             dtype=np.dtype(filled.dtype).name,
         )
 
     def build(self, columns: Columns, paper: bool, seed: int) -> VAE:
         """A completed architecture with random weights."""
-        d, m = columns.rows.d, self.latent_dim
-        down, up = (d, *self.hidden), (m, *self.hidden[::-1])
+        groups, m = list(_with_classes(self.likelihood, columns)), self.latent_dim
+        feeds, inputs = feeds_for(groups, columns, m)
+        outputs = sum(group.columns * group.given.get("classes", 1) for group in groups)
+        down, up = (inputs, *self.hidden), (m + columns.rows.d - columns.d, *self.hidden[::-1])
         if 2 * sum(a * b for a, b in pairwise((*down, m))) > MAX_PARAMETERS:
             raise ValueError(f"hidden and latent_dim give over {MAX_PARAMETERS:,} parameters")
         random = generator(seed, Purpose.WEIGHTS)
@@ -87,33 +98,85 @@ class Architecture(NamedTuple):
         def stack(widths: Sequence[int]) -> list[Dense]:
             return [dense(a, b, self.activation) for a, b in pairwise(widths)]
 
-        # Scale heads start almost flat, or one far-out row would overflow their exponential.
-        spread = ScaleHead(dense(down[-1], m, gain=0.01), "logvar")
-        encoder = Encoder(stack(down), dense(down[-1], m), spread)
-        decoder = [*stack(up), dense(up[-1], d, self.output or "identity")]
-        family: Any = FAMILIES[self.likelihood]
-        scale = self.scale
-        if isinstance(self.scale, str):
-            kind = checks.choice(self.scale, "scale", ("feature", "head"))
+        def head(key: str, at: slice) -> Any:
+            """Heads start almost flat, or one far-out row would overflow their exponential."""
+            if key == "scale" and not isinstance(self.scale, str):
+                return self.scale if len(groups) == 1 else _per_feature(self.scale, columns.d)[at]
+            by_row = key == "inflation" or (key == "scale" and self.scale == "head")
+            layer = dense(up[-1] * by_row, at.stop - at.start, gain=0.01)
+            if key != "scale":
+                return _biased(layer, _FIRST_BIASES[key])
+            checks.choice(self.scale, "scale", ("feature", "head"))
             floor = checks.non_negative(self.min_scale, "min_scale")
-            clip = (2 * math.log(floor) if floor else -math.inf, math.inf)
-            layer = dense(up[-1] if kind == "head" else 0, d, gain=0.01)
-            scale = ScaleHead(layer, "logvar", clip)
-        likelihood = family() if scale is None else family(scale)
-        model = VAE(encoder, decoder, likelihood, self.prior, self.scaler, self.feature_names)
+            low = 2 * math.log(floor) if floor else -math.inf
+            if not paper:  # a clipped output has no gradient, so it starts above the floor
+                spread = columns.spread[: columns.d] / scaler.scale
+                layer = _biased(layer, np.maximum(2 * np.log(spread[at]), low + 1))
+            return ScaleHead(layer, "logvar", (low, math.inf))
+
+        spread, scaler = ScaleHead(dense(down[-1], m, gain=0.01), "logvar"), self.scaler or Scaler()
+        for key, vector in scaler._fields().items():
+            require_fit(vector, (columns.d,), f"scaler {key}")
+        encoder = Encoder(stack(down), dense(down[-1], m), spread)
+        decoder = [*stack(up), dense(up[-1], outputs, self.output or "identity")]
+        likelihood, biases, at = [], [], slice(0, 0)
+        for count, family, given in groups:
+            at = slice(at.stop, at.stop + count)
+            learned = {key: head(key, at) for key in family.extras if key not in given}
+            likelihood.append((count, family(**given, **learned)))
+            if not paper:
+                biases.append(self._first_biases(family, given, columns, at))
+        decoder[-1] = decoder[-1] if paper else _biased(decoder[-1], np.concatenate(biases))
+        nodes = plain.write(encoder, decoder, likelihood, self.prior, feeds)
+        model = VAE.of(plain.with_inputs(nodes, None, self.scaler), self.feature_names)
         if self.output == "sigmoid" and not columns.within(model, 0, 1):
             raise ValueError(
                 "a sigmoid mean needs x in [0, 1]: scale pixels first, as in x / 255, "
                 "or pass output='identity'"
             )
-        return model if paper else _centred(model, columns)
+        return model
 
-    def _scaler(self, columns: Columns) -> Scaler | None:
+    def _first_biases(self, family: type[Family], given: Any, columns: Columns, at: slice) -> Array:
+        """Those that fit each column on its own. A value outside the support is refused later."""
+        mean = (self.scaler or Scaler()).apply(columns.mean[: columns.d])[at].clip(*family.support)
+        if family is Categorical:
+            mean = columns.class_shares(range(at.start, at.stop), given["classes"])
+        # A sigmoid mean takes a logit, as a Bernoulli does.
+        return (Bernoulli if self.output == "sigmoid" else family).first_bias(mean, columns.rows.n)
+
+    def _scaler(self, columns: Columns, groups: list[Group]) -> Scaler | None:
         if not isinstance(self.scaler, str):
             return self.scaler  # type: ignore[no-any-return]
         checks.choice(self.scaler, "scaler", ("auto",))
-        unbounded = FAMILIES[self.likelihood].support == Family.support and self.output != "sigmoid"
-        return Scaler(columns.mean, columns.spread) if unbounded else None
+        kinds = [group.family.support == Family.support for group in groups]
+        if not any(kinds) or self.output == "sigmoid":
+            return None
+        unbounded, d = np.repeat(kinds, [group.columns for group in groups]), columns.d
+        return Scaler(
+            np.where(unbounded, columns.mean[:d], 0), np.where(unbounded, columns.spread[:d], 1)
+        )
+
+
+def _with_classes(likelihood: Any, columns: Columns) -> Iterator[Group]:
+    """The groups, where a categorical column has the classes up to its highest value."""
+    first = 0
+    for group in covering(groups_of(likelihood), columns.d):
+        if group.family is Categorical and not group.given:
+            highest = columns.ends[1, first : first + group.columns].clip(1, MAX_CLASSES - 1)
+            for classes, run in groupby(highest.astype(int) + 1):
+                yield Group(len(list(run)), Categorical, {"classes": int(classes)})
+        else:
+            yield group
+        first += group.columns
+
+
+def _per_feature(scale: Any, d: int) -> Array:
+    require_fit(values := positive_array(scale, "scale"), (d,), "the likelihood's scale")
+    return np.broadcast_to(values, d)
+
+
+def _biased(layer: Dense, bias: Any) -> Dense:
+    return Dense(layer.weight, np.broadcast_to(bias, layer.outputs), layer.activation, layer.alpha)
 
 
 def _is_open(value: object) -> bool:
@@ -137,20 +200,6 @@ def _defaults(d: int, has_scale: bool, paper: bool) -> dict[str, Any]:
     return defaults
 
 
-def _centred(model: VAE, columns: Columns) -> VAE:
-    """With output biases that already fit each column on its own."""
-    scaler = model.scaler or Scaler()
-    # A sigmoid mean takes a logit, as a Bernoulli does.
-    family = Bernoulli if model.decoder[-1].activation == "sigmoid" else model.likelihood
-    bias = family.first_bias(scaler.apply(columns.mean), columns.rows.n)
-    biases: dict[str, Array] = {f"decoder.{len(model.decoder) - 1}.bias": bias}
-    if isinstance(head := getattr(model.likelihood, "scale", None), ScaleHead):
-        # A clipped output has no gradient, so it starts above the floor.
-        logvar = 2 * np.log(columns.spread / scaler.scale)
-        biases["decoder.scale.bias"] = np.maximum(logvar, head.clip[0] + 1)
-    return model.with_parameters(biases)
-
-
 def going_on_from(model: VAE, architecture: Architecture) -> VAE:
     """The model, once it is clear that no option asks for another one."""
     require_model(model, "model")
@@ -163,6 +212,8 @@ def going_on_from(model: VAE, architecture: Architecture) -> VAE:
             model = model.astype(value)
         elif name == "feature_names":
             model = model.changed(feature_names=value)
-        elif name not in same or not np.array_equal(np.ravel(value), np.ravel(same[name])):
+        elif name not in same or not np.array_equal(
+            np.ravel(np.array(value, object)), np.ravel(same[name])
+        ):
             raise ValueError(f"{name} describes a new model, so it cannot be set beside model=")
     return model

@@ -105,7 +105,7 @@ def _untrained(model: VAE) -> dict[str, str]:
     """Descriptions of all that training leaves as it is, but the input steps: x has had those."""
     described, tensors = storage.contents(model.with_input_steps(None))
     found, shape = {}, {"graph": described["graph"], "size": model.n_parameters}
-    for option, node in ("scaler", "x."), ("prior", "z."), ("scale", "likelihood."):
+    for option, node in ("scaler", "x."), ("prior", "z."), ("scale", "likelihood"):
         found[option] = _by_digest({}, {k: a for k, a in tensors.items() if k.startswith(node)})
     return found | {"the model's shape": _by_digest(shape, {})}
 

@@ -1,7 +1,6 @@
 """Monte Carlo EM (Appendix E): HMC draws z from the true posterior, and the decoder fits it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -29,7 +28,7 @@ class MonteCarloEm(Method):
     cost = 8
 
     def adopt(self, model: VAE) -> VAE:
-        return replace(model, encoder=None, weight_logvar=None)
+        return model.without_encoder().changed(weight_logvar=None)
 
     def prepare(self) -> None:
         model, random = self.start, generator(self.recipe.seed, Purpose.CHAINS)

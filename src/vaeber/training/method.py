@@ -95,8 +95,18 @@ class Method(ABC):
         """The rows, freshly binarised if the recipe says so."""
         if not self.recipe.binarize:
             return x
-        chance = np.asarray(self.start.scaler.apply(x) if self.start.scaler else x, np.float32)
-        return self.start.unscaled((random.random(x.shape, np.float32) < chance).astype(np.float32))
+        cells = x[:, : self.start.n_features]
+        chance = np.asarray(
+            self.start.scaler.apply(cells) if self.start.scaler else cells, np.float32
+        )
+        return self._in_place_of(
+            x, (random.random(cells.shape, np.float32) < chance).astype(np.float32)
+        )
+
+    def _in_place_of(self, x: Array, scaled: Array) -> Array:
+        """Rows with these features, and the covariates of x."""
+        rows, model = self.start.unscaled(scaled), self.start
+        return np.hstack([rows, x[:, model.n_features :]]) if model.n_covariates else rows
 
     def _holding(self, flat: Array) -> VAE | None:
         finite = np.isfinite(flat).all()

@@ -89,7 +89,7 @@ class Recipe(NamedTuple):
 def _adam_rate(model: Graph) -> float:
     """Lower for wide Gaussian rows: most of their minibatches hold some far-out cell, whose huge
     gradient throws the weights off in proportion to the rate."""
-    share = 1 if model.terms.discrete else _WIDE_COLUMNS / model.n_features
+    share = 1 if model.terms.discrete.all() else _WIDE_COLUMNS / model.n_features
     return 1e-3 * min(1, max(0.25, share))
 
 

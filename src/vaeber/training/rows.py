@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 
 from vaeber.data import Array, Names, Random
+from vaeber.data.covariates import with_covariates
+from vaeber.data.images import flattened
 from vaeber.data.input_steps import Preparer
 from vaeber.data.tables import Table, is_sparse, tables
+from vaeber.estimate.driver import given_covariates, tables_with_covariates
+from vaeber.model.graph import Graph
 
 _BLOCK_CELLS = 2**17
 
@@ -54,13 +58,30 @@ def as_rows(
     for _, block in raw.blocks():
         prepare(block)
     prepare.finish()
-    return raw.mapped(prepare.steps.apply)
+    return raw.mapped(prepare.apply)
+
+
+def model_rows(model: Graph, x: Any, name: str, covariates: Any) -> Rows:
+    """The prepared rows for a model that exists, with its covariates."""
+    x, given = flattened(x, name, model.row_shape), given_covariates(model, covariates)
+    if model.n_covariates and given is None:
+        chunks = (table for _, table in tables_with_covariates(model, x, name))
+        return as_rows(chunks, name, prepare=model.preparer(name))
+    rows = as_rows(x, name, model.n_features, model.feature_names, model.preparer(name))
+    return beside(rows, given)
+
+
+def beside(rows: Rows, covariates: Table | None) -> Rows:
+    if covariates is None:
+        return rows
+    ((_, table),) = with_covariates(iter([(0, rows)]), covariates)
+    return Rows(rows.name, table.n, table.d, table.take, None, rows.names)
 
 
 def _raw_rows(value: object, name: str, width: int | None, columns: Names) -> Rows:
     parts = []
     for _, table in tables(value, name, width, columns):
-        if isinstance(value, np.ndarray) or is_sparse(value):
+        if isinstance(value, (np.ndarray, Table)) or is_sparse(value):
             return Rows(name, table.n, table.d, table.take, table.array)
         # A reader may refill one buffer for every chunk.
         parts.append(table.whole().copy() if hasattr(value, "__next__") else table.whole())

@@ -14,8 +14,9 @@ class WakeSleep(Method):
         total = 0.0
         for step, numbers in self._minibatches(steps):
             random = self._random(step)
-            total += self._wake(self._observed(self.rows.take(numbers), random), step, random)
-            if not np.isfinite(self._sleep(len(numbers), step, random)):
+            x = self._observed(self.rows.take(numbers), random)
+            total += self._wake(x, step, random)
+            if not np.isfinite(self._sleep(x, step, random)):
                 return np.nan
         return total
 
@@ -27,14 +28,15 @@ class WakeSleep(Method):
         recon = self._update(x, Objective("decoder", z=z), step)
         return recon - float(self.start.prior.log_ratio(z[:, None], eps[:, None], logvar)[0].sum())
 
-    def _sleep(self, n: int, step: int, random: Random) -> float:
-        """Raises log q(z | x) at n pairs drawn from p(z) p(x | z)."""
-        model = self.start
-        z = model.prior.sample(n, model.latent_dim, random).astype(model.dtype)
-        outputs, binary = self.learner.decode(z, self.threads), model.terms.binary
+    def _sleep(self, x: Array, step: int, random: Random) -> float:
+        """Raises log q(z | x) at pairs drawn from p(z) p(x | z), with these rows' context."""
+        model, binary = self.start, self.start.terms.binary
+        z = model.prior.sample(len(x), model.latent_dim, random).astype(model.dtype)
+        inputs = np.hstack([z, model.context(model.scaled(x))]) if model.n_context else z
+        outputs = self.learner.decode(inputs, self.threads)
         if binary:  # as probabilities, which the backend draws from faster than NumPy
             dreams = (1 + np.tanh(np.hstack(outputs) / 2)) / 2
         else:
-            dreams = model.terms.sample(outputs, random)
+            dreams = model.terms.sample(outputs, random, model.terms.totals(model.scaled(x)))
         objective = Objective("encoder", self.objective.rule, binarize=binary, z=z)
-        return self._update(model.unscaled(dreams), objective, step)
+        return self._update(self._in_place_of(x, dreams), objective, step)

@@ -7,7 +7,7 @@ from vaeber.backends.fold import FOLDED, fold
 from vaeber.backends.native._core import Core, has_openmp, instruction_sets
 from vaeber.backends.native.quota import cpu_quota
 from vaeber.backends.planner import plan
-from vaeber.backends.protocol import Learner, require_backward
+from vaeber.backends.protocol import Gradients, Learner, require_backward
 from vaeber.data import checks
 from vaeber.model.graph import Graph, frozen_nodes
 
@@ -31,13 +31,15 @@ class NativeBackend(Core):
             "threads": self.threads(),
         }
 
-    def engine(self, model: Graph, trainable: bool = False) -> Learner:
-        if any(node.op in FOLDED for node in model.nodes):
-            model = Graph(frozen_nodes(fold(model.nodes), model.dtype))
-        if (key := (trainable, *self.layout(model.dtype.itemsize))) not in model.plans:
-            model.plans[key] = plan(model, *key, self.find_kernel)
-        return self.network(model, model.plans[key], trainable)
+    def engine(self, model: Graph, gradients: Gradients = None) -> Learner:
+        if gradients != "parameters" and any(node.op in FOLDED for node in model.nodes):
+            model = Graph(frozen_nodes(fold(model.nodes, model.widths), model.dtype))
+        key = gradients, *self.layout(model.dtype.itemsize)
+        planned = model.plans.get(key) or plan(model, *key, self.find_kernel)
+        if planned.weights is None:
+            model.plans[key] = planned
+        return self.network(model, planned, gradients)
 
-    def learner(self, model: Graph) -> Learner:
-        require_backward(model)
-        return self.engine(model, trainable=True)
+    def learner(self, model: Graph, gradients: Gradients = "parameters") -> Learner:
+        require_backward(model, gradients)
+        return self.engine(model, gradients)

@@ -7,7 +7,8 @@ above this layer is an exception and not a crash.
 
 cimport cython
 from cpython.buffer cimport *
-from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
+from cpython.memoryview cimport PyMemoryView_FromMemory
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t, uintptr_t
 from libc.string cimport strchr, strlen
 
 from vaeber.backends.native.vaeber_c cimport *
@@ -32,7 +33,7 @@ NOISES = ("random", "sobol", "cubature")
 OBJECTIVES = ("bound", "decoder", "encoder")
 
 cdef enum:
-    MAX_VIEWS = 20
+    MAX_VIEWS = 24
     SMALL = 64  # up to this d, m and n_samples, a call on a few rows is mostly its preparation
 
 
@@ -64,6 +65,7 @@ cdef class Views:
     cdef Py_buffer held[MAX_VIEWS]
     cdef int count
     cdef list made
+    cdef object model, error  # for the model's own networks
 
     def __cinit__(self):
         self.made = []
@@ -100,8 +102,16 @@ cdef class Views:
     cdef list finish(self, vb_status status):
         if status == VB_NO_MEMORY:
             raise MemoryError("vaeber cannot allocate the memory that these sizes need")
+        if self.error is not None:
+            raise self.error
         raise_pending(-1 if status == VB_INTERRUPTED else 0)
         return self.made
+
+    cdef object rows(self, const void *first, const vb_external *work, int64_t width):
+        """Some columns of the core's tape."""
+        cdef int64_t size = self.model.dtype.itemsize, step = work.stride * size
+        memory = PyMemoryView_FromMemory(<char *>first, (work.rows - 1) * step + width * size, PyBUF_WRITE)
+        return np.ndarray((work.rows, width), self.model.dtype, memory, strides=(step, size))
 
     cdef vb_matrix matrix(self, x, int64_t columns) except *:
         cdef vb_type kind
@@ -122,6 +132,20 @@ cdef class Views:
         )
 
 
+cdef c_bool run_external(void *caller, const vb_external *work) noexcept with gil:
+    cdef Views views = <Views>caller
+    try:
+        node, widths = views.model.calls[work.network], views.model.widths
+        inputs = []  # copies, since a function may keep or change what it gets
+        for k in range(len(node.inputs)):
+            inputs.append(views.rows(work.inputs[k], work, widths[node.inputs[k]]).copy())
+        outputs = node.attributes["function"](*inputs)
+        views.rows(work.outputs, work, widths[node.name])[:] = outputs
+    except BaseException as error:
+        views.error = error
+    return views.error is None
+
+
 cdef class Core:
     """The kernels of one instruction set, under a CPU quota (0 for none)."""
 
@@ -136,7 +160,7 @@ cdef class Core:
 
     cdef vb_call call(self, int threads) except *:
         # Only the main thread handles signals, so no other need take the GIL during a call.
-        cdef vb_call call = vb_call(threads, self.cpu_quota, NULL)
+        cdef vb_call call = vb_call(threads, self.cpu_quota, NULL, NULL, NULL)
         if main_thread().ident == get_ident():
             call.interrupted = interrupted
         return call
@@ -169,8 +193,8 @@ cdef class Core:
     def linear(self, model, int threads):
         return Linear(self, model, threads)
 
-    def network(self, model, plan, bint trainable):
-        return Network(self, model, plan, trainable)
+    def network(self, model, plan, gradients):
+        return Network(self, model, plan, gradients)
 
     def layout(self, int itemsize):
         variant = self.float32 if itemsize == 4 else self.float64
@@ -250,60 +274,69 @@ cdef vb_rule rule_of(rule) except *:
 
 @cython.final
 cdef class Network:
-    """An `Engine`, and if trainable a `Learner`."""
+    """An `Engine`, and with gradients a `Learner`."""
 
     cdef Core core
     cdef const vb_variant *variant
     cdef vb_network *net
-    cdef object model, dtype, widths
-    cdef int64_t d, m, n_parameters
+    cdef object model, dtype, widths, gradients
+    cdef int64_t d, m, n_context, n_parameters
     cdef int size
-    cdef bint trainable
+    cdef bint calls
 
-    def __cinit__(self, Core core not None, model, plan, bint trainable):
+    def __cinit__(self, Core core not None, model, plan, gradients):
         cdef Views views = Views()
         cdef vb_plan c
-        self.core, self.model, self.dtype = core, model, model.dtype
-        self.size = model.dtype.itemsize
+        self.core, self.model, self.dtype, self.gradients = core, model, model.dtype, gradients
+        self.size, self.calls = model.dtype.itemsize, bool(model.calls)
         self.variant = core.float32 if self.size == 4 else core.float64
         self.widths = [model.widths[name] for name in model.terms.outputs]
         self.n_parameters, c.log_constant = model.n_parameters, model.log_constant
-        self.d = c.d = model.n_features
-        self.m = c.m = model.latent_dim
-        self.trainable = c.trainable = trainable
-        c.stages = <vb_stage *>views.structs(plan[0], sizeof(vb_stage))
-        c.programs = <vb_program *>views.structs(plan[1], VB_PROGRAMS * sizeof(vb_program))
-        c.layers = <vb_layer *>views.structs(plan[2], sizeof(vb_layer))
-        c.terms = <vb_term *>views.structs(plan[3], sizeof(vb_term))
-        mean, logvar, log_norm = model.prior.tables(c.m, self.dtype)
-        c.n_layers = len(plan[2]) // sizeof(vb_layer)
-        c.n_terms, c.components = len(model.terms), len(log_norm)
-        c.fixed = views.cells(model.terms.fixed(self.dtype), c.d, self.size)
-        c.shift = c.divisor = NULL
+        self.d, self.m, self.n_context = model.n_columns, model.latent_dim, model.n_context
+        cdef int64_t m = self.m
+        c.trainable = gradients == "parameters"
+        c.sizes = <vb_sizes *>views.structs(plan.sizes, sizeof(vb_sizes))
+        c.stages = <vb_stage *>views.structs(plan.stages, sizeof(vb_stage))
+        c.programs = <vb_program *>views.structs(plan.programs, VB_PROGRAMS * sizeof(vb_program))
+        c.layers = <vb_layer *>views.structs(plan.layers, sizeof(vb_layer))
+        c.ranges = <vb_range *>views.structs(plan.ranges, sizeof(vb_range))
+        c.terms = <vb_term *>views.structs(plan.terms, sizeof(vb_term))
+        c.constants = views.cells(plan.constants, len(plan.constants), self.size)
+        c.tables = <int32_t *>views.cells(plan.tables, len(plan.tables), 4)
+        c.fixed = views.cells(plan.fixed, (VB_MAX_OUTPUTS - 1) * model.n_features, self.size)
+        mean, logvar, log_norm = model.prior.tables(m, self.dtype)
+        c.components, c.shift, c.divisor = len(log_norm), NULL, NULL
         if model.scaler is not None:
-            c.shift = <double *>views.cells(np.full(c.d, model.scaler.shift), c.d)
-            c.divisor = <double *>views.cells(np.full(c.d, model.scaler.scale), c.d)
-        c.prior_mean = views.cells(mean, c.components * c.m, self.size)
-        c.prior_logvar = views.cells(logvar, c.components * c.m, self.size)
+            c.shift = <double *>views.cells(np.full(self.d, model.row_scaler.shift), self.d)
+            c.divisor = <double *>views.cells(np.full(self.d, model.row_scaler.scale), self.d)
+        c.prior_mean = views.cells(mean, c.components * m, self.size)
+        c.prior_logvar = views.cells(logvar, c.components * m, self.size)
         c.prior_log_norm = <double *>views.cells(log_norm, c.components)
-        c.sobol_width = min(c.m + VB_MIXTURE_WORDS, sobol.MAX_DIMENSIONS)
+        c.sobol_width = min(m + VB_MIXTURE_WORDS, sobol.MAX_DIMENSIONS)
         directions = sobol.directions(c.sobol_width)
         c.directions = <uint64_t *>views.cells(directions, VB_SOBOL_BITS * c.sobol_width)
         views.finish(self.variant.create_network(&c, &self.net))
-        self.variant.write(self.net, 0, views.cells(model.flatten(), self.n_parameters, self.size))
+        weights = model.flatten() if plan.weights is None else plan.weights
+        self.variant.write(self.net, 0, views.cells(weights, len(weights), self.size))
 
     def __dealloc__(self):
         vb_release(self.net)
 
-    cdef Views learning(self):
-        if not self.trainable:
+    cdef vb_call call(self, Views views, int threads) except *:
+        call = self.core.call(threads)
+        if self.calls:
+            views.model, call.external, call.caller = self.model, run_external, <void *>views
+        return call
+
+    cdef Views learning(self, wanted="parameters"):
+        if self.gradients not in (wanted, "parameters"):
             raise TypeError("this engine is not a learner")
         return Views()
 
     def encode(self, x, int threads):
         cdef Views views = Views()
         self.model.require_encoder()
-        matrix, call = views.matrix(x, self.d), self.core.call(threads)
+        matrix, call = views.matrix(x, self.d), self.call(views, threads)
         outputs = views.new((2, matrix.rows, self.m), self.dtype)
         with nogil:
             status = self.variant.encode(&call, self.net, &matrix, outputs)
@@ -313,7 +346,7 @@ cdef class Network:
     def decode(self, z, int threads):
         cdef Views views = Views()
         cdef int64_t n = len(z)
-        c_z, call = views.cells(z, n * self.m, self.size), self.core.call(threads)
+        c_z, call = views.cells(z, n * (self.m + self.n_context), self.size), self.call(views, threads)
         outputs = views.new(n * sum(self.widths), self.dtype)
         with nogil:
             status = self.variant.decode(&call, self.net, c_z, n, outputs)
@@ -328,7 +361,7 @@ cdef class Network:
         cdef vb_scores out
         cdef vb_proposal q
         cdef vb_mixture t
-        matrix, c_rule, call = views.matrix(x, self.d), rule_of(rule), self.core.call(threads)
+        matrix, c_rule, call = views.matrix(x, self.d), rule_of(rule), self.call(views, threads)
         cdef int64_t n = matrix.rows, m = self.m, degrees = 0
         cdef bint weighted = rule.estimator == "importance"
         q.mu = views.cells(proposal[0], n * m, self.size)
@@ -367,7 +400,7 @@ cdef class Network:
     def fit(self, x, centres, factors, uint64_t seed, int threads):
         cdef Views views = Views()
         cdef vb_fits out
-        matrix, call = views.matrix(x, self.d), self.core.call(threads)
+        matrix, call = views.matrix(x, self.d), self.call(views, threads)
         out.starts = centres.shape[1]
         shape = matrix.rows, out.starts
         out.centres = views.new((*shape, self.m), self.dtype)
@@ -390,7 +423,7 @@ cdef class Network:
 
     def latent_gradient(self, x, z, int threads):
         cdef int64_t chains = z.shape[1]
-        views, call = self.learning(), self.core.call(threads)
+        views, call = self.learning("latents"), self.core.call(threads)
         matrix = views.matrix(x, self.d)
         c_z = views.cells(z, matrix.rows * chains * self.m, self.size)
         log_p, d_z = <double *>views.new((matrix.rows, chains)), views.new(z.shape, self.dtype)

@@ -1,10 +1,11 @@
 # The declarations of csrc/vaeber.h.
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 cdef extern from "vaeber.h" nogil:
     ctypedef bint c_bool "bool"
 
     enum: VB_SOBOL_BITS, VB_RADIUS_TERMS, VB_MIXTURE_WORDS, VB_MAX_CURVE, VB_PROGRAMS
+    enum: VB_MAX_INPUTS, VB_MAX_OUTPUTS
 
     ctypedef enum vb_status:
         VB_OK, VB_NO_MEMORY, VB_INTERRUPTED
@@ -18,9 +19,16 @@ cdef extern from "vaeber.h" nogil:
     ctypedef int vb_noise
     ctypedef int vb_objective_kind
 
+    ctypedef struct vb_external:
+        int64_t network, rows, stride
+        void *outputs
+        const void *inputs[VB_MAX_INPUTS]
+
     ctypedef struct vb_call:
         int threads, cpu_quota
         c_bool (*interrupted)() noexcept
+        c_bool (*external)(void *, const vb_external *) noexcept
+        void *caller
 
     ctypedef struct vb_matrix:
         const char *data
@@ -53,19 +61,27 @@ cdef extern from "vaeber.h" nogil:
         pass
     ctypedef struct vb_layer:
         pass
+    ctypedef struct vb_range:
+        pass
     ctypedef struct vb_term:
+        pass
+    ctypedef struct vb_sizes:
         pass
 
     ctypedef struct vb_plan:
-        int64_t d, m, n_layers, n_terms, components
+        const vb_sizes *sizes
         const vb_stage *stages
         const vb_program *programs
         const vb_layer *layers
+        const vb_range *ranges
         const vb_term *terms
+        const void *constants
+        const int32_t *tables
         const void *fixed
         const double *shift
         const double *divisor
         double log_constant
+        int64_t components
         const void *prior_mean
         const void *prior_logvar
         const double *prior_log_norm

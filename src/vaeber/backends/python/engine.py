@@ -34,7 +34,9 @@ class PythonEngine:
 
     @np.errstate(all="ignore")
     def decode(self, z: Array, threads: int) -> Outputs:
-        return passes.decode(self.model, z).outputs
+        m, blocks = self.model.latent_dim, self._blocks(len(z), 1)
+        parts = [passes.Pass(self.model, "z", z[at, :m], z[at, m:]).outputs for at in blocks]
+        return [np.concatenate(each) for each in zip(*parts, strict=True)]
 
     @np.errstate(all="ignore")
     def score(
@@ -79,8 +81,8 @@ class PythonEngine:
             eps = eps.astype(model.dtype)
             z = q.mu[:, None] + np.exp(q.logvar / 2)[:, None] * eps
             ratio = model.prior.log_ratio(z, eps, q.logvar)[0]
-        decoded = passes.decode(model, z.reshape(-1, m))
-        recon = passes.log_likelihood(model, model.scaled(x).repeat(len(index), axis=0), decoded)
+        inputs = model.scaled(x).repeat(len(index), axis=0)
+        recon = passes.log_likelihood(model, inputs, passes.decode(model, z.reshape(-1, m), inputs))
         return np.stack([recon.reshape(ratio.shape), ratio]), weights
 
     def _score_rows(self, x: Array, q: Proposal, rule: Rule, mixture: Mixture | None) -> Scores:

@@ -60,8 +60,9 @@ def _round(
     z = (centre[:, None] + np.concatenate([axes, -axes, np.zeros((n, 1, m))], axis=1)).astype(
         centre.dtype
     )
-    decoded = passes.decode(model, z.reshape(-1, m))
-    log_p = passes.log_likelihood(model, inputs.repeat(points, axis=0), decoded).reshape(n, -1)
+    inputs = inputs.repeat(points, axis=0)
+    decoded = passes.decode(model, z.reshape(-1, m), inputs)
+    log_p = passes.log_likelihood(model, inputs, decoded).reshape(n, -1)
     log_p += model.prior_density(z)[0]
     entropy = np.log(np.einsum("nii->ni", factor)).sum(axis=1, dtype=float) + m * (1 + LOG_2PI) / 2
 
@@ -71,10 +72,10 @@ def _round(
         return np.asarray((plus - minus) / (2 * math.sqrt(m)))
 
     weighted = [(z, model.prior.precision(centre)[:, None])]
-    for term, own in model.terms.each(decoded.outputs):
-        for output, weights in zip(own[: len(term.inputs)], term.family.fisher(own), strict=False):
-            each = np.broadcast_to(weights, output.shape).reshape(n, points, -1)
-            weighted.append((output, each.mean(axis=1, keepdims=True)))
+    outputs = decoded.outputs
+    for output, weights in zip(outputs, model.terms.fisher(inputs, outputs), strict=True):
+        each = np.broadcast_to(weights, output.shape).reshape(n, points, -1)
+        weighted.append((output, each.mean(axis=1, keepdims=True)))
     curvature = np.zeros((n, m, m))
     for values, weights in weighted:
         jacobian = slopes(values)

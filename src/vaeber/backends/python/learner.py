@@ -6,7 +6,14 @@ from typing import get_args
 import numpy as np
 
 from vaeber.backends import keys
-from vaeber.backends.protocol import Objective, Optimizer, Schedule, Slot, require_backward
+from vaeber.backends.protocol import (
+    Gradients,
+    Objective,
+    Optimizer,
+    Schedule,
+    Slot,
+    require_backward,
+)
 from vaeber.backends.python import noise, passes
 from vaeber.backends.python.engine import PythonEngine
 from vaeber.data import Array, Floats
@@ -16,8 +23,8 @@ from vaeber.model.graph import Graph
 
 
 class PythonLearner(PythonEngine):
-    def __init__(self, model: Graph) -> None:
-        require_backward(model)
+    def __init__(self, model: Graph, gradients: Gradients = "parameters") -> None:
+        require_backward(model, gradients)
         super().__init__(model)
         self.state = {slot: np.zeros(model.n_parameters, model.dtype) for slot in get_args(Slot)}
         # The nodes' tensors are views of the flat vector, so a change to it reaches them.
@@ -33,7 +40,7 @@ class PythonLearner(PythonEngine):
     @np.errstate(all="ignore")
     def latent_gradient(self, x: Array, z: Array, threads: int) -> tuple[Floats, Array]:
         inputs = np.repeat(self.model.scaled(x), z.shape[1], axis=0)
-        decoded = passes.decode(self.model, z.reshape(-1, z.shape[-1]))
+        decoded = passes.decode(self.model, z.reshape(-1, z.shape[-1]), inputs)
         log_p = passes.log_likelihood(self.model, inputs, decoded)
         d_z, _ = decoded.backward(self.model.terms.gradient(inputs, decoded.outputs))
         return log_p.reshape(z.shape[:2]), d_z.reshape(z.shape)
@@ -79,12 +86,13 @@ class PythonLearner(PythonEngine):
         row_keys = noise.row_keys(self.model, x, objective.rule.seed)
         inputs = model.scaled(x)
         if objective.binarize:
-            inputs = noise.binarize(inputs, row_keys)
+            x, covariates = np.hsplit(inputs, [model.n_features])
+            inputs = np.hstack([noise.binarize(x, row_keys), covariates])
         weight = (np.ones(len(x)) if weights is None else weights).astype(model.dtype)[:, None]
         if z is None:
             return self._differentiate_bound(inputs, row_keys, objective, weight)
         if objective.kind == "decoder":
-            forward = passes.decode(model, z)
+            forward = passes.decode(model, z, inputs)
             values = passes.log_likelihood(model, inputs, forward)
             deltas = model.terms.gradient(inputs, forward.outputs)
         else:
@@ -104,8 +112,8 @@ class PythonLearner(PythonEngine):
         eps = noise.normals(row_keys, rule, np.arange(count), m).astype(mu.dtype)
         spread = np.exp(logvar / 2)[:, None] * eps
         z = mu[:, None] + spread
-        decoded = passes.decode(model, z.reshape(-1, m))
         repeated = inputs.repeat(count, axis=0)
+        decoded = passes.decode(model, z.reshape(-1, m), repeated)
         log_p = passes.log_likelihood(model, repeated, decoded).reshape(n, count)
 
         # `ratio` is the KL or its one-draw estimate. It depends on mu and logvar directly, and

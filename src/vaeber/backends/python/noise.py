@@ -41,7 +41,8 @@ def _word_of(values: Array) -> Array:
 @np.errstate(all="ignore")
 def row_keys(model: Graph, x: Array, seed: int) -> Array:
     """A key for each row, from its values after the scaler, whatever the model's dtype."""
-    cells = model.scaler.apply(x.astype(np.float64)) if model.scaler else x.astype(np.float64)
+    cells = x.astype(np.float64)
+    cells = model.row_scaler.apply(cells) if model.row_scaler else cells
     rounded = cells.astype(np.float32)
     rest = _word_of(cells - rounded) * (np.abs(rounded) >= 4096)  # where float32 is coarse
     salted = _word_of(rounded) + (np.arange(x.shape[1], dtype=np.uint32) + rest) * _GOLDEN_32

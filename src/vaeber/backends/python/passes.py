@@ -11,9 +11,13 @@ from vaeber.model.ops import OPS, Node
 
 
 class Pass:
-    def __init__(self, nodes: Sequence[Node], source: str, rows: Array, ends: Sequence[str]):
+    def __init__(self, model: Graph, source: str, rows: Array, context: Array):
+        nodes, ends = model.decoder_nodes, model.terms.outputs
+        if source == "x":
+            nodes, ends = model.encoder_nodes, list(model.posterior)
         self.nodes, self.source, self.names = nodes, source, ends
-        self.values = {source: rows}
+        covariates, total = np.hsplit(context, [model.n_covariates])
+        self.values = {source: rows, "covariates": covariates, "total": total}
         for node in nodes:
             forward: Any = OPS[node.op].forward
             self.values[node.name] = forward(node, *self._inputs(node))
@@ -25,7 +29,7 @@ class Pass:
         flat = [deltas[self.source][0, :0]]
         for name, delta in zip(self.names, output_deltas, strict=True):
             deltas[name] += delta
-        for node in reversed(self.nodes):
+        for node in (node for node in reversed(self.nodes) if OPS[node.op].backward):
             backward: Any = OPS[node.op].backward
             inputs = self._inputs(node)
             found = backward(node, deltas[node.name], *inputs)
@@ -40,11 +44,12 @@ class Pass:
 
 def encode(model: Graph, scaled: Array) -> Pass:
     model.require_encoder()
-    return Pass(model.encoder_nodes, "x", scaled, model.posterior)
+    return Pass(model, "x", scaled[:, : model.n_features], model.context(scaled))
 
 
-def decode(model: Graph, z: Array) -> Pass:
-    return Pass(model.decoder_nodes, "z", z, model.terms.outputs)
+def decode(model: Graph, z: Array, scaled: Array) -> Pass:
+    """Each z has the context of its row of x."""
+    return Pass(model, "z", z, model.context(scaled))
 
 
 def log_likelihood(model: Graph, scaled: Array, decoded: Pass) -> Floats:

@@ -22,6 +22,7 @@ class ArraySource(Source):
         if not shape or not math.prod(shape):
             raise ValueError(f"it holds no rows of values: its shape is {shape}")
         super().__init__(path, shape[0], math.prod(shape[1:]))
+        self.row_shape = shape[1:]
 
     def matrix(self, rows: Array) -> Array:
         """Some of the array's rows, flat and in a dtype that the backends read."""
@@ -33,7 +34,7 @@ class ArraySource(Source):
 
     def _pick(self, rows: Array, features: list[int]) -> tuple[Array, Any]:
         x = self.matrix(rows)
-        return x if len(features) == len(self.labels) else x[:, features], []
+        return x if features == list(range(x.shape[1])) else x[:, features], []
 
 
 class NpySource(ArraySource):

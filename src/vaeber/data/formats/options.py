@@ -15,6 +15,8 @@ class ReadOptions:
     Args:
         ids: Columns that are no features, and are passed through to the output.
         ignore: Columns that are no features.
+        covariates: Columns that the networks read and do not model. By default, the model's own
+            names for them, or else the last columns.
         scale: Divides every value, as 255 does for pixels. This and the next replace a model's own.
         binarize: After scaling, values above this become 1 and the others 0.
         header: Whether a text file has a header. By default it is detected.
@@ -29,6 +31,7 @@ class ReadOptions:
 
     ids: Sequence[str] = ()
     ignore: Sequence[str] = ()
+    covariates: Sequence[str] = ()
     scale: float | None = None
     binarize: float | None = None
     header: bool | None = None
@@ -39,7 +42,7 @@ class ReadOptions:
     empty_rows: Literal["keep", "skip"] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("ids", "ignore"):
+        for name in ("ids", "ignore", "covariates"):
             given = getattr(self, name)
             columns = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
             object.__setattr__(self, name, columns)

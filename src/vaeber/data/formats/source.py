@@ -21,6 +21,7 @@ class Source(ABC):
         n: The number of rows, where the format states it.
         labels: A name for each column: the file's if `named`, else "column0", "column1", ...
         row_names: Columns that label the rows and are never features.
+        row_shape: Of an array's rows.
         empty_rows_skipped: By the last `read`.
     """
 
@@ -35,7 +36,7 @@ class Source(ABC):
         self.row_names = {index for index in labelled if _ROW_NAME_LABEL.fullmatch(given[index])}
         if self.row_names:
             self.labels[min(self.row_names)] = ROW_NAME
-        self.empty_rows_skipped = 0
+        self.empty_rows_skipped, self.row_shape = 0, tuple[int, ...]()
 
     def check_ids(self, ids: list[int]) -> None:  # noqa: B027
         """Raises for a column that no output could hold."""

@@ -148,6 +148,7 @@ def annealed_log_likelihood(
     seed: int = 0,
     *,
     start: Start = "fitted",
+    covariates: Any = None,
     nan_policy: NanPolicy = "raise",
     n_threads: int | None = None,
     backend: BackendName = "auto",
@@ -176,7 +177,9 @@ def annealed_log_likelihood(
     def estimate(block: Array) -> Scores:
         return annealing.scores(block, annealing.fits(block))
 
-    part = explorer.run(x, estimate, annealing.block_rows, nan_policy, progress, AVERAGED)
+    part = explorer.run(
+        x, covariates, estimate, annealing.block_rows, nan_policy, progress, AVERAGED
+    )
     return annealing.result(part)
 
 

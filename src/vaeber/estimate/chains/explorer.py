@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.protocol import Fits, Proposal, Rule, Scores
+from vaeber.backends.protocol import Fits, Gradients, Proposal, Rule, Scores
 from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
 from vaeber.data.bad_rows import Flag, warn
 from vaeber.data.result import Mean
@@ -58,12 +58,19 @@ def jackknife_variance(without_each: Floats) -> Floats:
 class Explorer:
     """A model ready to differentiate, its random stream and its thread count."""
 
-    def __init__(self, model: Graph, seed: Any, backend: BackendName, n_threads: Any) -> None:
+    def __init__(
+        self,
+        model: Graph,
+        seed: Any,
+        backend: BackendName,
+        n_threads: Any,
+        gradients: Gradients = "latents",
+    ) -> None:
         require_model(model, "model")
         self.model = backends.precise(model, backend)
         self.seed, self.threads = checks.seed(seed), checks.threads(n_threads)
         self.backend = backends.select(backend)
-        self.learner = self.backend.learner(self.model)
+        self.learner = self.backend.learner(self.model, gradients)
         self.can_fit = can_fit(self.model)
         self.random = np.random.default_rng(self.seed)
 
@@ -139,6 +146,7 @@ class Explorer:
     def run(
         self,
         x: Any,
+        covariates: Any,
         method: Callable[[Array], Scores],
         block_rows: int,
         nan_policy: NanPolicy,
@@ -165,9 +173,9 @@ class Explorer:
         task = Task(work, model, block_rows, checked_policy(nan_policy))
         if not hasattr(x, "__next__"):  # refuse a bad row before the chains have run for hours
             only_screen = task._replace(work=lambda block: Scores({}, model.screen(block), {}))
-            run(only_screen._replace(block_rows=self.block_rows(1)), x)
+            run(only_screen._replace(block_rows=self.block_rows(1)), x, covariates=covariates)
         task = task._replace(averaged=averaged, with_error=averaged, failure=failure)
-        part = run(task, x, (), progress)
+        part = run(task, x, (), progress, covariates)
         if not part.summary.scored:
             raise ValueError("every row of x has a missing cell")
         part.summary.warn_of_overflow()

@@ -50,6 +50,7 @@ def inference_gap(
     *,
     n_samples: int = 1024,
     start: Start = "fitted",
+    covariates: Any = None,
     nan_policy: NanPolicy = "raise",
     n_threads: int | None = None,
     backend: BackendName = "auto",
@@ -76,7 +77,9 @@ def inference_gap(
         return Scores(columns, flags | bound.flags, sums | bound.sums)
 
     own = "gap", "encoder_gap", "diagonal_gap", "elbo"
-    part = explorer.run(x, both, annealing.block_rows, nan_policy, progress, (*AVERAGED, *own))
+    part = explorer.run(
+        x, covariates, both, annealing.block_rows, nan_policy, progress, (*AVERAGED, *own)
+    )
     annealed = annealing.result(part)
     return GapResult(
         **part.fields(*own),

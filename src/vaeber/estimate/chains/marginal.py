@@ -39,6 +39,7 @@ def marginal_log_likelihood(
     seed: int = 0,
     *,
     n_warmup: int = 45,
+    covariates: Any = None,
     nan_policy: NanPolicy = "raise",
     n_threads: int | None = None,
     backend: BackendName = "auto",
@@ -79,7 +80,7 @@ def marginal_log_likelihood(
         )
 
     size = explorer.block_rows(chains, count * (chains + model.latent_dim))
-    part = explorer.run(x, estimate, size, nan_policy, progress, _AVERAGED, unsettled)
+    part = explorer.run(x, covariates, estimate, size, nan_policy, progress, _AVERAGED, unsettled)
     return MarginalResult(**explorer.marginal_fields(part, chains, leapfrog, True))
 
 

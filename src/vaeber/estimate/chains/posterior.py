@@ -60,6 +60,7 @@ def sample_posterior(
     *,
     n_warmup: int = 150,
     start: Start = "fitted",
+    covariates: Any = None,
     nan_policy: NanPolicy = "raise",
     n_threads: int | None = None,
     backend: BackendName = "auto",
@@ -99,7 +100,7 @@ def sample_posterior(
 
     factors = 4 * model.latent_dim**2 * explorer.can_fit
     size, seed = min(annealing.block_rows, explorer.block_rows(chains, factors)), explorer.seed
-    part = explorer.run(x, sample, size, nan_policy, progress, ["acceptance"], overflow)
+    part = explorer.run(x, covariates, sample, size, nan_policy, progress, ["acceptance"], overflow)
     arrays = {key: values for key, values in part.columns.items() if key != "acceptance"}
     fields = part.fields("acceptance") | arrays
     unmixed = int(np.count_nonzero(arrays["r_hat"] > _MIXED_R_HAT))

@@ -1,6 +1,6 @@
 """Finds where chains should start when there are few latents and the posterior has many modes.
 
-One decoded pool of prior draws serves every row, so a draw costs a row no pass of the decoder.
+One decoded pool of prior draws serves all rows of equal context, so a draw costs them one pass.
 """
 
 from typing import Any
@@ -24,10 +24,20 @@ def likely_draws(explorer: Explorer, x: Array, n_chains: int) -> Array:
     The pick is random (the Gumbel-max trick), or every chain would start in the highest mode.
     """
     scaled = explorer.model.scaled(x)
+    contexts, which = np.unique(explorer.model.context(scaled), axis=0, return_inverse=True)
+    starts = np.empty((len(x), n_chains, explorer.model.latent_dim), scaled.dtype)
+    for index, context in enumerate(contexts):
+        rows = which.ravel() == index
+        starts[rows] = _picks(explorer, scaled[rows], context, n_chains)
+    return starts
+
+
+def _picks(explorer: Explorer, x: Array, context: Array, n_chains: int) -> Array:
     starts, best = explorer.prior_draws(len(x), n_chains), np.full((len(x), n_chains), -np.inf)
     for index in range(n_chains * _POOL // _SLICE):
         chain, z = index % n_chains, explorer.prior_draws(_SLICE)
-        merit = explorer.random.gumbel(size=(len(x), _SLICE)) + _merits(explorer, scaled, z)
+        inputs = np.hstack([z, np.tile(context, (_SLICE, 1))])
+        merit = explorer.random.gumbel(size=(len(x), _SLICE)) + _merits(explorer, x, inputs)
         highest = merit.max(axis=1)
         better = highest > best[:, chain]
         best[better, chain], starts[better, chain] = highest[better], z[merit.argmax(1)[better]]

@@ -4,39 +4,54 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
 from vaeber.data import Array, Floats, Random
 from vaeber.model.frozen import Frozen, positive_array
-from vaeber.model.layers import ScaleHead
+from vaeber.model.layers import Dense, ScaleHead
 
 Outputs: TypeAlias = Sequence[Array]
-"""What the decoder gives for each cell: a location, and for a `ScaleFamily` also a logvar.
+"""What the decoder gives for each cell: a location, and then the family's `extras`.
 
-A fixed logvar is a single row."""
+A fixed one is a single row."""
 Product: TypeAlias = Callable[[Array, Array, Array], Array]
 """`product(a, b, c)` is a @ b.T + c."""
+
+LOG_SHAPE_LIMIT = 80  # past it a shape is infinite to every digit, or the density is a power of it
 
 
 @dataclass(frozen=True, eq=False)
 class Family(Frozen, ABC):
-    """A distribution of one cell. Its methods work cell by cell, and keep their arguments' dtype.
+    """A distribution of one cell. Its methods work cell by cell.
 
-    `log_density`, `gradient` and `fisher` are the twins of its C.
+    `log_density`, `gradient` and `fisher` are the twins of its C. An instance holds its `extras`,
+    each as fixed values, or as a head on the decoder's last hidden layer.
     """
 
     name: ClassVar[str]
-    location: ClassVar[str] = "locations"
-    """What the first output is called in errors."""
+    location: ClassVar[Literal["means", "logits", "log means", "log-probabilities"]] = "means"
+    """What the first output holds. Log-probabilities come from a log-softmax of the decoder's."""
+    extras: ClassVar[tuple[str, ...]] = ()
+    """The names of the other outputs. `as_output` says what they hold."""
     support: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     advice: ClassVar[str] = ""
     """Ends the error for a value outside the support."""
     discrete: ClassVar[bool] = False
     """Whether it gives probabilities of whole numbers, which no scaler's Jacobian changes."""
+    whole: ClassVar[bool] = False
+    """Whether a fraction is outside the support."""
+    takes_total: ClassVar[bool] = False
+    """Whether its cells share a total, which `mean` and `sample` get as a last output."""
     constant: ClassVar[float] = 0.0
     """The part of a cell's log-density that `log_density` and the C leave out."""
+
+    def __post_init__(self) -> None:
+        for key in self.extras:
+            if not isinstance(value := getattr(self, key), ScaleHead if key == "scale" else Dense):
+                as_output(key, value)
+                self._set(**{key: positive_array(value, key)})
 
     @staticmethod
     @abstractmethod
@@ -49,21 +64,26 @@ class Family(Frozen, ABC):
 
     @staticmethod
     @abstractmethod
-    def fisher(outputs: Outputs) -> Outputs:
-        """The expected square of the gradient in each output."""
+    def fisher(x: Array, outputs: Outputs) -> Outputs:
+        """The expected square of the gradient in each output, for cells with the total of x."""
 
     @staticmethod
-    @abstractmethod
-    def mean(outputs: Outputs) -> Array: ...
+    def mean(outputs: Outputs) -> Array:
+        return outputs[0]
 
     @staticmethod
     @abstractmethod
     def sample(outputs: Outputs, random: Random) -> Array: ...
 
     @staticmethod
-    @abstractmethod
     def link(mean: Array) -> Array:
-        """The location that has this mean, kept finite. `--top` takes it as a cell's best fit."""
+        """The location that has this mean, kept finite."""
+        return mean
+
+    @classmethod
+    def best_log_density(cls, x: Array, outputs: Outputs) -> Array:
+        """Under a location that predicts x exactly. `--top` measures a cell's loss from it."""
+        return cls.log_density(x, [cls.link(x), *outputs[1:]])
 
     @classmethod
     def first_bias(cls, mean: Floats, n: int) -> Array:
@@ -76,14 +96,21 @@ class Family(Frozen, ABC):
 
         A family that is linear in some statistics of x can do this in one `product`.
         """
-        return np.array([cls.log_density(row, outputs).sum(axis=1) for row in x])
+        return np.array([cls.log_density(row[None], outputs).sum(axis=1) for row in x])
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False)
 class ScaleFamily(Family):
-    """A family with a second output, 2 log scale, from a fixed scale or from a head."""
+    """A family whose second output is 2 log scale."""
 
-    scale: Floats | ScaleHead
+    extras: ClassVar[tuple[str, ...]] = ("scale",)
+    scale: Any
 
-    def __init__(self, scale: Any) -> None:
-        self._set(scale=scale if isinstance(scale, ScaleHead) else positive_array(scale, "scale"))
+
+def as_output(key: str, fixed: Any) -> Floats:
+    """What a head would give for these values of one of the `extras`."""
+    values = positive_array(fixed, key)
+    if key == "inflation" and (values >= 1).any():
+        raise ValueError(f"inflation is a probability below 1, got {values.max()}")
+    odds = values / (1 - values) if key == "inflation" else values
+    return np.asarray(np.log(odds) * (2 if key == "scale" else 1))

@@ -28,21 +28,13 @@ class Gaussian(ScaleFamily):
         return [standard * inverse_sigma, (standard**2 - 1) / 2]
 
     @staticmethod
-    def fisher(outputs: Outputs) -> Outputs:
+    def fisher(x: Array, outputs: Outputs) -> Outputs:
         return [np.exp(-outputs[1]), np.full_like(outputs[1], 0.5)]
-
-    @staticmethod
-    def mean(outputs: Outputs) -> Array:
-        return outputs[0]
 
     @staticmethod
     def sample(outputs: Outputs, random: Random) -> Array:
         eps = random.standard_normal(outputs[0].shape, outputs[0].dtype)
         return np.asarray(outputs[0] + np.exp(outputs[1] / 2) * eps)
-
-    @staticmethod
-    def link(mean: Array) -> Array:
-        return mean
 
     @classmethod
     def pairwise(cls, x: Array, outputs: Outputs, product: Product) -> Array:

@@ -1,53 +1,27 @@
-"""The nodes of a graph, and the table of what each op takes, gives and computes."""
+"""The table of what each op takes, gives and computes."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from vaeber.data import Array, checks
-from vaeber.model.elementwise import ELEMENTWISE, Dual
+from vaeber.model.ops.elementwise import ELEMENTWISE, Dual
+from vaeber.model.ops.groups import GROUP_OPS
+from vaeber.model.ops.node import Node, Op, require_fit, size_of
+from vaeber.model.ops.windows import WINDOW_OPS
+
+__all__ = ["MAX_CLASSES", "OPS", "Node", "input_widths", "width_of"]
+
+MAX_CLASSES = 2**20
 
 
-class Node(NamedTuple):
-    """It gives a row of values for each row of its inputs, which are the names of earlier nodes."""
-
-    name: str
-    op: str
-    inputs: tuple[str, ...] = ()
-    attributes: Mapping[str, Any] = {}
-    tensors: Mapping[str, Array] = {}
-
-
-class Op(NamedTuple):
-    """`forward` and `backward` are the twins of the op's C. A node without inputs gets n x 0."""
-
-    width: Callable[..., int]
-    """`width(node, *input widths)` checks the node, and gives the length of its rows."""
-    n_inputs: Sequence[int] = (1,)
-    attributes: Sequence[str] = ()
-    parameters: Sequence[str] = ()
-    """The tensors that training changes, in the model's dtype."""
-    constants: Sequence[str] = ()
-    """The other tensors, in float64."""
-    forward: Callable[..., Array] | None = None
-    """`forward(node, *inputs)`. None for the ops that frame the two networks."""
-    backward: Callable[..., Sequence[Array]] | None = None
-    """`backward(node, delta, *inputs)` gives the deltas of the inputs, then of the parameters."""
-
-
-def require_fit(vector: Array, shape: tuple[int, ...], name: str) -> None:
-    """Raises unless it broadcasts to the shape."""
-    sizes = zip(vector.shape[::-1], shape[::-1], strict=False)
-    if vector.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise ValueError(f"{name} must fit shape {shape}, got {vector.shape}")
-
-
-def _same_width(node: Node, width: int) -> int:
+def _same_width(node: Node, width: int, *others: int) -> int:
     checks.non_negative(node.attributes.get("alpha", 0), f"{node.name} alpha")
     for key, vector in node.tensors.items():
         require_fit(vector, (width,), f"{'scaler' if node.name == 'x' else node.name} {key}")
+    if others not in ((), (width,)):
+        raise ValueError(f"{node.name} cannot join {width} values with {others[0]}")
     return width
 
 
@@ -56,7 +30,21 @@ def _stated_width(node: Node, *posterior: int) -> int:
     for name, given in zip(node.inputs, posterior, strict=True):
         if given != width:
             raise ValueError(f"{name} gives {given} outputs, but there are {width} latents")
+    shape = node.tensors.get("shape", np.array([width]))
+    if not _whole(shape, 1, width) or shape.prod() != width:
+        raise ValueError(f"the shape of {node.name} must hold its {width} values")
     return width
+
+
+def _whole(vector: Array, least: int, most: int) -> bool:
+    within = (vector % 1 == 0) & (vector >= least) & (vector <= most)
+    return vector.ndim == 1 and bool(vector.size and within.all())
+
+
+def _covariates_width(node: Node) -> int:
+    if not _whole(node.tensors["classes"], 0, MAX_CLASSES):
+        raise ValueError(f"each covariate must have from 0 to {MAX_CLASSES:,} classes")
+    return len(node.tensors["classes"])
 
 
 def _clip_width(node: Node, width: int) -> int:
@@ -77,12 +65,33 @@ def _dense_width(node: Node, width: int = 0) -> int:
     return len(bias)
 
 
-def _select_width(node: Node, width: int) -> int:
-    columns = node.tensors["columns"]
-    whole = (columns % 1 == 0) & (columns >= 0) & (columns < width)
-    if columns.ndim != 1 or not columns.size or not whole.all():
-        raise ValueError(f"{node.name} must select some of the {width} outputs before it")
-    return len(columns)
+def _select_width(node: Node, *widths: int) -> int:
+    if not _whole(node.tensors["columns"], -1, sum(widths) - 1):
+        raise ValueError(f"{node.name} must select some of the {sum(widths)} outputs before it")
+    return len(node.tensors["columns"])
+
+
+def _select(node: Node, *inputs: Array) -> Array:
+    joined = np.hstack([*inputs, np.zeros_like(inputs[0][:, :1])])
+    return joined[:, node.tensors["columns"].astype(np.intp)]
+
+
+def _select_back(node: Node, delta: Array, *inputs: Array) -> list[Array]:
+    ends = np.cumsum([part.shape[1] for part in inputs])
+    joined = np.zeros((len(delta), ends[-1] + 1), delta.dtype)
+    np.add.at(joined.T, node.tensors["columns"].astype(np.intp), delta.T)
+    return np.split(joined, ends, axis=1)[:-1]
+
+
+def _call_width(node: Node, *widths: int) -> int:
+    if not callable(node.attributes["function"]):
+        raise ValueError(f"{node.name} needs a function")
+    size_of(node, "rows")
+    return size_of(node, "width")
+
+
+def _prelu_slope(node: Node, u: Array) -> Array:
+    return np.where(u > 0, 1, node.tensors["slope"]).astype(u.dtype)
 
 
 def _elementwise(function: Callable[..., Dual]) -> Op:
@@ -95,10 +104,13 @@ def _elementwise(function: Callable[..., Dual]) -> Op:
 
 
 OPS = {
-    "input": Op(_stated_width, [0], ["width"]),
+    "input": Op(_stated_width, [0], ["width"], optional=["shape"]),
     "divide": Op(_same_width, attributes=["scale"]),
     "binarize": Op(_same_width, attributes=["binarize"]),
     "standardize": Op(_same_width, constants=["shift", "scale"]),
+    # A covariate with classes is a label from 0 up; one with none is any number.
+    "covariates": Op(_covariates_width, [0], constants=["classes"]),
+    "total": Op(lambda node: 1, [0]),
     "latent": Op(_stated_width, [0, 2], ["width"], constants=["mean", "sigma", "weights"]),
     "dense": Op(
         _dense_width,
@@ -107,17 +119,34 @@ OPS = {
         forward=lambda node, u: u @ node.tensors["weight"] + node.tensors["bias"],
         backward=lambda node, d, u: [d @ node.tensors["weight"].T, u.T @ d, d.sum(axis=0)],
     ),
-    # The planner folds these two into dense layers, so they have no C.
     "affine": Op(
         _same_width,
         constants=["gain", "shift"],
         forward=lambda node, u: (u * node.tensors["gain"] + node.tensors["shift"]).astype(u.dtype),
+        backward=lambda node, delta, u: [(delta * node.tensors["gain"]).astype(u.dtype)],
     ),
-    "select": Op(
-        _select_width,
-        constants=["columns"],
-        forward=lambda node, u: u[:, node.tensors["columns"].astype(np.intp)],
+    "prelu": Op(
+        _same_width,
+        constants=["slope"],
+        forward=lambda node, u: u * _prelu_slope(node, u),
+        backward=lambda node, delta, u: [delta * _prelu_slope(node, u)],
     ),
+    "add": Op(_same_width, [2], forward=lambda _, u, v: u + v, backward=lambda _, d, u, v: [d, d]),
+    "multiply": Op(
+        _same_width, [2], forward=lambda _, u, v: u * v, backward=lambda _, d, u, v: [d * v, d * u]
+    ),
+    # Columns of the inputs side by side, where -1 gives a zero.
+    "select": Op(_select_width, [1, 2], (), (), ["columns"], _select, _select_back),
+    # The caller's own network, on up to `rows` at once. Its empty parameter states the dtype.
+    "call": Op(
+        _call_width,
+        [1, 2],
+        ["function", "rows", "width"],
+        ["dtype"],
+        forward=lambda node, *inputs: node.attributes["function"](*inputs),
+    ),
+    **WINDOW_OPS,
+    **GROUP_OPS,
     **{name: _elementwise(function) for name, function in ELEMENTWISE.items()},
 }
 
@@ -127,7 +156,7 @@ def width_of(node: Node, widths: Mapping[str, int]) -> int:
     if node.op not in OPS:
         raise ValueError(f"{node.name} has the unknown op {node.op!r:.40}")
     op = OPS[node.op]
-    tensors = [*op.parameters, *op.constants]
+    tensors = [*op.parameters, *op.constants, *(key for key in op.optional if key in node.tensors)]
     for given, wanted in (node.attributes, op.attributes), (node.tensors, tensors):
         if set(given) != set(wanted):
             raise ValueError(f"{node.name} must have {sorted(wanted)}, not {sorted(given)!r:.80}")

@@ -56,7 +56,16 @@ ACTIVATIONS: dict[str, Callable[..., Dual]] = {
 """Those that a `Dense` layer can name. They have no attribute but `alpha`."""
 
 ELEMENTWISE: dict[str, Callable[..., Dual]] = ACTIVATIONS | {
+    "exp": lambda u: (np.exp(u), np.exp(u)),
+    "log": lambda u: (np.log(u), 1 / u),
+    "log1p": lambda u: (np.log1p(u), 1 / (1 + u)),
+    "sqrt": lambda u: (np.sqrt(u), 0.5 / np.sqrt(u)),
+    "square": lambda u: (u * u, 2 * u),
+    "reciprocal": lambda u: (1 / u, -1 / (u * u)),
+    "abs": lambda u: (np.abs(u), np.where(u < 0, -1, 1).astype(u.dtype)),
+    "is_zero": lambda u: ((u == 0).astype(u.dtype), np.zeros_like(u)),
     "clip": lambda u, low, high: (np.clip(u, low, high), (low <= u) & (u <= high)),
     "log_sigma_to_logvar": lambda u: (2 * u, np.full_like(u, 2)),
+    "sigma_to_logvar": lambda u: (2 * np.log(np.abs(u)), 2 / u),
     "softplus_to_logvar": _softplus_to_logvar,
 }

@@ -1,0 +1,126 @@
+/* A convolution of any kind, or its backward pass, from a table of the inputs and weights behind
+ * each output pixel. A tile holds one pixel of several rows, so borders cost nothing and no
+ * inserted zero is multiplied. src/vaeber/backends/tables.py writes the table. */
+#ifndef VB_OPS_CONVOLUTION_H
+#define VB_OPS_CONVOLUTION_H
+
+#include "ops/elementwise.h"
+
+/* The outputs of a row that are computed, and then pass through the functions, while in cache. */
+enum { CHUNK_CELLS = 2048 };
+
+/* `depth` inputs from `input` on, times as many rows of the weights. */
+typedef struct {
+    int32_t input, weight, depth;
+} segment;
+
+typedef struct {
+    const layer *layer;
+    const real *from;
+    real *to;
+    bool add;
+    tape tape;
+    const vb_stage *stage; /* NULL to apply no functions */
+    int64_t chunk;         /* in pixels */
+} convolution;
+
+/* One pixel and one panel, of which `count` channels are real. */
+typedef struct {
+    const segment *segments, *end;
+    const real *from, *weights, *bias;
+    real *to;
+    int64_t stride, count;
+    bool add;
+} pixel_product;
+
+INLINE void convolve_tile(int rows, int vectors, pixel_product p) {
+    const int64_t last = p.count - (vectors - 1) * LANES;
+    tile sums;
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            sums[i][v] = load(p.add ? p.to + i * p.stride + v * LANES : p.bias + v * LANES);
+        }
+    }
+    for (const segment *s = p.segments; s < p.end; s++) {
+        const real *weights = p.weights + (int64_t)s->weight * vectors * LANES;
+        product part = {p.from + s->input, p.stride, 1, weights, vectors * LANES, s->depth};
+        tile_add(sums, rows, vectors, part, NULL, NULL);
+    }
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            store_some(p.to + v * LANES, sums[i][v], v + 1 < vectors ? LANES : last);
+        }
+        ADVANCE(p.to, p.stride);
+    }
+}
+
+/* Pixels first .. end - 1 of a panel, in some rows. */
+INLINE void convolve_pixels(int rows, int vectors, pixel_product p, const layer *l, int64_t first,
+                            int64_t end) {
+    const int32_t *starts = l->table + 1;
+    const segment *segments = (const segment *)(starts + l->table[0] + 1);
+    p.to += first * l->weights.columns;
+    for (int64_t pixel = first; pixel < end; pixel++, p.to += l->weights.columns) {
+        p.segments = segments + starts[pixel];
+        p.end = segments + starts[pixel + 1];
+        convolve_tile(rows, vectors, p);
+    }
+}
+
+static void convolve_panel(int64_t rows, pixel_product p, const layer *l, int64_t first,
+                           int64_t end) {
+    UNROLLED for (int vectors = 1; vectors <= TILE_VECTORS; vectors++) {
+        UNROLLED for (int height = 1; height <= TILE_ROWS; height++) {
+            if (padded(p.count) == vectors * LANES && smaller(rows, TILE_ROWS) == height) {
+                convolve_pixels(height, vectors, p, l, first, end);
+            }
+        }
+    }
+}
+
+static void convolve_chunk(void *context, int64_t chunk, int thread) {
+    (void)thread;
+    const convolution *job = context;
+    const layer *l = job->layer;
+    const int64_t channels = l->weights.columns, stride = job->tape.stride;
+    const int64_t first = chunk * job->chunk, end = smaller(first + job->chunk, l->table[0]);
+    for (int64_t column = 0; column < channels; column += PANEL) {
+        for (int64_t row = 0; row < job->tape.rows; row += TILE_ROWS) {
+            pixel_product p = {.from = job->from + row * stride,
+                               .weights = packed_cell(l->weights, 0, column),
+                               .bias = l->bias + column,
+                               .to = job->to + row * stride + column,
+                               .stride = stride,
+                               .count = smaller(PANEL, channels - column),
+                               .add = job->add};
+            convolve_panel(job->tape.rows - row, p, l, first, end);
+        }
+    }
+    if (job->stage) {
+        apply_functions(job->stage, job->tape, first * channels, (end - first) * channels);
+    }
+}
+
+static void convolve(convolution job) {
+    /* Whole vectors, so that the functions of one chunk never touch the next. */
+    job.chunk = padded(ceil_div(CHUNK_CELLS, job.layer->weights.columns));
+    int64_t chunks = ceil_div(job.layer->table[0], job.chunk);
+    if (job.tape.helpers) {
+        vb_run(job.tape.helpers, chunks, convolve_chunk, &job);
+    }
+    for (int64_t chunk = 0; !job.tape.helpers && chunk < chunks; chunk++) {
+        convolve_chunk(&job, chunk, 0);
+    }
+}
+
+WHOLE_FORWARD(convolution) {
+    convolve((convolution){l, t.value + s->inputs[0].column, t.value + s->column, false, t, s, 0});
+}
+
+BACKWARD(convolution) {
+    bool add = s->inputs[0].delta == VB_ADD;
+    real *to = t.delta + s->inputs[0].column;
+    convolve((convolution){l + 1, t.delta + s->column, to, add, t, NULL, 0});
+}
+
+#endif

@@ -1,0 +1,124 @@
+"""Turns each node into the kernels of csrc/ops that compute it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vaeber.backends import tables
+from vaeber.data import Array
+from vaeber.model.graph import Graph, cost_of
+from vaeber.model.ops import OPS, Node
+from vaeber.model.ops.groups import GROUP_OPS
+from vaeber.model.ops.windows import CONVOLUTIONS, pixels, taps
+
+
+class Layer(NamedTuple):
+    """What a kernel keeps."""
+
+    weights: tuple[Array, ...] = ()
+    """Inputs x outputs, and the bias."""
+    constants: Array | None = None
+    table: Array | None = None
+
+
+class Kernel(NamedTuple):
+    name: Any
+    """A node's, or for a kernel that the node adds, one that no node can have."""
+    op: str
+    inputs: tuple[Any, ...]
+    width: int
+    attributes: tuple[float, ...] = ()
+    layers: tuple[Layer, ...] = ()
+    """Its own, and then those of its backward pass."""
+    spare: int = 0
+    """Columns that it needs after its own."""
+    cost: int = 0
+
+
+class Lowering(NamedTuple):
+    graph: Graph
+    lanes: int
+    backward: bool
+
+    def __call__(self, node: Node) -> Iterator[Kernel]:
+        op, tensors, width = node.op, node.tensors, self.graph.widths[node.name]
+        values = tuple(node.attributes[key] for key in OPS[op].attributes)
+        kernel = Kernel(node.name, op, node.inputs, width, cost=cost_of(node, width))
+        inputs = [self.graph.widths[name] for name in node.inputs]
+        if op in CONVOLUTIONS:
+            yield from self._convolution(node, kernel)
+        elif op == "dense":
+            yield kernel._replace(layers=(Layer((tensors["weight"], tensors["bias"])),))
+        elif op == "select":
+            yield self._gather(kernel, tensors["columns"].astype(np.int64)[:, None], 1, inputs)
+        elif op.endswith("_pool"):
+            size = width // pixels(node, "out")
+            kernel = self._gather(kernel, taps(node) * size, size, inputs)
+            yield kernel._replace(op="gather_max") if op == "max_pool" else kernel
+        elif op in GROUP_OPS:
+            spare = 2 * self._padded(int(values[0] * values[1])) + 2 * self.lanes
+            yield kernel._replace(attributes=(*values[:2], inputs[0], *values[2:]), spare=spare)
+        elif op == "call":
+            yield kernel._replace(
+                attributes=([call.name for call in self.graph.calls].index(node.name),)
+            )
+        elif op == "affine" and all(array.size == 1 for array in tensors.values()):
+            gain, shift = tensors["gain"].item(), tensors["shift"].item()
+            yield kernel._replace(op="scale_shift", attributes=(gain, shift))
+        elif tensors:
+            constants = np.zeros((len(tensors), self._padded(width)))
+            for row, key in zip(constants, OPS[op].constants, strict=True):
+                row[:width] = tensors[key]
+            yield kernel._replace(layers=(Layer(constants=constants),))
+        else:
+            yield kernel._replace(attributes=values)
+
+    def _padded(self, count: int) -> int:
+        return -(-count // self.lanes) * self.lanes
+
+    def _gather(
+        self,
+        kernel: Kernel,
+        sources: Array,
+        size: int,
+        inputs: list[int],
+        start: Array | None = None,
+    ) -> Kernel:
+        layers = [Layer((), start, tables.gather_table(sources, size, inputs[0]))]
+        for first, count in zip((0, inputs[0]), inputs if self.backward else (), strict=False):
+            layers.append(Layer(table=tables.scatter_table(sources, size, first, count)))
+        cost = sources.size * self._padded(size)
+        return kernel._replace(op="gather", layers=tuple(layers), spare=self.lanes, cost=cost)
+
+    def _convolution(self, node: Node, kernel: Kernel) -> Iterator[Kernel]:
+        """A few output channels would leave most lanes idle. Such a layer multiplies each input
+        pixel by the weights of all taps at once, and each output then sums its share of that."""
+        links, count, bias = taps(node), pixels(node, "in"), node.tensors["bias"]
+        weight = node.tensors["weight"].reshape(links.shape[1], -1, len(bias))
+        _, depth, channels = weight.shape
+        wide, used = self._padded(len(weight) * channels), np.count_nonzero(links >= 0)
+        if count * wide * depth + 2 * used * self.lanes >= used * self._padded(channels) * depth:
+            yield self._product(kernel, links, count, weight, bias)
+            return
+        matrix = np.zeros((1, depth, wide), weight.dtype)
+        matrix[0, :, : len(weight) * channels] = np.hstack(list(weight))
+        products = kernel._replace(name=(node.name, "taps"), width=count * wide)
+        yield self._product(products, np.arange(count)[:, None], count, matrix, np.zeros(wide))
+        sources = np.where(links < 0, -1, links * wide + np.arange(len(weight)) * channels)
+        summed = kernel._replace(inputs=(products.name,))
+        yield self._gather(summed, sources, channels, [count * wide], np.tile(bias, len(links)))
+
+    def _product(
+        self, kernel: Kernel, links: Array, count: int, weight: Array, bias: Array
+    ) -> Kernel:
+        def layer(links: Array, weight: Array, bias: Array) -> Layer:
+            matrix = weight.reshape(-1, len(bias))
+            return Layer((matrix, bias), table=tables.convolution_table(links, weight.shape[1]))
+
+        layers = [layer(links, weight, bias)]
+        if self.backward:
+            layers.append(
+                layer(tables.reversed_taps(links, count), weight.mT, np.zeros(weight.shape[1]))
+            )
+        return kernel._replace(op="convolution", layers=tuple(layers))

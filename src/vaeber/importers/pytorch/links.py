@@ -1,0 +1,141 @@
+"""From what a module gives, such as a sigma or a probability, to what a family takes.
+
+Each undoes the module's last steps where it can, since log(exp(u)) and its like lose their digits.
+They take and give a vector of columns.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vaeber.data import Array
+from vaeber.importers.pytorch.sheet import Cells, Sheet, within
+from vaeber.model.ops.elementwise import ELEMENTWISE
+
+_CELLWISE = (*ELEMENTWISE, "affine", "prelu", "add", "multiply", "log_softmax")
+
+
+class Step(NamedTuple):
+    """The last step behind some columns, if they share one on single cells."""
+
+    op: str = ""
+    label: str = ""
+    inputs: tuple[Array, ...] = ()
+    values: dict[str, Any] = {}  # noqa: RUF012
+
+
+def last_step(sheet: Sheet, columns: Array) -> Step:
+    value, *others = sheet.owners(columns)
+    if others or value.op not in _CELLWISE:
+        return Step("" if others else value.op)
+    places = columns - value.first
+    tensors = {key: array[places] if array.ndim else array for key, array in value.tensors.items()}
+    inputs = tuple(operand[places] for operand in value.operands)
+    return Step(value.op, value.label, inputs, {**value.attributes, **tensors})
+
+
+def _by_value(link: Callable[[Sheet, Array, Step], Cells]) -> Callable[[Sheet, Array], Array]:
+    @wraps(link)
+    @np.errstate(all="ignore")
+    def each(sheet: Sheet, columns: Array) -> Array:
+        result = np.empty_like(columns)
+        for inside in (within(value, columns) for value in sheet.owners(columns)):
+            result[inside] = link(sheet, columns[inside], last_step(sheet, columns[inside])).columns
+        return result
+
+    return each
+
+
+def one_row(columns: Array) -> Cells:
+    return Cells(columns, np.zeros_like(columns))
+
+
+@_by_value
+def log(sheet: Sheet, columns: Array, step: Step) -> Cells:
+    inputs = [one_row(part) for part in step.inputs]
+    match step.op:
+        case "constant":
+            return sheet.constant(np.log(sheet.numbers(columns)))
+        case "exp":
+            return inputs[0]
+        case "softplus":
+            return sheet.affine(sheet.function("softplus_to_logvar", inputs[0]), 0.5)
+        case "sigmoid":
+            return sheet.affine(sheet.function("softplus", sheet.affine(inputs[0], -1)), -1)
+        case "affine" if np.all(step.values["gain"] > 0) and not step.values["shift"].any():
+            return sheet.affine(one_row(log(sheet, step.inputs[0])), 1, np.log(step.values["gain"]))
+        case "multiply" if any(last_step(sheet, part).op == "exp" for part in step.inputs):
+            return sheet.binary("add", *(one_row(log(sheet, part)) for part in step.inputs))
+    return sheet.function("log", one_row(columns))
+
+
+@_by_value
+def logit(sheet: Sheet, columns: Array, step: Step) -> Cells:
+    if step.op == "sigmoid":
+        return one_row(step.inputs[0])
+    if step.op == "constant":
+        return sheet.constant(-np.log(1 / sheet.numbers(columns) - 1))
+    if step.op == "clip" and last_step(sheet, step.inputs[0]).op == "sigmoid":
+        ends = np.clip([step.values["low"], step.values["high"]], 0, 1)
+        low, high = (np.log(ends) - np.log1p(-ends)).tolist()
+        return sheet.function("clip", one_row(logit(sheet, step.inputs[0])), low=low, high=high)
+    rest = sheet.function("log1p", sheet.affine(one_row(columns), -1))
+    return sheet.binary("add", one_row(log(sheet, columns)), sheet.affine(rest, -1))
+
+
+@_by_value
+def logvar(sheet: Sheet, columns: Array, step: Step) -> Cells:
+    """Of a sigma."""
+    if step.op == "constant":
+        log_sigma = sheet.constant(np.log(np.abs(sheet.numbers(columns))))
+        spread = sheet.add("copy", len(columns), [log_sigma.columns]).first + np.arange(
+            len(columns)
+        )
+        return sheet.function("log_sigma_to_logvar", one_row(spread))
+    if step.op == "sqrt":
+        return one_row(log(sheet, step.inputs[0]))
+    if step.op == "softplus":
+        return sheet.function("softplus_to_logvar", one_row(step.inputs[0]))
+    if step.op != "exp":
+        return sheet.function("sigma_to_logvar", one_row(columns))
+    before = last_step(sheet, step.inputs[0])
+    if (
+        before.op == "affine"
+        and np.all(before.values["gain"] == 0.5)
+        and not before.values["shift"].any()
+    ):
+        return one_row(before.inputs[0])
+    return sheet.function("log_sigma_to_logvar", one_row(step.inputs[0]))
+
+
+def unnormalised(sheet: Sheet, columns: Array, classes: int) -> Array:
+    """Logits without the last steps that shift all of a column's classes alike."""
+
+    def shared(values: Array) -> bool:
+        return not np.ptp(values.reshape(-1, classes), axis=1).any()
+
+    step = last_step(sheet, columns)
+    if step.op == "log_softmax":
+        places = columns - sheet.owners(columns)[0].first
+        if shared(places // step.values["size"] % step.values["groups"]):
+            return unnormalised(sheet, step.inputs[0], classes)
+    for own, other in (step.inputs, step.inputs[::-1]) if step.op == "add" else ():
+        if shared(other):
+            return unnormalised(sheet, own, classes)
+    return columns
+
+
+def last_functions(sheet: Sheet, columns: Array) -> set[str]:
+    """The functions in which the columns end, past any products, constants and clips; "" for none."""
+    found, pending = set[str](), [columns]
+    while pending:
+        columns = pending.pop()
+        for value in sheet.owners(columns):
+            step = last_step(sheet, columns[within(value, columns)])
+            if step.op in ("affine", "clip", "multiply"):
+                pending += step.inputs
+            else:
+                found.add(step.op if step.op in ELEMENTWISE else "")
+    return found

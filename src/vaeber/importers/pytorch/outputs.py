@@ -1,0 +1,302 @@
+"""Finds the likelihood in what a forward pass returns."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vaeber.data import Array
+from vaeber.data.images import require_shape
+from vaeber.importers.assembly import require_extras
+from vaeber.importers.pytorch import links
+from vaeber.importers.pytorch.sheet import Cells, Sheet, Value
+from vaeber.importers.pytorch.trace import Trace, as_array, leaves
+from vaeber.model.families import FAMILIES, Categorical, Family
+from vaeber.model.functions import log_sum_exp, sigmoid
+from vaeber.model.likelihood import Group, covering
+
+
+class Form(NamedTuple):
+    """How a module gives one of a family's outputs."""
+
+    link: Callable[[Sheet, Array], Array]
+    ours: Callable[[Array], Array]
+    theirs: Callable[[Array], Array] = np.asarray
+    """The last two bring the family's output and the module's tensor to the same form."""
+
+
+AS_IS = Form(lambda sheet, columns: columns, np.asarray)
+POSITIVE, CHANCE = Form(links.log, np.exp), Form(links.logit, sigmoid)
+_LOG_RANGE = 170  # of a float32 sigma, squared
+SIGMA = Form(
+    links.logvar,
+    lambda logvar: logvar.clip(-_LOG_RANGE, _LOG_RANGE),
+    lambda sigma: (2 * np.log(np.abs(sigma))).clip(-_LOG_RANGE, _LOG_RANGE),
+)
+# For each of torch's distributions, the family, and the attributes that hold its outputs.
+_DISTRIBUTIONS: dict[str, tuple[str, dict[str, Form]]] = {
+    "Normal": ("gaussian", {"loc": AS_IS, "scale": SIGMA}),
+    "Laplace": ("laplace", {"loc": AS_IS, "scale": SIGMA}),
+    "StudentT": ("student_t", {"loc": AS_IS, "scale": SIGMA, "df": POSITIVE}),
+    "Poisson": ("poisson", {"rate": POSITIVE}),
+    "NegativeBinomial": ("negative_binomial", {"mean": POSITIVE, "total_count": POSITIVE}),
+    "Bernoulli": ("bernoulli", {}),
+    "ContinuousBernoulli": ("continuous_bernoulli", {}),
+    "Categorical": ("categorical", {}),
+    "OneHotCategorical": ("multinomial", {}),
+    "Multinomial": ("multinomial", {}),
+}
+
+
+class Returned(NamedTuple):
+    """A tensor, or a distribution with a tensor for each of its family's outputs."""
+
+    family: type[Family] | None
+    tensors: Sequence[Any]
+    forms: Sequence[Form] = ()
+
+
+class Output(NamedTuple):
+    columns: Array
+    form: Form
+    source: tuple[int, int]
+    """The numbers of the returned value and of its tensor."""
+    cells: slice
+    """Of a row of that tensor."""
+
+
+class Term(NamedTuple):
+    group: Group
+    outputs: list[Output]
+
+
+class NoDrawError(ValueError):
+    """Nothing that the module returns comes from a drawn z."""
+
+
+def returned_values(torch: Any, returned: Any) -> list[Returned]:
+    """Call it within the trace, since a distribution computes some attributes on demand."""
+    found = {id(leaf): _described(torch, leaf) for leaf in leaves(returned)}
+    return [value for value in found.values() if value]
+
+
+def _described(torch: Any, leaf: Any) -> Returned | None:
+    if isinstance(leaf, torch.Tensor):
+        return Returned(None, [leaf])
+    while isinstance(leaf, torch.distributions.Independent):
+        leaf = leaf.base_dist
+    names = [kind.__name__ for kind in type(leaf).__mro__ if kind.__module__.startswith("torch.")]
+    if hasattr(leaf, "mu") and hasattr(leaf, "theta"):  # as scvi-tools names them
+        inflated = hasattr(leaf, "zi_logits")
+        name, forms = "zinb" if inflated else "negative_binomial", {"mu": POSITIVE}
+        forms |= {"zi_logits": AS_IS, "theta": POSITIVE} if inflated else {"theta": POSITIVE}
+    elif known := [name for name in names if name in _DISTRIBUTIONS]:
+        name, forms = _DISTRIBUTIONS[known[0]]
+    else:
+        return None
+    if not forms:
+        leaf = getattr(leaf, "_categorical", leaf)
+        given = leaf._param is vars(leaf).get("probs")  # the other is computed on demand
+        chance = CHANCE if FAMILIES[name].location == "logits" else POSITIVE
+        forms = {"_param": chance if given else AS_IS}
+    tensors = torch.broadcast_tensors(*(torch.as_tensor(getattr(leaf, key)) for key in forms))
+    return Returned(FAMILIES[name], tensors, list(forms.values()))
+
+
+class Reader:
+    """`shape` is that of x's rows, or None where only a decoder is imported."""
+
+    def __init__(self, trace: Trace, values: list[Returned], shape: tuple[int, ...] | None) -> None:
+        self.trace, self.sheet, self.values, self.shape = trace, trace.sheet, values, shape
+        decoded = [at for at in range(len(values)) if {"z", "layer"} <= self._reads(at)]
+        self.picked = [at for at in decoded if "x" not in self._reads(at)] or decoded
+        if not self.picked:
+            tensors = sorted((value.tensors[0] for value in values), key=lambda t: t.numel())
+            if shape is None or trace.training:
+                require_supported(self._owners(tensors[-1]) if tensors else [])
+            if shape is None:
+                raise ValueError("the forward pass returns nothing decoded from its input")
+            raise NoDrawError(
+                "the forward pass returns nothing decoded from z = mu + sigma * noise. Pass a "
+                "`forward` that takes x, finds mu and logvar, and returns "
+                "decode(mu + (logvar / 2).exp() * torch.randn_like(mu))"
+            )
+        # Where a pass returns a distribution, its other values are beside the point.
+        self.picked = [at for at in self.picked if values[at].family] or self.picked
+        draws = [value for value in self.sheet.values if value.op == "z"]
+        self.copies = max(value.attributes.get("copies", 1) for value in draws) if draws else 1
+
+    def terms(self, groups: list[Group] | None) -> list[Term]:
+        d = self.shape and math.prod(self.shape)
+        sizes = {at: self._size(at, groups) for at in self.picked}
+        picked, listed = self.picked, self.values[self.picked[0]].family is not None
+        if not listed or (d and sum(sizes.values()) != d):
+            picked = [at for at in picked if sizes[at] == (d or sizes[at]) and sizes[at]]
+            picked = picked or [max(self.picked, key=sizes.__getitem__)]
+            if len(picked) > 1:
+                raise ValueError(
+                    f"the forward pass returns {len(picked)} outputs of the decoder; pass a "
+                    "`forward` that returns one, or a distribution such as Normal(mean, sigma)"
+                )
+        tensors = [tensor for at in picked for tensor in self.values[at].tensors]
+        require_supported([value for tensor in tensors for value in self._owners(tensor)])
+        self.used = self.trace.parameters_of(*tensors)
+        if len(picked) == 1 and not (groups and len(groups) > 1):
+            self._require_shape(picked[0], groups)
+        if not listed:
+            return list(self._from_tensor(picked[0], groups, d or sizes[picked[0]]))
+        terms = [self._from_distribution(at) for at in picked]
+        found = [term.group.family for term in terms]
+        if groups and found != [group.family for group in groups]:
+            names = " and ".join(family.__name__ for family in found)
+            raise ValueError(f"the forward pass returns a {names}: leave out `likelihood`")
+        if groups and any(group.given.keys() - {"classes"} for group in groups):
+            raise ValueError("the forward pass returns a distribution: leave out `scale`")
+        return terms
+
+    def numbers(self, output: Output) -> Array:
+        """The module's own, for each row."""
+        value, tensor = output.source
+        entries = as_array(self.values[value].tensors[tensor]).reshape(
+            self.sheet.n * self.copies, -1
+        )
+        return entries[self._rows(value), output.cells]
+
+    def _owners(self, tensor: Any) -> list[Value]:
+        return self.sheet.owners(self.trace.cells(tensor).columns)
+
+    def _reads(self, at: int) -> set[str]:
+        traced = filter(self.trace.is_traced, self.values[at].tensors)
+        return {read for tensor in traced for value in self._owners(tensor) for read in value.reads}
+
+    def _size(self, at: int, groups: list[Group] | None) -> float:
+        """The columns of x that a returned value would cover."""
+        family, (tensor, *_), _ = self.values[at]
+        cells = tensor.numel() / (self.sheet.n * self.copies) * (tensor.ndim > (not family))
+        if family is Categorical:
+            return float(cells / tensor.shape[-1])
+        if family or not groups:
+            return float(cells)
+        if len(groups) == 1 and groups[0].family is Categorical:
+            return float(cells / groups[0].given.get("classes", tensor.shape[-1] if cells else 1))
+        return float(cells - sum(g.columns * (g.given.get("classes", 1) - 1) for g in groups))
+
+    def _require_shape(self, at: int, groups: list[Group] | None) -> None:
+        family, (tensor, *_), _ = self.values[at]
+        shape = tuple(
+            tensor.shape[: -1 if (family or (groups and groups[0].family)) is Categorical else None]
+        )
+        if (
+            self.shape
+            and len(self.shape) > 1
+            and len(shape) == len(self.shape) + 1
+            and self.copies == 1
+        ):
+            require_shape(shape[1:], self.shape, "the decoder's output")
+
+    def _entries(self, tensor: Any) -> Cells:
+        if tensor.numel() % (count := self.sheet.n * self.copies):
+            raise ValueError(
+                f"the decoder's output of shape {tuple(tensor.shape)} has no {count} rows"
+            )
+        return self.trace.cells(tensor).moved(lambda part: part.reshape(count, -1))
+
+    def _rows(self, at: int) -> Array:
+        """The entries that hold each row's first draw."""
+        entries = [self._entries(tensor) for tensor in self.values[at].tensors]
+        rows = np.hstack([each.rows for each in entries])
+        own, n = rows.max(axis=1, keepdims=True), self.sheet.n
+        first = np.flatnonzero(own < n)
+        mixed = ((rows >= 0) & (rows != own) & (rows != own % n)).any()
+        if mixed or not np.array_equal(own[first, 0], np.arange(n)):
+            raise ValueError("the module moves cells across rows, so rows have no score alone")
+        if any((each.columns != each.columns[0]).any() for each in entries):
+            raise ValueError("the module uses a value that differs between rows; pass `covariates`")
+        return first
+
+    def _from_distribution(self, at: int) -> Term:
+        family, tensors, forms = self.values[at]
+        assert family is not None
+        self._rows(at)
+        columns = [self._entries(tensor).columns[0] for tensor in tensors]
+        if (
+            family.location == "logits"
+            and forms[0] is AS_IS
+            and links.last_step(self.sheet, columns[0]).op == "sigmoid"
+        ):
+            raise ValueError(
+                f"the forward pass returns {family.__name__}(logits=...) of an output that ends in "
+                "sigmoid: pass it as probs"
+            )
+        given = {"classes": tensors[0].shape[-1]} if family is Categorical else {}
+        if family.takes_total and tensors[0].shape[-1] != len(columns[0]):
+            raise ValueError(
+                "return a list with one distribution for each one-hot or multinomial span"
+            )
+        group = Group(len(columns[0]) // given.get("classes", 1), family, given)
+        outputs = [
+            Output(c, f, (at, k), slice(None))
+            for k, (c, f) in enumerate(zip(columns, forms, strict=True))
+        ]
+        return Term(group, outputs)
+
+    def _from_tensor(self, at: int, groups: list[Group] | None, d: float) -> Iterator[Term]:
+        if groups is None:
+            raise ValueError(
+                "the forward pass returns no distribution, so say what its output means: pass "
+                "`likelihood`, such as 'bernoulli', or 'gaussian' with `scale`"
+            )
+        self._rows(at)
+        tensor, cells = self.values[at].tensors[0], slice(0, 0)
+        columns = self._entries(tensor).columns[0]
+        if len(groups) == 1 and groups[0].family is Categorical:
+            groups = [groups[0]._replace(given={"classes": tensor.shape[-1]} | groups[0].given)]
+        for group in covering(groups, int(d)):
+            require_extras(group.family, group.given)
+            cells = slice(cells.stop, cells.stop + group.columns * group.given.get("classes", 1))
+            if cells.stop > len(columns) or (len(groups) == 1 and cells.stop < len(columns)):
+                raise ValueError(
+                    f"the decoder gives {len(columns)} outputs, but x has {d:g} features"
+                )
+            form = self._form(group.family, columns[cells])
+            yield Term(group, [Output(columns[cells], form, (at, 0), cells)])
+        if cells.stop != len(columns):
+            raise ValueError(
+                f"the decoder gives {len(columns)} outputs, but the likelihood takes {cells.stop}"
+            )
+
+    def _form(self, family: type[Family], columns: Array) -> Form:
+        """A last sigmoid marks probabilities, and a last exp, softplus or softmax positive means."""
+        ends = links.last_functions(self.sheet, columns)
+        marks = {"sigmoid"} if family.location == "logits" else {"exp", "softplus"}
+        if family.location == "means" or ends <= {"", "log"}:
+            return AS_IS
+        if ends - {""} <= marks and (family.location != "logits" or ends == marks):
+            return CHANCE if family.location == "logits" else POSITIVE
+        raise ValueError(
+            f"the decoder's output ends in {', '.join(sorted(ends - {''}))}, so it may or may not "
+            f"hold {family.location}: return a torch distribution of it, as in Bernoulli(probs=...)"
+        )
+
+
+def normalised(group: Group, form: Form, numbers: Array) -> Array:
+    """A module's first output as the family has it, where that passes through a log-softmax."""
+    if group.family.location != "log-probabilities":
+        return numbers
+    each = numbers.reshape(len(numbers), -1, group.given.get("classes", numbers.shape[1]))
+    if form is AS_IS:
+        return np.asarray(each - log_sum_exp(each)[..., None]).reshape(numbers.shape)
+    return np.asarray(each / each.sum(axis=-1, keepdims=True)).reshape(numbers.shape)
+
+
+def require_supported(values: Sequence[Value]) -> None:
+    if calls := list(dict.fromkeys(call for value in values for call in value.refused)):
+        raise ValueError(
+            f"the module calls {'; '.join(calls)}, which vaeber does not support. Let PyTorch run "
+            "the networks instead:\n"
+            "    VAE.from_functions(encode, decode, likelihood=..., latent_dim=...)\n"
+            "where encode(x) returns (mu, logvar) and decode(z) returns logits or means, each for "
+            "a NumPy array, as in\n"
+            "    decode = torch.no_grad()(lambda z: module.decoder(torch.from_numpy(z)))"
+        )
