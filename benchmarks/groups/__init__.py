@@ -17,6 +17,8 @@ class Group(NamedTuple):
 GROUPS = {
     "linear": Group("Vaeber and ndtri", _KEPT_HEAP),
     "neural": Group("Neural evaluation", _KEPT_HEAP),
+    "convolutional": Group("Convolutional networks", _KEPT_HEAP),
+    "counts": Group("Counts", _KEPT_HEAP),
     "accuracy": Group("Time to equal accuracy", _KEPT_HEAP),
     "avx2": Group("Forced to AVX2", {"VAEBER_ISA": "avx2"}),
     "training": Group("Training", _KEPT_HEAP),

@@ -13,6 +13,8 @@ from benchmarks.suite.inputs import FREY, MNIST, Array, Inputs, binary_rows, ran
 from benchmarks.suite.judges import require_another_run
 from benchmarks.suite.workload import PEAK_SHARE, Cost, Entry, Workload, just, speedup
 from vaeber import VAE
+from vaeber.model.ops import Node
+from vaeber.model.ops.windows import taps
 
 _CHUNK_CELLS = (2**18, 2**20, 2**22, 2**24)
 _FEWEST_DRAWS = 128  # Smaller chunks would spend their time reading weights.
@@ -37,12 +39,15 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
 
 
 def cost(model: VAE, n_samples: int, threads: int | None = None) -> Cost:
-    """Two flops a weight: the encoder once and the decoder once a draw. Nothing else is counted."""
-    flops = sum(
-        2 * array.size * (1 if name.startswith("encoder") else n_samples)
-        for name, array in model.parameters.items()
-        if name.endswith("weight")
-    )
+    """Two flops for each use of a weight on a real cell, so none for padding: the encoder once and
+    the decoder once a draw. Nothing else is counted."""
+
+    def products(node: Node) -> int:
+        weight = node.tensors.get("weight", np.empty(0))
+        return int((taps(node) >= 0).sum() * weight[0, 0].size if weight.ndim == 4 else weight.size)
+
+    encoder, decoder = (sum(map(products, n)) for n in (model.encoder_nodes, model.decoder_nodes))
+    flops = 2 * (encoder + n_samples * decoder)
     return Cost(flops, model.n_features * model.dtype.itemsize, model.dtype.name, threads)
 
 
@@ -73,7 +78,7 @@ def peers(
 
 def contest(model: VAE, x: Array, n_samples: int, names: Iterable[str]) -> list[Entry]:
     """vaeber and the named libraries on the ELBO."""
-    judge = _judge(lambda **noise: model.elbo(x[:64], n_samples, **noise).elbo_per_point)
+    judge = noise_judge(lambda **noise: model.elbo(x[:64], n_samples, **noise).elbo_per_point)
     rivals = peers(names, neural.elbo(n_samples), neural.weights_of(model), x, n_samples)
     return [
         ours(model, x, n_samples),
@@ -81,7 +86,7 @@ def contest(model: VAE, x: Array, n_samples: int, names: Iterable[str]) -> list[
     ]
 
 
-def _judge(estimate: Callable[..., Array]) -> Callable[[Any], None]:
+def noise_judge(estimate: Callable[..., Array]) -> Callable[[Any], None]:
     runs = cache(lambda: [estimate(seed=seed, noise="random") for seed in range(12)])
     return lambda answer: require_another_run(answer[0], runs())
 
@@ -91,7 +96,7 @@ def _log_likelihood(model: VAE, x: Array) -> Workload:
     n, pieces = len(x), _K // _K_PIECE
     warnings.filterwarnings("ignore", "the log-likelihood of")
     run = partial(model.log_likelihood, x, _K, proposal="encoder")
-    judge = _judge(lambda **noise: run(**noise).log_likelihood_per_point)
+    judge = noise_judge(lambda **noise: run(**noise).log_likelihood_per_point)
 
     def judge_pieces(answer: Any) -> None:
         estimates = np.asarray(answer[0], np.float64).reshape(n, pieces)

@@ -37,10 +37,23 @@ class Ops:
     def dense(self, inputs: Any, weight: Any, bias: Any, activation: str = "identity") -> Any:
         return self.activate(inputs @ weight + bias, activation)
 
-    def activate(self, values: Any, activation: str) -> Any:
+    def flat(self, values: Any, width: int) -> Any:
+        """Rows with their channels last, from rows or from the library's images."""
+        return values.reshape(-1, width)
+
+    def convolve(self, u: Any, kernel: Any, bias: Any, transposed: bool, *sizes: int) -> Any:
+        """On square images. The sizes are the sides before and after, the stride and the pad."""
+        raise NotImplementedError
+
+    def activate(self, values: Any, activation: str, alpha: float = 0) -> Any:
+        if activation.endswith("relu"):
+            return self.relu(values, alpha)
         if activation == "sigmoid":
             return self.sigmoid(values)
         return values if activation == "identity" else getattr(self.xp, activation)(values)
+
+    def relu(self, values: Any, alpha: float) -> Any:
+        return self.xp.maximum(values, alpha * values if alpha else 0)
 
     def sigmoid(self, values: Any) -> Any:
         return 1 / (1 + self.xp.exp(-values))
@@ -107,6 +120,27 @@ class TorchOps(Ops):
             return self.xp.ops.mkldnn._linear_pointwise(inputs, weight.T, bias, fused, [], "")
         return self.activate(self.xp.addmm(bias, inputs, weight), activation)
 
+    def flat(self, values: Any, width: int) -> Any:
+        return (values.permute(0, 2, 3, 1) if values.ndim == 4 else values).reshape(-1, width)
+
+    def convolve(self, u: Any, kernel: Any, bias: Any, transposed: bool, *sizes: int) -> Any:
+        (before, after, stride, pad), length = sizes, kernel.shape[0]
+        if u.ndim == 2:
+            u = u.reshape(-1, before, before, kernel.shape[2]).permute(0, 3, 1, 2)
+        functional = self.xp.nn.functional
+        if transposed:
+            extra = after - ((before - 1) * stride + length - 2 * pad)
+            u = functional.conv_transpose2d(
+                u, kernel.permute(2, 3, 0, 1), bias, stride, pad, max(0, extra)
+            )
+            return u[..., :after, :after] if extra < 0 else u
+        if (extra := (after - 1) * stride + length - 2 * pad - before) > 0:
+            u = functional.pad(u, (0, extra, 0, extra))
+        return functional.conv2d(u, kernel.permute(3, 2, 0, 1), bias, stride, pad)
+
+    def relu(self, values: Any, alpha: float) -> Any:
+        return self.xp.nn.functional.leaky_relu_(values, alpha) if alpha else values.relu_()
+
     def sigmoid(self, values: Any) -> Any:
         return values.sigmoid()
 
@@ -135,7 +169,16 @@ class JaxOps(Ops):
         import jax
 
         self.xp, self.ndtri, self.random = jax.numpy, jax.scipy.special.ndtri, jax.random
-        self.key = key
+        self.key, self.lax = key, jax.lax
+
+    def convolve(self, u: Any, kernel: Any, bias: Any, transposed: bool, *sizes: int) -> Any:
+        (before, after, stride, pad), length = sizes, kernel.shape[0]
+        step, spread = (1, stride) if transposed else (stride, 1)
+        kernel, low = (kernel[::-1, ::-1], length - 1 - pad) if transposed else (kernel, pad)
+        high = (after - 1) * step + length - low - ((before - 1) * spread + 1)
+        u, axes = u.reshape(-1, before, before, kernel.shape[2]), ("NHWC", "HWIO", "NHWC")
+        arguments = [step] * 2, [(low, high)] * 2, [spread] * 2, None, axes
+        return self.lax.conv_general_dilated(u, kernel, *arguments) + bias
 
     def normal(self, like: Any, draws: int) -> Any:
         return self.random.normal(self.key, (len(like), draws, like.shape[1]), like.dtype)
@@ -178,10 +221,15 @@ def tensors_of(weights: Weights) -> dict[str, Any]:
     import torch
 
     torch.manual_seed(0)
-    return {  # Layers are stored outputs x inputs, as in `torch.nn.Linear`.
-        name: torch.tensor(array.T.copy()).T if name.endswith(".weight") else torch.tensor(array)
-        for name, array in weights.items()
-    }
+
+    def stored(name: str, array: Array) -> Any:
+        """Layers are outputs x inputs, as in `torch.nn.Linear`, and kernels have channels last."""
+        if name.endswith(".kernel"):
+            order = (2, 0, 1, 3) if "transpose" in name else (3, 0, 1, 2)
+            return torch.tensor(array.transpose(order).copy()).permute(*np.argsort(order))
+        return torch.tensor(array.T.copy()).T if name.endswith(".weight") else torch.tensor(array)
+
+    return {name: stored(name, array) for name, array in weights.items()}
 
 
 def _module(formula: Formula, ops: Ops, weights: Weights) -> Any:

@@ -14,6 +14,7 @@ from vaeber import VAE
 Array: TypeAlias = NDArray[Any]
 
 MNIST, EXAMPLES, FREY = "mnist_bernoulli_z20", "pytorch_examples_mnist", "frey_gaussian_z10"
+CONVOLUTIONAL = "conv_mnist_z10"
 _SHAPES = {MNIST: (784, 500, 20), EXAMPLES: (784, 400, 20), FREY: (560, 200, 10)}
 
 
@@ -50,6 +51,13 @@ class Inputs:
         else:
             state = _random_state(*_SHAPES[name], gaussian=name == FREY)
         return _from_state(state, "relu" if name == EXAMPLES else "tanh")
+
+    def convolutional(self) -> VAE:
+        from benchmarks.suite import networks  # it needs PyTorch
+
+        state = self.models and load_file(Path(self.models, f"{CONVOLUTIONAL}.safetensors"))
+        probe = np.random.default_rng(0).random((2, 1, 32, 32))
+        return VAE.from_torch(networks.disentangling(state), probe, likelihood="bernoulli")
 
 
 def binary_rows(n: int, d: int, dtype: str = "float32") -> Array:

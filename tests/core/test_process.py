@@ -276,6 +276,8 @@ def test_many_calls_do_not_leak():
                     model.astype(np.float32).gradient(x) if call % 160 == 0 else model.elbo(x, 2)
             return megabytes("VmRSS")
 
+        for _ in range(400):  # planning fills the free lists of Python itself
+            model.astype(np.float32).gradient(x)
         print(-soak(2000) + soak(calls))
     """
     assert float(run(script)) < 0.5
