@@ -146,7 +146,7 @@ class Builder:
         return outputs
 
 
-def random_graph(seed, gradients=None):
+def random_graph(seed, gradients=None, prior=None):
     """A model, and nine rows for it, which end in any covariates."""
     b = Builder(seed, gradients)
     families = b.choose.choices(list(FAMILIES.values()), k=b.choose.randint(1, 3))
@@ -158,7 +158,7 @@ def random_graph(seed, gradients=None):
     if sum(columns) < 20 and b.chance(0.5):
         context.append(b.add("total", ()))
     posterior = b.network(x, context, [m, m])
-    b.add("latent", posterior, {"width": m}, **Prior(0.1, 0.9)._fields())
+    b.add("latent", posterior, {"width": m}, **(prior or Prior(0.1, 0.9))._fields())
     owns, wanted, cells = [], [], []
     for family, count in zip(families, columns, strict=True):
         owns.append(

@@ -8,7 +8,7 @@ import pytest
 from builders import random_model, random_rows
 from scipy import stats
 
-from vaeber import Prior, linear_vae, plots
+from vaeber import Prior, fit, linear_vae, plots
 from vaeber.training import fit
 
 Figure = pytest.importorskip("matplotlib.figure").Figure
@@ -117,3 +117,13 @@ vaeber.plots.samples(VAE(None, [Dense([[1.0] * 4])], Bernoulli()))
 sys.exit("matplotlib.pyplot" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 5), (4, 5, 3)])
+def test_colour_images_with_covariates(shape):
+    images, c = np.random.default_rng(0).random((6, *shape)), np.arange(6)
+    model = fit(images, 2, 4, "bernoulli", 1, covariates=c).model
+    picture = plots.reconstructions(model, images, 2, covariates=c, shape=shape).axes[0].images[0]
+    first = images[0] if shape[2] == 3 else np.moveaxis(images[0], 0, -1)
+    np.testing.assert_allclose(picture.get_array()[:4, :5], first)
+    assert plots.manifold(model, 2, covariates=1, shape=shape).axes[0].images

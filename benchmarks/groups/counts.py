@@ -55,7 +55,7 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
                 loss.reconstruction_loss["reconstruction_loss"].mean(0)
                 + sum(loss.kl_local.values())
             )
-        return torch.cat(values)
+        return -torch.cat(values)
 
     for draws, n, method in (
         (1, x.shape[0], trained.get_elbo),
@@ -70,7 +70,7 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
                 "scvi-tools",
                 n,
                 theirs(method, n),
-                lambda loss, agree=agree: agree([-loss.numpy()]),
+                lambda elbo, agree=agree: agree([elbo.numpy()]),
                 "peer",
             ),
         ]

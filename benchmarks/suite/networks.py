@@ -34,7 +34,7 @@ def disentangling(state: dict[str, Any] | None = None) -> Network:
     heads = [nn.Linear(*shape) for shape in pairwise((512, 256, 256, 20))]
     dense = [nn.Linear(*shape) for shape in pairwise((10, 256, 256, 512))]
     up = [nn.ConvTranspose2d(32, channels, 4, 2, 1) for channels in (32, 32, 1)]
-    names = [f"encoder.{name}" for name in "conv1 conv2 conv3 lin1 lin2 mu_logvar_gen".split()]
+    names = [f"encoder.{n}" for n in ("conv1", "conv2", "conv3", "lin1", "lin2", "mu_logvar_gen")]
     names += [f"decoder.{kind}{number}" for kind in ("lin", "convT") for number in (1, 2, 3)]
     for name, layer in zip(names, down + heads + dense + up, strict=True) if state else ():
         layer.load_state_dict(

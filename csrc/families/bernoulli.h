@@ -9,7 +9,7 @@ NOTHING_KNOWN(bernoulli)
 FAMILY(bernoulli) {
     vec logit = outputs[0], small = exp_of_negative(-magnitude(logit));
     sum->linear += fmadd(x, logit, -at_least(logit, 0));
-    sum->excess = fmadd(sum->excess, small, sum->excess + small);
+    sum->excess = multiply_up(sum->excess, small);
     dual chance = sigmoid_from(logit, small);
     derivatives[0] = x - chance.value;
     fisher[0] = chance.slope;

@@ -19,6 +19,16 @@ typedef struct {
     vec linear, excess;
 } lane_totals;
 
+/* The same within a strip, where log(1 + surplus) is added too. */
+typedef struct {
+    vec linear, excess, surplus;
+} running_sum;
+
+/* (1 + product) (1 + small) - 1. */
+INLINE vec multiply_up(vec product, vec small) {
+    return fmadd(product, small, product + small);
+}
+
 INLINE vec lane_densities(lane_totals sum) {
     return any(WHERE(sum.excess != 0)) ? sum.linear - log1p_vec(sum.excess) : sum.linear;
 }
@@ -48,7 +58,7 @@ typedef struct {
 
 #define KNOWN(name) INLINE known name##_known(UNUSED vec x, UNUSED vec last, UNUSED real total)
 #define FAMILY(name)                                                                               \
-    INLINE void name##_cells(vec x, UNUSED known k, const vec *outputs, lane_totals *sum,          \
+    INLINE void name##_cells(vec x, UNUSED known k, const vec *outputs, running_sum *sum,          \
                              vec *derivatives, vec *fisher)
 #define NOTHING_KNOWN(name)                                                                        \
     KNOWN(name) {                                                                                  \
@@ -62,7 +72,7 @@ INLINE vec limited_log_shape(vec log_shape) {
 
 typedef struct {
     known (*known)(vec x, vec last, real total);
-    void (*cells)(vec x, known, const vec *outputs, lane_totals *, vec *derivatives, vec *fisher);
+    void (*cells)(vec x, known, const vec *outputs, running_sum *, vec *derivatives, vec *fisher);
     int n_outputs;
 } family;
 
@@ -89,7 +99,7 @@ INLINE bool cache_known(family f, const strip *s, int64_t draws, known *cache) {
 }
 
 INLINE void run_cells(family f, const strip *s, const known *cache, int64_t draw, int64_t j,
-                      lane_totals *sum, vec *derivatives, vec *fisher) {
+                      running_sum *sum, vec *derivatives, vec *fisher) {
     vec outputs[VB_MAX_OUTPUTS];
     UNROLLED for (int k = 0; k < f.n_outputs; k++) {
         outputs[k] = load(s->outputs[k] + draw * s->strides[k] + j);
@@ -101,14 +111,15 @@ INLINE void run_cells(family f, const strip *s, const known *cache, int64_t draw
 /* Each lane's log-density under one draw. `cache`, `deltas`, or any one of them, may be NULL. */
 INLINE lane_totals sum_strip(family f, const strip *s, const known *cache, int64_t draw,
                              real *const *deltas) {
-    lane_totals sum = {splat(0), splat(0)};
+    running_sum sum = {0};
     for (int64_t j = 0, left = s->count; left > 0; j += LANES, left -= LANES) {
         vec derivatives[VB_MAX_OUTPUTS], fisher[VB_MAX_OUTPUTS];
-        lane_totals before = sum;
+        running_sum before = sum;
         run_cells(f, s, cache, draw, j, &sum, derivatives, fisher);
         if (__builtin_expect(left < LANES, 0)) {
             sum.linear = choose(first_lanes(left), sum.linear, before.linear);
             sum.excess = choose(first_lanes(left), sum.excess, before.excess);
+            sum.surplus = choose(first_lanes(left), sum.surplus, before.surplus);
             UNROLLED for (int k = 0; k < f.n_outputs; k++) {
                 derivatives[k] = keep_first(derivatives[k], left, 0);
             }
@@ -119,7 +130,8 @@ INLINE lane_totals sum_strip(family f, const strip *s, const known *cache, int64
             }
         }
     }
-    return sum;
+    vec linear = any(WHERE(sum.surplus != 0)) ? sum.linear + log1p_vec(sum.surplus) : sum.linear;
+    return (lane_totals){linear, sum.excess};
 }
 
 INLINE void sum_draws(family f, bool knows, strip s, int64_t draws, lane_totals *sums) {
@@ -139,7 +151,7 @@ INLINE void mean_fisher(family f, const strip *s, int64_t draws, real *means) {
         known k = known_at(f, s, 0, j);
         for (int64_t draw = 0; draw < draws; draw++) {
             vec outputs[VB_MAX_OUTPUTS], derivatives[VB_MAX_OUTPUTS], fisher[VB_MAX_OUTPUTS];
-            lane_totals unused = {splat(0), splat(0)};
+            running_sum unused = {0};
             UNROLLED for (int i = 0; i < f.n_outputs; i++) {
                 outputs[i] = load(s->outputs[i] + draw * s->strides[i] + j);
             }

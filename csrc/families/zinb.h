@@ -5,6 +5,11 @@
 
 #include "families/negative_binomial.h"
 
+/* e^-|u|, but never less than e^-80, which spares the steps for an underflow. */
+INLINE vec decay(vec u) {
+    return exp_less(at_least(-magnitude(u), -80), splat(0));
+}
+
 KNOWN(zinb) {
     return negative_binomial_known(x, last, total);
 }
@@ -13,13 +18,13 @@ FAMILY(zinb) {
     const vec logit = outputs[1], counts[] = {outputs[0], outputs[2]};
     const bits counted = WHERE(x > 0);
     vec slopes[2], weights[2];
-    lane_totals plain = {splat(0), splat(0)};
+    running_sum plain = {0};
     negative_binomial_cells(x, k, counts, &plain, slopes, weights);
-    vec small = exp_of_negative(-magnitude(logit)), lead = plain.linear - logit;
-    vec lesser = exp_of_negative(-magnitude(lead));
-    vec either = choose(WHERE(lead < 0), logit, plain.linear) + log1p_vec(lesser);
-    sum->linear += choose(counted, plain.linear, either) - at_least(logit, 0);
-    sum->excess = fmadd(sum->excess, small, sum->excess + small);
+    vec small = decay(logit), lead = plain.linear - logit;
+    vec lesser = decay(lead);
+    sum->linear += choose(~counted & WHERE(lead < 0), logit, plain.linear) - at_least(logit, 0);
+    sum->surplus = multiply_up(sum->surplus, choose(counted, splat(0), lesser));
+    sum->excess = multiply_up(sum->excess, small);
 
     vec chance = sigmoid_from(logit, small).value;
     vec own = choose(counted, splat(1), sigmoid_from(lead, lesser).value);

@@ -21,6 +21,11 @@ typedef struct {
 
 typedef enum { GATHER_SUM, GATHER_MAX, GATHER_SET_DELTA, GATHER_ADD_DELTA } gather_kind;
 
+/* NaN if either is. */
+INLINE vec highest(vec a, vec b) {
+    return choose(WHERE(a != a), a, larger_of(a, b));
+}
+
 /* A tile of rows, in which the last row stands in for any that are missing. Going forwards, a
  * vector overruns into the outputs of later runs, and at the end into the stage's spare columns. */
 INLINE void gather_rows(gather_kind kind, gathering g, const int64_t at[TILE_ROWS]) {
@@ -40,7 +45,7 @@ INLINE void gather_rows(gather_kind kind, gathering g, const int64_t at[TILE_ROW
                 const real *from = (*tap & 1 ? g.from[1] : g.from[0]) + (*tap >> 1);
                 UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
                     vec v = run->repeats ? splat(from[at[i]]) : load(from + j + at[i]);
-                    cells[i] = kind == GATHER_MAX ? largest_of(cells[i], v) : cells[i] + v;
+                    cells[i] = kind == GATHER_MAX ? highest(cells[i], v) : cells[i] + v;
                 }
             }
             UNROLLED for (int i = 0; i < TILE_ROWS; i++) {

@@ -21,51 +21,65 @@ INLINE grouping grouping_of(const vb_stage *s, real *own) {
 
 typedef enum { OF_CELLS, OF_SQUARES, OF_EXPONENTIALS, LARGEST } statistic;
 
-/* For each channel, over the pixels. The middle two are taken of u less the first spare row. */
+INLINE vec neutral(statistic kind) {
+    return splat(kind == LARGEST ? -INFINITY : 0);
+}
+
+/* The middle two statistics are of v less a centre. A NaN that LARGEST skips shows in the next. */
+INLINE vec take_in(statistic kind, vec so_far, vec v, vec centre) {
+    return kind == LARGEST           ? larger_of(so_far, v)
+           : kind == OF_SQUARES      ? fmadd(v - centre, v - centre, so_far)
+           : kind == OF_EXPONENTIALS ? so_far + exp_less(at_least(v - centre, -80), splat(0))
+                                     : so_far + v;
+}
+
+INLINE statistic of_parts(statistic kind) {
+    return kind == LARGEST ? LARGEST : OF_CELLS;
+}
+
+/* For each channel, over the pixels, about the first spare row. */
 INLINE void by_channel(statistic kind, grouping g, const real *u, real *results) {
     enum { RUN = 64 }; /* pixels that are summed on their own, which bounds the rounding */
     for (int64_t top = 0; top < g.cells; top += RUN * g.channels) {
         const int64_t end = smaller(g.cells, top + RUN * g.channels);
         for (int64_t c = 0; c < g.channels; c += LANES) {
-            vec result = splat(kind == LARGEST ? -INFINITY : 0);
+            vec result = neutral(kind), before = top ? load(results + c) : result;
             for (int64_t j = top + c; j < end + c; j += g.channels) {
-                vec v = load(u + j), offset = v - load(g.first + c);
-                result = kind == LARGEST           ? largest_of(result, v)
-                         : kind == OF_SQUARES      ? fmadd(offset, offset, result)
-                         : kind == OF_EXPONENTIALS ? result + exp_of_negative(offset)
-                                                   : result + v;
+                result = take_in(kind, result, load(u + j), load(g.first + c));
             }
-            vec before = load(results + c);
-            store(results + c, !top              ? result
-                               : kind == LARGEST ? largest_of(before, result)
-                                                 : before + result);
+            store(results + c, take_in(of_parts(kind), before, result, result));
         }
     }
 }
 
-/* The sum or the largest of one group's channels. */
-INLINE real of_group(statistic kind, const real *channels, int64_t size) {
-    const real none = kind == LARGEST ? -INFINITY : 0;
-    vec lanes = splat(none);
-    for (int64_t c = 0; c < size; c += LANES) {
-        vec v = load_some(channels + c, size - c);
-        v = size - c < LANES ? keep_first(v, size - c, none) : v;
-        lanes = kind == LARGEST ? largest_of(lanes, v) : lanes + v;
+INLINE real of_run(statistic kind, const real *cells, int64_t count, real centre) {
+    vec lanes = neutral(kind);
+    int64_t j = 0;
+    for (; j + LANES <= count; j += LANES) {
+        lanes = take_in(kind, lanes, load(cells + j), splat(centre));
+    }
+    if (j < count) {
+        vec more = take_in(kind, lanes, load_some(cells + j, count - j), splat(centre));
+        lanes = choose(first_lanes(count - j), more, lanes);
     }
     UNROLLED for (int left = LANES; kind == LARGEST && left > 1; left /= 2) {
-        lanes = largest_of(SHUFFLE(lanes, lanes, ZIP_LOW), SHUFFLE(lanes, lanes, ZIP_HIGH));
+        lanes = larger_of(SHUFFLE(lanes, lanes, ZIP_LOW), SHUFFLE(lanes, lanes, ZIP_HIGH));
     }
     return kind == LARGEST ? lanes[0] : (real)lane_sum(lanes);
 }
 
 /* Gives each channel its group's statistic times `gain`, or for exponentials its logarithm. */
 INLINE void by_group(statistic kind, grouping g, const real *u, real gain, real *results) {
-    by_channel(kind, g, u, results);
-    for (real *group = results; group < results + g.channels; group += g.size) {
-        vec result = splat(of_group(kind, group, g.size) * gain);
+    const bool one_pixel = g.cells == g.channels;
+    if (!one_pixel) {
+        by_channel(kind, g, u, results);
+    }
+    for (int64_t c = 0; c < g.channels; c += g.size) {
+        vec result = splat(gain * (one_pixel ? of_run(kind, u + c, g.size, g.first[c])
+                                             : of_run(of_parts(kind), results + c, g.size, 0)));
         result = kind == OF_EXPONENTIALS ? log_anywhere(result) : result;
-        for (int64_t c = 0; c < g.size; c += LANES) {
-            store_some(group + c, result, g.size - c);
+        for (int64_t j = 0; j < g.size; j += LANES) {
+            store_some(results + c + j, result, g.size - j);
         }
     }
 }
@@ -79,9 +93,9 @@ INLINE void by_group(statistic kind, grouping g, const real *u, real gain, real 
 WHOLE_FORWARD(sum) {
     EACH_ROW(row) {
         grouping g = grouping_of(s, row + s->column);
-        by_channel(OF_CELLS, g, row + s->inputs[0].column, g.second);
+        by_group(OF_CELLS, g, row + s->inputs[0].column, 1, g.second);
         for (int64_t group = 0; group < g.groups; group++) {
-            row[s->column + group] = of_group(OF_CELLS, g.second + group * g.size, g.size);
+            row[s->column + group] = g.second[group * g.size];
         }
     }
 }

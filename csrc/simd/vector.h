@@ -202,9 +202,13 @@ INLINE vec at_most(vec v, real high) {
 #endif
 }
 
-/* NaN if either is. */
-INLINE vec largest_of(vec a, vec b) {
-    return choose(WHERE(b > a) | WHERE(b != b), b, a);
+/* b if either is NaN. */
+INLINE vec larger_of(vec a, vec b) {
+#ifdef X86
+    return X86(max)(a, b);
+#else
+    return choose(WHERE(a > b), a, b);
+#endif
 }
 
 INLINE bits sign_of(vec v) {

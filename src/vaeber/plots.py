@@ -1,7 +1,8 @@
 """Pictures of models and results (extra `plot`).
 
 Each function draws on `ax`, or on a new figure unknown to pyplot, and returns the figure.
-Those that show rows as images take their `shape`, (height, width), which by default is square.
+Those that show rows as images take their `shape`: (height, width), with any 1 or 3 channels before
+or after. By default it is the model's own, or else square. `covariates` is as in `VAE.decode`.
 """
 
 import math
@@ -12,7 +13,9 @@ import numpy as np
 
 from vaeber.data import Array, checks
 from vaeber.data.extras import require
+from vaeber.data.images import flattened
 from vaeber.data.tables import tables
+from vaeber.estimate.driver import given_covariates
 from vaeber.estimate.results import ACTIVE_VARIANCE, Estimate, LogLikelihoodResult
 from vaeber.linear.normal import ndtri
 from vaeber.model.frozen import require_type
@@ -65,7 +68,9 @@ def training_curves(runs: Run | Mapping[str, Run], *, ax: Where = None) -> "Figu
     return _figure(ax)
 
 
-def manifold(model: VAE, n: int = 20, *, shape: Any = None, ax: Where = None) -> "Figure":
+def manifold(
+    model: VAE, n: int = 20, *, covariates: Any = None, shape: Any = None, ax: Where = None
+) -> "Figure":
     """A 2-latent decoder's means on an n x n grid of the prior's quantiles (the paper's Fig. 4).
 
     A mixture prior is stood in for by the normal with its mean and variance.
@@ -78,7 +83,7 @@ def manifold(model: VAE, n: int = 20, *, shape: Any = None, ax: Where = None) ->
     variance = np.average(np.exp(logvars) + (means - mean) ** 2, 0, model.prior.weights)
     across, up = mean[:, None] + np.sqrt(variance)[:, None] * ndtri((np.arange(n) + 0.5) / n)
     z = np.stack(np.meshgrid(across, up[::-1]), axis=-1).reshape(-1, 2)
-    ax = _mosaic(model, model.decode(z), n, shape, ax)
+    ax = _mosaic(model, model.decode(z, covariates=covariates), n, shape, ax)
     ticks = np.unique(np.linspace(0, n - 1, 5).round().astype(int))
     ax.set_xticks(ticks + 0.5, [f"{value:.2f}" for value in across[ticks]])
     ax.set_yticks(ticks + 0.5, [f"{value:.2f}" for value in up[ticks]])
@@ -92,27 +97,32 @@ def samples(
     seed: int = 0,
     *,
     mean: bool = True,
+    covariates: Any = None,
     shape: Any = None,
     ax: Where = None,
 ) -> "Figure":
     """The decoder's means at n draws from the prior (Fig. 5), or without `mean`, draws of x."""
     n = checks.count(n, "n", 1, _MAX_SIDE**2)
-    rows = model.sample(n, seed, mean=mean)
+    rows = model.sample(n, seed, mean=mean, covariates=covariates)
     return _figure(_mosaic(model, rows, math.ceil(math.sqrt(n)), shape, ax))
 
 
 def reconstructions(
-    model: VAE, x: Any, n: int = 10, *, shape: Any = None, ax: Where = None
+    model: VAE, x: Any, n: int = 10, *, covariates: Any = None, shape: Any = None, ax: Where = None
 ) -> "Figure":
     """The first n rows of x, each above its reconstruction."""
     n = checks.count(n, "n", 1, _MAX_SIDE)
     rows: Array = np.empty((0, model.n_features), bool)  # takes the type of what is added
-    for _, table in tables(x, "x", model.n_features, model.feature_names):
+    for _, table in tables(
+        flattened(x, "x", model.row_shape), "x", model.n_features, model.feature_names
+    ):
         rows = np.vstack([rows, table.take(slice(0, min(table.n, n - len(rows))))])
         if len(rows) == n:
             break
+    given = given_covariates(model, covariates)
+    decoded = model.reconstruct(rows, covariates=given and given.whole()[: len(rows)])
     shown = model.input_steps.apply(rows) if model.input_steps else rows
-    ax = _mosaic(model, np.vstack([shown, model.reconstruct(rows)]), len(rows), shape, ax)
+    ax = _mosaic(model, np.vstack([shown, decoded]), len(rows), shape, ax)
     ax.set_yticks([1.5, 0.5], ["x", "decoded"])
     return _figure(ax)
 
@@ -174,25 +184,33 @@ def _figure(ax: "Axes") -> "Figure":
     return ax.figure.figure  # the whole figure, also from within a subfigure
 
 
-def _image_shape(d: int, shape: Any) -> tuple[int, int]:
-    if shape is None:
-        if math.isqrt(d) ** 2 != d:
-            raise ValueError(f"{d} features are no square image: pass shape=(height, width)")
-        return math.isqrt(d), math.isqrt(d)
-    sides = [checks.count(side, "each side of shape") for side in np.ravel(shape)]
-    if len(sides) != 2 or math.prod(sides) != d:
+def _images(rows: Array, shape: Any) -> Array:
+    """Rows x height x width x channels."""
+    d = rows.shape[1]
+    if shape is None and math.isqrt(d) ** 2 != d:
+        raise ValueError(f"{d} features are no square image: pass shape=(height, width)")
+    given = [math.isqrt(d)] * 2 if shape is None else np.ravel(shape)
+    sides = [checks.count(side, "each side of shape") for side in given]
+    sides += [1] * (len(sides) == 2)
+    if len(sides) != 3 or math.prod(sides) != d or not {1, 3} & {sides[0], sides[2]}:
         raise ValueError(f"shape must be (height, width) of {d} pixels, got {shape}")
-    return sides[0], sides[1]
+    images = rows.reshape(-1, *sides)
+    return images if sides[2] in (1, 3) else np.moveaxis(images, 1, -1)
 
 
 def _mosaic(model: VAE, rows: Array, columns: int, shape: Any, ax: Where) -> "Axes":
     """Shows rows as images, in reading order. Each is one unit of the axes wide and high."""
-    height, width = _image_shape(model.n_features, shape)
     lines = math.ceil(len(rows) / columns)
     tiles = np.full((lines * columns, model.n_features), np.nan)
     tiles[: len(rows)] = rows
-    grid = tiles.reshape(lines, columns, height, width).swapaxes(1, 2)
-    picture = grid.reshape(lines * height, columns * width)
+    images = _images(tiles, model.row_shape if shape is None else shape)
+    _, height, width, channels = images.shape
+    grid = images.reshape(lines, columns, height, width, channels).swapaxes(1, 2)
+    picture = grid.reshape(lines * height, columns * width, channels)
+    if channels == 3:
+        low, high = min(0, np.nanmin(picture)), max(1, np.nanmax(picture))
+        picture = np.nan_to_num((picture - low) / (high - low), nan=1)
+    picture = picture if channels == 3 else picture[..., 0]
     inch = _MOSAIC_INCHES / max(picture.shape)
     ax = _axes(ax, (inch * picture.shape[1] + 0.5, inch * picture.shape[0] + 0.5))
     image = ax.imshow(picture, "gray", aspect=height / width, extent=(0, columns, 0, lines))

@@ -10,7 +10,7 @@ from builders import random_model
 from graphs import random_graph
 
 from vaeber import VAE, Bernoulli, Gaussian, Prior, backends, fit, load
-from vaeber.backends import planner
+from vaeber.backends import stages
 from vaeber.backends.lowering import Lowering
 from vaeber.backends.protocol import Objective, Rule
 from vaeber.model.families import FAMILIES
@@ -137,12 +137,12 @@ def test_the_layers_that_a_model_shows_cannot_be_changed():
 
 def test_evaluation_reuses_columns_and_takes_outputs_by_strips():
     model = random_model(1000, (64,) * 6, 8)
-    kernels = [k for node in model.decoder_nodes for k in Lowering(model, 8, False)(node)]
-    inner, outputs = planner.fuse(kernels, model.terms.outputs, model.widths)
+    kernels = Lowering(model, 8, False).kernels(model.decoder_nodes)
+    inner, outputs = stages.fuse(kernels, model.terms.outputs, model.widths)
     assert [len(stage.functions) for stage in (*inner, *outputs)] == [1] * 6 + [0]
 
     def columns(strip, kept):
-        return planner.place(8, inner, outputs, 8, strip, kept)[1] - 8
+        return stages.place(8, inner, outputs, 8, strip, kept)[1] - 8
 
     assert columns(0, True) == 8 + 6 * 64 + 1000
     assert columns(256, False) <= 8 + 3 * 64 + 256

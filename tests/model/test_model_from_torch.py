@@ -1,13 +1,22 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from vaeber import VAE, Scaler
+from vaeber import VAE, Gaussian, NegativeBinomial, Scaler
 
 torch = pytest.importorskip("torch")
 nn, functional, Normal = torch.nn, torch.nn.functional, torch.distributions.Normal
 Bernoulli = torch.distributions.Bernoulli
+
+
+Variable, distributions = torch.autograd.Variable, torch.distributions
+
+
+def shrunk(noise):
+    noise.data.mul_(0.1)
+    return noise
 
 
 def halved(mu, logvar):
@@ -91,6 +100,27 @@ def test_layers(between):
         ),
         (lambda m, s: halved(m, s[:, :1]), lambda s: s[:, :1].expand(-1, 2)),
         (lambda m, s: m + 0.1 * torch.randn_like(m), lambda s: 0 * s + np.log(0.01)),
+        (lambda m, s: m + torch.randn_like(m), lambda s: 0 * s),
+        (lambda m, s: m + s.exp() * Variable(s.data.new(s.size()).normal_()), lambda s: 2 * s),
+        (lambda m, s: m + s * torch.randn_like(m), lambda s: s.square().log()),
+        (lambda m, s: m + s.exp() * shrunk(torch.randn_like(m)), lambda s: 2 * s + np.log(0.01)),
+        (
+            lambda m, s: m.addcmul(s.exp(), torch.randn_like(m), value=2),
+            lambda s: 2 * s + np.log(4),
+        ),
+        (lambda m, s: torch.normal(m, (s.exp() + 0.1).sqrt()), lambda s: (s.exp() + 0.1).log()),
+        (
+            lambda m, s: Normal(m, functional.softplus(s) + 0.1).rsample(),
+            lambda s: 2 * (functional.softplus(s) + 0.1).log(),
+        ),
+        (
+            lambda m, s: torch.normal(m, s.sigmoid().clamp(0.4, 0.6)),
+            lambda s: 2 * s.sigmoid().clamp(0.4, 0.6).log(),
+        ),
+        (lambda m, s: halved(m.repeat(3, 1, 1), s.repeat(3, 1, 1)), lambda s: s),
+        (lambda m, s: halved(m.repeat_interleave(3, 0), s.repeat_interleave(3, 0)), lambda s: s),
+        (lambda m, s: Normal(m, s.exp()).rsample((4,)), lambda s: 2 * s),
+        (lambda m, s: (halved(m, s), m[:, None] * s[None])[0], lambda s: s),
     ],
 )
 def test_the_meaning_of_the_scale_head_is_read_from_the_draw(draw, to_logvar):
@@ -178,8 +208,57 @@ def test_a_module_that_draws_only_in_training_mode():
     torch.testing.assert_close(net.state_dict(), state, rtol=0, atol=0)
     assert all(part.training for part in net.modules())
     assert_same(model, net)
-    with pytest.raises(ValueError, match="differs from the module's"):
+    with pytest.raises(ValueError, match="in eval mode differs from the module's"):
         imported(DrawsInTraining(gain=3.0))
+
+
+def test_a_module_that_adds_sigma_itself_in_eval_mode():
+    net = Net(nn.Tanh())
+    net.draw = lambda m, s: m + s.exp() * (torch.randn_like(m) if net.training else 1)
+    assert_same(imported(net), net, lambda s: 2 * s)
+
+
+class Averaged(Net):
+    """It trains one set of weights, and evaluates another."""
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.decoder[0].weight.data.mul_(0.5 if mode else 2)
+        return super().train(mode)
+
+
+def test_a_module_that_swaps_its_weights_for_evaluation():
+    net = Averaged(nn.Tanh())
+    state, model = copy.deepcopy(net.state_dict()), imported(net)
+    torch.testing.assert_close(net.state_dict(), state, rtol=0, atol=0)
+    assert net.training
+    assert_same(model, net)
+
+
+def checked(x):
+    """What `torch.export` cannot capture."""
+    assert not x.isnan().any()
+    assert x.numpy().max() < 99
+    return x.data if x.max() > -99 else -x
+
+
+@pytest.mark.parametrize("before", [checked, lambda x: edit_through_a_view(x)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_code_that_looks_at_its_values_or_edits_them(before, dtype):
+    net = Net(nn.Tanh(), before=lambda x: before(x.tanh())).to(dtype)
+    model = imported(net)
+    assert next(net.parameters()).dtype == dtype
+    assert_same(model, net.float())
+
+
+def test_a_small_hidden_edit_shows_in_half_precision_too():
+    def edited(x):
+        x = x.clone()
+        x.numpy()[:, 0] *= 1.02
+        return x
+
+    with pytest.raises(ValueError, match="mu differs"):
+        imported(Net(before=edited).bfloat16())
 
 
 def test_a_returned_bernoulli_is_no_gaussian():
@@ -212,6 +291,119 @@ def test_a_decoder_that_returns_a_normal(learned):
     np.testing.assert_allclose(recon, decode(z).log_prob(x).sum(1).detach(), rtol=1e-5)
 
 
+def counts(mean, theta, **zeros):
+    """As scvi-tools names them, and the same in torch."""
+    plain = distributions.NegativeBinomial(theta, logits=(mean / theta).log())
+    chance = zeros["zi_logits"].sigmoid() if zeros else 0
+
+    def log_prob(x):
+        return (chance * (x == 0) + (1 - chance) * plain.log_prob(x).exp()).log()
+
+    return SimpleNamespace(mu=mean, theta=theta, log_prob=log_prob, **zeros)
+
+
+SIGMA = nn.Parameter(torch.linspace(0.5, 2, 6, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    ("after", "family"),
+    [
+        (lambda y: Normal(y.tanh(), SIGMA), "gaussian"),
+        (lambda y: Normal(y, functional.softplus(y.flip(1)) + 0.1), "gaussian"),
+        (lambda y: distributions.Laplace(y, 0.3), "laplace"),
+        (lambda y: distributions.StudentT(3 + y.exp(), y, SIGMA), "student_t"),
+        (lambda y: Bernoulli(y.sigmoid().clamp(0.4, 0.6)), "bernoulli"),
+        (lambda y: Bernoulli(y.tanh() / 4 + 0.5), "bernoulli"),
+        (lambda y: distributions.ContinuousBernoulli(logits=y + 1), "continuous_bernoulli"),
+        (lambda y: distributions.Poisson(functional.softplus(y)), "poisson"),
+        (lambda y: distributions.Poisson(5 * y.softmax(1)), "poisson"),
+        (lambda y: distributions.NegativeBinomial(SIGMA, logits=y), "negative_binomial"),
+        (lambda y: counts(y.exp(), SIGMA), "negative_binomial"),
+        (lambda y: counts(y.sigmoid(), y.square() + 1, zi_logits=-y), "zinb"),
+        (lambda y: distributions.Multinomial(9, logits=y), "multinomial"),
+        (lambda y: distributions.Multinomial(9, y.softmax(1)), "multinomial"),
+        (lambda y: distributions.Categorical(logits=torch.stack([y, -y, y**2], -1)), "categorical"),
+        (
+            lambda y: [
+                Normal(y[:, 0], 2),
+                distributions.Poisson(y[:, 1:3].exp()),
+                distributions.OneHotCategorical(logits=y[:, 3:]),
+            ],
+            "gaussian and poisson and multinomial",
+        ),
+    ],
+)
+def test_returned_distributions(after, family, backend):
+    net = Net(nn.Tanh(), after=after).double()
+    net.sigma = SIGMA
+    model = VAE.from_torch(net, ignore=["sigma"])
+    assert model.terms.name == family
+    x, z = torch.tensor(model.sample(5)), torch.randn(5, 2).double()
+    distributions.Distribution.set_default_validate_args(False)
+    returned = after(net.decoder(z))
+    distributions.Distribution.set_default_validate_args(True)
+    pieces = (
+        zip(returned, [x[:, 0], x[:, 1:3], x[:, 3:]], strict=True)
+        if "and" in family
+        else [(returned, x)]
+    )
+    expected = sum(each.log_prob(cells).view(5, -1).sum(1) for each, cells in pieces)
+    recon = model.elbo(x, 1, mu=z, logvar=np.full((5, 2), -90), backend=backend).recon_per_point
+    np.testing.assert_allclose(recon, expected.detach(), rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "forms"),
+    [
+        ("poisson", [lambda y: y, torch.exp, lambda y: 2 * (y - np.log(2)).exp()]),
+        (NegativeBinomial(3.0), [lambda y: y, torch.exp]),
+        ("multinomial", [lambda y: y, lambda y: y.softmax(1), lambda y: y.log_softmax(1)]),
+        ("continuous_bernoulli", [lambda y: y, torch.sigmoid]),
+        (
+            [(2, "bernoulli"), (2, Gaussian(2)), (2, "poisson")],
+            [lambda y: y, lambda y: torch.cat([y[:, :2].sigmoid(), y[:, 2:4], y[:, 4:].exp()], 1)],
+        ),
+    ],
+)
+def test_the_last_function_says_what_a_tensor_holds(likelihood, forms):
+    first, *others = (imported(Net(after=after), likelihood=likelihood) for after in forms)
+    x = first.sample(4, total=5)
+    for other in others:
+        assert other.elbo(x).elbo == pytest.approx(first.elbo(x).elbo, rel=1e-6)
+
+
+def test_a_dense_module_is_a_plain_model():
+    model = imported(
+        Net(nn.BatchNorm1d(4), nn.Tanh(), draw=lambda m, s: torch.normal(m, s.exp() + 0.1))
+    )
+    assert (model.encoder.scale.kind, model.encoder.scale.floor) == ("log_sigma", 0.1)
+    assert [layer.activation for layer in model.decoder] == ["tanh", "identity"]
+    assert "decoder.1.bias" in model.parameters
+
+
+def test_all_unsupported_calls_are_named_with_the_way_round_them():
+    net = Net(nn.RReLU(), before=torch.sin, after=lambda y: y.cumsum(1).erf())
+    with pytest.raises(
+        ValueError, match=r"(?s)calls sin; rrelu.*; cumsum; erf, .*VAE.from_functions\("
+    ):
+        imported(net)
+
+
+def test_a_decoder_may_read_the_total_of_x_but_not_x():
+    net = Net(after=lambda y: y.softmax(1))
+    model = imported(
+        net, likelihood="poisson", forward=lambda x: net(x)[0] * x.sum(1, keepdim=True)
+    )
+    x = np.array([[0, 1, 5, 0, 2, 9], [0] * 6])
+    np.testing.assert_allclose(model.reconstruct(x).sum(axis=1), [17, 0], rtol=1e-6)
+    np.testing.assert_allclose(model.decode([0, 0], total=30).sum(), 30, rtol=1e-6)
+    assert model.elbo(x, check=True).recon_per_point[1] == 0
+    with pytest.raises(ValueError, match="the decoder reads x"):
+        imported(
+            net, likelihood="poisson", forward=lambda x: net(x)[0] * x[:, :3].sum(1, keepdim=True)
+        )
+
+
 def test_a_decoder_alone():
     net = Net(nn.ReLU())
     model = imported(net.decoder, latent_dim=2)
@@ -232,23 +424,18 @@ def test_wrappers_and_half_precision():
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_module_and_the_generator_are_left_as_found(fails):
-    net = Net(nn.BatchNorm1d(4), nn.Dropout(), nn.Mish() if fails else nn.ReLU())
+    net = Net(nn.BatchNorm1d(4), nn.Dropout(), nn.RReLU() if fails else nn.ReLU())
     net.decoder[2].eval()
     state, generator = copy.deepcopy(net.state_dict()), torch.get_rng_state()
     modes = [part.training for part in net.modules()]
     if fails:
-        with pytest.raises(ValueError, match="mish"):
+        with pytest.raises(ValueError, match="rrelu"):
             imported(net)
     else:
         imported(net)
     assert [part.training for part in net.modules()] == modes
     assert torch.equal(torch.get_rng_state(), generator)
     torch.testing.assert_close(net.state_dict(), state, rtol=0, atol=0)
-
-
-def shrunk(noise):
-    noise.data.mul_(0.1)
-    return noise
 
 
 def edit_through_a_view(x):
@@ -260,31 +447,28 @@ def edit_through_a_view(x):
 @pytest.mark.parametrize(
     ("net", "message"),
     [
-        (Net(nn.LayerNorm(4)), r"layer_norm \(encoder.1\)"),
-        (Net(nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 1, 1), nn.Flatten()), r"conv1d \(encoder.2\)"),
-        (Net(nn.Mish()), "mish"),
-        (Net(nn.Softplus(beta=2)), "softplus with a beta"),
+        (Net(nn.Softplus(threshold=2)), "softplus with a threshold"),
+        (Net(after=lambda y: (y.sin(), y)), "2 outputs of the decoder"),
+        (Net(after=lambda y: (functional.selu(y), y.tanh())), "2 outputs of the decoder"),
+        (Net(after=lambda y: (functional.softsign(y), y)), "2 outputs of the decoder"),
+        (Net(after=lambda y: y - y.mean(0)), "mean across rows"),
+        (Net(after=lambda y: y + torch.arange(len(y))[:, None]), "differs between rows"),
+        (Net(draw=lambda m, s: halved(halved(m, s), s)), "second layer"),
+        (Net(draw=lambda m, s: halved(m, s) + m), "decoder reads x"),
         (Net(nn.BatchNorm1d(4, track_running_stats=False)), "batch's statistics"),
-        (Net(after=lambda y: y.softmax(-1)), "softmax"),
-        (Net(after=lambda y: y + y.tanh()), "skip connection"),
+        (Net(after=lambda y: y.softmax(-1)), "ends in exp"),
         (Net(after=lambda y: (y, y.sigmoid())), "2 outputs of the decoder"),
-        (Net(after=lambda y: y.sigmoid().clamp(0.1, 0.9)), "clipped"),
+        (Net(after=lambda y: y.tanh() / 2 + 0.5), "ends in tanh"),
         (Net(before=functional.dropout), "stays on in eval mode"),
-        (Net(before=lambda x: x.flip(0)), "flip"),
+        (Net(before=lambda x: x.flip(0)), "across rows"),
         (Net(before=lambda x: x[torch.arange(len(x)).flip(0)]), "across rows"),
         (Net(before=lambda x: x.view(-1, 7)), "failed in view on rows of shape"),
         (Net(draw=lambda m, s: m), "nothing decoded from z.*randn_like"),
-        (Net(draw=lambda m, s: m + s.exp() * shrunk(torch.randn_like(m))), "was changed"),
-        (Net(draw=lambda m, s: m + shrunk(s.exp() * torch.randn_like(m))), "was changed"),
-        (Net(draw=lambda m, s: m.addcmul(s.exp(), torch.randn_like(m), value=2)), "addcmul"),
         (Net(after=lambda y: Bernoulli(logits=y.sigmoid())), "logits=.* ends in sigmoid"),
-        (Net(after=lambda y: Bernoulli(y / 100 + 0.5)), "probs=.* ends in add"),
         (Net(draw=lambda m, s: m + s.exp() * torch.rand_like(m)), "rand_like"),
         (Net(draw=lambda m, s: m + s.exp() * torch.randn(len(m), 1)), "latents share"),
-        (Net(draw=lambda m, s: torch.normal(m, s.exp() + 0.1)), "sigma must be"),
         (Net(before=lambda x: x / x.max().item()), "differs from the module's"),
         (Net(before=lambda x: x / 2 if x.max() > 0.6 else x), "differs from the module's"),
-        (Net(before=edit_through_a_view), "differs from the module's"),
         (Net(after=lambda y: y * y.std().item()), "output differs from the module's"),
     ],
 )

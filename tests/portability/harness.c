@@ -69,21 +69,24 @@ static void linear_job(const vb_variant *core, vb_matrix x) {
     send(&totals.analytic, 8);
 }
 
-/* Each row's importance estimate, its bound by cubature and its fitted centre, and the parameters
- * after three steps of Adam. */
+/* Each row's importance estimate, its bound by cubature and its fitted centre, and if the network
+ * is trainable, the parameters after three steps of Adam. */
 static void neural_job(const vb_variant *core, vb_matrix x, int item_size) {
-    vb_plan model = {.d = x.columns, .n_terms = 1, .components = 1, .trainable = true};
+    vb_plan model = {.components = 1};
+    model.sizes = receive();
     model.stages = receive();
     model.programs = receive();
     model.layers = receive();
+    model.ranges = receive();
     model.terms = receive();
-    int64_t m = model.m = (int64_t)number();
-    model.n_layers = (int64_t)number();
-    model.fixed = doubles(model.d);
+    model.constants = receive();
+    model.tables = receive();
+    model.fixed = receive();
+    model.trainable = number();
+    int64_t m = model.sobol_width = model.sizes->m;
     model.prior_mean = model.prior_logvar = model.prior_log_norm = doubles(m);
     model.log_constant = number();
     model.directions = receive();
-    model.sobol_width = m;
     int64_t parameter_bytes = (int64_t)number();
     void *parameters = receive();
     char *mu = (char *)doubles(2 * x.rows * m), *logvar = mu + x.rows * m * item_size;
@@ -113,6 +116,9 @@ static void neural_job(const vb_variant *core, vb_matrix x, int item_size) {
     vb_fits fits = {1, mu, receive(), spare, (int64_t *)scores.keys};
     require(core->fit(&CALL, net, &x, 7, &fits) == VB_OK);
     send(mu, x.rows * m * item_size);
+    if (!model.trainable) {
+        return;
+    }
 
     vb_objective objective = {
         VB_BOUND, {VB_ESTIMATOR_B, 1, 7, VB_SOBOL, 1, 1, NULL}, 1, false, NULL, NULL};

@@ -9,13 +9,15 @@ import json
 import os
 import shlex
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 from builders import random_model, random_rows
+from graphs import random_graph
 
-from vaeber import backends
+from vaeber import Prior, backends
 from vaeber.backends import radii, sobol
 from vaeber.backends.planner import plan
 from vaeber.backends.protocol import Objective, Optimizer, Rule, Schedule
@@ -67,20 +69,39 @@ def test_golden_values(case, stream):
         np.testing.assert_allclose(np.frombuffer(blob), values, rtol=1e-12, atol=1e-13)
 
 
+@cache
+def layout(dtype):
+    return np.frombuffer(run("layout", dtype, np.ones((1, 1)))[0], np.int64).tolist()
+
+
+def run_model(model, x, gradients):
+    dtype, m = model.dtype.name, model.latent_dim
+    *arrays, weights = plan(model, gradients, *layout(dtype), backends.select("native").find_kernel)
+    theta = model.flatten() if weights is None else weights
+    constants = bool(gradients), model.log_constant, sobol.directions(m), theta.nbytes
+    factors = np.tile(np.eye(m, dtype=dtype) / 4, (len(x), 1, 1, 1))
+    arrays = [np.frombuffer(each, np.uint8) for each in arrays]
+    return run(
+        "neural", dtype, x, *arrays, *constants, theta, radii.log_radius(m + 2), factors
+    ), factors
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_op_and_family(seed):
+    model, x = random_graph(seed, prior=Prior())
+    (scores, *_), _ = run_model(model, x.astype(float), None)
+    expected = model.log_likelihood(x, 20, 7, backend="python", proposal="encoder")
+    np.testing.assert_allclose(np.frombuffer(scores), expected.log_likelihood_per_point, 1e-10)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_neural_kernels(activation, dtype):
     bernoulli = ACTIVATIONS.index(activation) % 2
     likelihood = "bernoulli" if bernoulli else "head"
     model = random_model(261, (35,), 5, likelihood, activation=activation, dtype=dtype)
-    x, theta = random_rows(model, 23), model.flatten()
-    lanes, strip_width = np.frombuffer(run("layout", dtype, x)[0], np.int64).tolist()
-    planned = plan(model, True, lanes, strip_width, backends.select("native").find_kernel)
-    structs = [np.frombuffer(packed, np.uint8) for packed in planned]
-    constants = 5, len(model.parameters) // 2, model.log_constant, sobol.directions(5), theta.nbytes
-    factors = np.tile(np.eye(5, dtype=dtype) / 4, (len(x), 1, 1, 1))
-    inputs = *structs, *constants, theta, radii.log_radius(7), factors
-    scores, bounds, centres, trained = run("neural", dtype, x, *inputs)
+    x = random_rows(model, 23)
+    (scores, bounds, centres, trained), factors = run_model(model, x, "parameters")
 
     tolerance = 1e-4 if dtype == "float32" else 1e-11
     expected = model.log_likelihood(x, 20, 7, backend="python", proposal="encoder")

@@ -56,10 +56,8 @@ class _Folder:
                 tensors = _scaled(before.tensors["gain"], before.tensors["shift"], gain, shift)
                 return _with(node, before.inputs, gain=tensors[0], shift=tensors[1])
             case "affine", "dense":
-                gain, shift, weight = (
-                    *map(before.tensors.get, ("gain", "shift")),
-                    node.tensors["weight"],
-                )
+                gain, shift = before.tensors["gain"], before.tensors["shift"]
+                weight = node.tensors["weight"]
                 bias = node.tensors["bias"] + np.broadcast_to(shift, len(weight)) @ weight
                 return _with(node, before.inputs, weight=gain.reshape(-1, 1) * weight, bias=bias)
             case "dense" | "conv" | "conv_transpose", "affine" if alone:

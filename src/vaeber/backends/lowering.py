@@ -1,6 +1,6 @@
 """Turns each node into the kernels of csrc/ops that compute it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +41,10 @@ class Lowering(NamedTuple):
     lanes: int
     backward: bool
 
-    def __call__(self, node: Node) -> Iterator[Kernel]:
+    def kernels(self, nodes: Iterable[Node]) -> list[Kernel]:
+        return [kernel for node in nodes for kernel in self._lowered(node)]
+
+    def _lowered(self, node: Node) -> Iterator[Kernel]:
         op, tensors, width = node.op, node.tensors, self.graph.widths[node.name]
         values = tuple(node.attributes[key] for key in OPS[op].attributes)
         kernel = Kernel(node.name, op, node.inputs, width, cost=cost_of(node, width))

@@ -71,7 +71,8 @@ class Inputs:
         self.n_covariates = model.n_covariates if model else len(self.covariates)
         if len(self.covariates) not in (0, self.n_covariates):
             raise ValueError(
-                f"the model takes {self.n_covariates} covariates, but `covariates` names {len(self.covariates)}"
+                f"the model takes {self.n_covariates} covariates, "
+                f"but `covariates` names {len(self.covariates)}"
             )
         self._model, self.steps = model, steps_for(model, options)
         self._selections, self.stamps = [], []
@@ -150,7 +151,7 @@ class Inputs:
         find = _Finder(source.labels)
         ids = [find(name) for name in self.options.ids]
         source.check_ids(ids)
-        require_shape(source.row_shape, self._model and self._model.row_shape, "it")
+        require_shape(source.row_shape, self._model.row_shape if self._model else None, "it")
         named = self.covariates if source.named else self.options.covariates
         covariates = [find(name) for name in named]
         unnamed = self.n_covariates - len(covariates)

@@ -25,7 +25,8 @@ def with_flags(message: str) -> str:
     """Errors give an argument in backquotes, as Python takes it. This gives the flag for it."""
 
     def flag(argument: re.Match[str]) -> str:
-        name, value = "id" if argument[1] == "ids" else argument[1].replace("_", "-"), argument[2]
+        name = {"ids": "id", "covariates": "covariate"}.get(argument[1], argument[1])
+        name, value = name.replace("_", "-"), argument[2]
         if value in (None, "True", "False"):
             return f"--{'no-' * (value == 'False')}{name}"
         return f"--{name} {shlex.quote(value.strip(chr(39)))}"

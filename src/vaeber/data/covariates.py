@@ -11,6 +11,7 @@ from vaeber.data.tables import Table, Tables, array_table, as_table
 
 def covariate_table(covariates: Any, width: int | None = None, names: Names = None) -> Table:
     """In memory. A flat value has one covariate for each row, or is one row of `width`."""
+    covariates = np.reshape(covariates, 1) if np.isscalar(covariates) else covariates
     if names is not None and len(names) == 1 and np.ndim(covariates) == 1:
         names = None
     table = as_table(flattened(covariates, "covariates"), "covariates", width, names)
@@ -28,12 +29,18 @@ def joined(table: Table, covariates: Array) -> Table:
     return Table(table.name, table.n, table.d + covariates.shape[1], take, names=table.names)
 
 
-def with_covariates(tables: Tables, covariates: Table) -> Tables:
+def with_covariates(tables: Tables, covariates: Table, shape: Any = ()) -> Tables:
+    """With the `shape` of all of x, a mismatch is refused before any work."""
+    if len(shape) == 2 and shape[0] != covariates.n:
+        raise _unequal_rows(shape[0], covariates.n)
     end, values = 0, covariates.whole()
     for first, table in tables:
         if (end := first + table.n) > covariates.n:
             break
         yield first, joined(table, values[first:end])
     if end != covariates.n:
-        count = f"{end}{' or more' * (end > covariates.n and first > 0)}"
-        raise ValueError(f"x has {count} rows, but covariates has {covariates.n}")
+        raise _unequal_rows(f"{end}{' or more' * (end > covariates.n)}", covariates.n)
+
+
+def _unequal_rows(rows: object, covariates: int) -> ValueError:
+    return ValueError(f"x has {rows} rows, but covariates has {covariates}")

@@ -86,7 +86,7 @@ def model_tables(model: Graph, x: Any, name: str = "x", covariates: Any = None) 
     else:
         raw = tables(x, name, model.n_features, model.feature_names)
     raw = _prepared(raw, prepare) if (prepare := model.preparer(name)) else raw
-    return with_covariates(raw, given) if given else raw
+    return with_covariates(raw, given, getattr(x, "shape", ())) if given else raw
 
 
 def given_covariates(model: Graph, covariates: Any) -> Table | None:

@@ -110,7 +110,9 @@ def from_functions(
     batch = min(_MOST_ROWS, 1 << max(0, (_BATCH_CELLS // width).bit_length() - 1))
     batch = batch if batch_size is None else checks.count(batch_size, "batch_size", 1, _MOST_ROWS)
     shape = shapes[0] if len(shapes) == 1 else (d,)
-    nodes = [Node("x", "input", (), {"width": d}, {"shape": shape} if len(shape) > 1 else {})]
+    nodes = [
+        Node("x", "input", (), {"width": d}, {"shape": np.array(shape)} if len(shape) > 1 else {})
+    ]
     nodes += [Node("covariates", "covariates", (), {}, {"classes": np.zeros(c)})] * bool(c)
 
     def call(network: _Network, source: str) -> list[str]:

@@ -92,8 +92,9 @@ class Graph:
 
     def changed(self, **changes: Any) -> Self:
         """A model with other `nodes`, `feature_names` or `weight_logvar`, checked afresh."""
-        own = {"nodes": self.nodes, "feature_names": self.column_names}
-        return self.of(*(own | {"weight_logvar": self.weight_logvar} | changes).values())
+        names = changes.get("feature_names", self.column_names)
+        logvar = changes.get("weight_logvar", self.weight_logvar)
+        return self.of(changes.get("nodes", self.nodes), names, logvar)
 
     def without_encoder(self) -> Self:
         z = self.nodes[self._encoder.stop]._replace(inputs=())

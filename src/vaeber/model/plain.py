@@ -30,9 +30,9 @@ _FLOORED: dict[Any, tuple[str, ...]] = {
     "softplus": ("softplus", "affine", "sigma_to_logvar"),
     "sigma": ("abs", "affine", "sigma_to_logvar"),
 }
-_UNFLOORED = {kind: (f"{kind}_to_logvar",) for kind in _FLOORED if kind != "logvar"} | {
-    "logvar": ()
-}
+_UNFLOORED: dict[Any, tuple[str, ...]] = {
+    kind: (f"{kind}_to_logvar",) for kind in _FLOORED if kind != "logvar"
+} | {"logvar": ()}
 
 
 class Plain(NamedTuple):
@@ -70,9 +70,9 @@ def write(
         if len(given) < len(fields(family)):
             raise TypeError(f"likelihood must be an instance, as in {family.__name__}(...)")
         if not issubclass(family, ScaleFamily) and decoder[-1].activation != "identity":
+            ending = family.location.replace("log-probabilities", "logits")
             raise ValueError(
-                f"a {family.__name__} decoder must end in {family.location.replace('log-probabilities', 'logits')}: "
-                "drop its last activation"
+                f"a {family.__name__} decoder must end in {ending}: drop its last activation"
             )
     d = sum(size // each for size, each in zip(sizes, classes, strict=True))
     nodes, posterior = [Node("x", "input", (), {"width": d}), *feeds.encoder], tuple[str, ...]()
@@ -234,12 +234,12 @@ class _Reader(NamedTuple):
             for kind, ops in (*_FLOORED.items(), *_UNFLOORED.items())
             if tuple(node.op for node in chain[: len(ops)]) == ops[::-1]
         )
-        gain, floor = map(chain[1].tensors.get, ("gain", "shift")) if len(ops) > 1 else (1, 0)
-        _require(np.ndim(gain) == np.ndim(floor) == 0 and gain == 1)
+        step: Any = chain[1].tensors if len(ops) > 1 else {"gain": 1, "shift": 0}
+        _require(np.ndim(step["gain"]) == np.ndim(step["shift"]) == 0 and step["gain"] == 1)
         end, clip = chain[len(ops)], NO_CLIP
         if end.op == "clip":
             end, clip = self.before(end), (end.attributes["low"], end.attributes["high"])
-        return ScaleHead(self.beside(end.name, hidden), kind, clip, floor)
+        return ScaleHead(self.beside(end.name, hidden), kind, clip, step["shift"])
 
 
 def _require(condition: object) -> None:

@@ -20,7 +20,8 @@ def migrate(header: dict[str, Any], tensors: dict[str, Array]) -> list[Node]:
         return {key.rpartition(".")[2]: tensors.pop(key) for key in keys}
 
     def stack(network: str) -> list[Dense]:
-        return list(takewhile(bool, (layers.get(f"{network}.{i}") for i in count())))
+        names = takewhile(layers.__contains__, (f"{network}.{i}" for i in count()))
+        return [layers[name] for name in names]
 
     layers: dict[str, Any] = {}
     for name, layer in header["layers"].items():

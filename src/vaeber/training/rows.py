@@ -74,7 +74,7 @@ def model_rows(model: Graph, x: Any, name: str, covariates: Any) -> Rows:
 def beside(rows: Rows, covariates: Table | None) -> Rows:
     if covariates is None:
         return rows
-    ((_, table),) = with_covariates(iter([(0, rows)]), covariates)
+    ((_, table),) = with_covariates(iter([(0, rows)]), covariates, rows.shape)
     return Rows(rows.name, table.n, table.d, table.take, None, rows.names)
 
 

@@ -69,5 +69,5 @@ def _draw(sheet: Sheet, mu: Cells, sigma: Array, draws: Array, values: list[Arra
     rows = np.empty_like(mu.rows)
     rows[cells] = mu.rows[cells] + sheet.n * np.arange(copies)
     seen = dict(zip(("mu", "sigma", "z"), (each[cells[..., 0]] for each in values), strict=True))
-    value = sheet.add("z", m, [mu.columns[firsts], sigma[firsts]], {"copies": copies}, **seen)
+    value = sheet.add("z", m, [mu.columns[firsts], sigma[firsts]], **seen)
     return Cells(value.first + latent, rows)

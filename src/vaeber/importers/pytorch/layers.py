@@ -127,8 +127,9 @@ class Layers:
                 raise UnsupportedError("that uses its batch's statistics") from None
             return self._scaled(cells, a, shape)
         keys = "running_mean", "running_var", "weight", "bias"
-        parts: Any = [None if a[key] is None else self.numbers(a[key]) for key in keys]
-        norm = batch_norm(self.sheet.label, *parts[:2], *parts[2:], epsilon)
+        mean, variance = self.numbers(a["running_mean"]), self.numbers(a["running_var"])
+        gain, shift = (None if a[k] is None else self.numbers(a[k]) for k in ("weight", "bias"))
+        norm = batch_norm(self.sheet.label, mean, variance, gain, shift, epsilon)
         return self.sheet.affine(
             cells, *(vector.reshape(shape) for vector in norm.tensors.values())
         )
@@ -151,9 +152,8 @@ class Layers:
         return self.sheet.affine(cells, gain, shift)
 
     def _axes(self, a: Any) -> list[int]:
-        return np.ravel(
-            a.get("dim") if a.get("dim") not in (None, []) else range(a["self"].ndim)
-        ).tolist()
+        given = [a["dim"]] if isinstance(a.get("dim"), int) else a.get("dim")
+        return list(given or range(a["self"].ndim))
 
     def _rule_sum(self, a: Any, cells: Cells | None = None) -> Cells:
         return self.sheet.grouped("sum", cells or self._cells(a["self"]), self._axes(a))
@@ -175,10 +175,8 @@ class Layers:
         return self.sheet.function("sqrt", self._rule_var(a))
 
     def _rule_norm(self, a: Any) -> Cells:
-        if (order := a.get("ord", a.get("p")) or 2 * (a.get("ord", a.get("p")) is None)) not in (
-            1,
-            2,
-        ):
+        order = a.get("ord", a.get("p"))
+        if order not in (1, 2, None):
             raise UnsupportedError(f"of order {order}")
         sizes = self.sheet.function("abs" if order == 1 else "square", self._cells(a["self"]))
         total = self._rule_sum(a, sizes)

@@ -128,7 +128,7 @@ def unnormalised(sheet: Sheet, columns: Array, classes: int) -> Array:
 
 
 def last_functions(sheet: Sheet, columns: Array) -> set[str]:
-    """The functions in which the columns end, past any products, constants and clips; "" for none."""
+    """Those in which the columns end, past products, constants and clips; "" for none."""
     found, pending = set[str](), [columns]
     while pending:
         columns = pending.pop()

@@ -12,8 +12,9 @@ from vaeber.data.arrays import is_instance, real_array
 from vaeber.data.tables import is_sparse
 from vaeber.importers.assembly import with_scale
 from vaeber.importers.paths import weight_array
-from vaeber.importers.pytorch.outputs import NoDrawError, returned_values
+from vaeber.importers.pytorch.outputs import NoDrawError
 from vaeber.importers.pytorch.reading import Reading
+from vaeber.importers.pytorch.returned import returned_values
 from vaeber.importers.pytorch.trace import Trace
 from vaeber.importers.state_dict import Model
 from vaeber.importers.weights import refuse_unused

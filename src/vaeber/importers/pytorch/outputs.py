@@ -1,7 +1,7 @@
 """Finds the likelihood in what a forward pass returns."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,51 +10,11 @@ from vaeber.data import Array
 from vaeber.data.images import require_shape
 from vaeber.importers.assembly import require_extras
 from vaeber.importers.pytorch import links
-from vaeber.importers.pytorch.sheet import Cells, Sheet, Value
-from vaeber.importers.pytorch.trace import Trace, as_array, leaves
-from vaeber.model.families import FAMILIES, Categorical, Family
-from vaeber.model.functions import log_sum_exp, sigmoid
+from vaeber.importers.pytorch.returned import AS_IS, CHANCE, POSITIVE, Form, Returned
+from vaeber.importers.pytorch.sheet import Cells, Value
+from vaeber.importers.pytorch.trace import Trace, as_array
+from vaeber.model.families import Categorical, Family
 from vaeber.model.likelihood import Group, covering
-
-
-class Form(NamedTuple):
-    """How a module gives one of a family's outputs."""
-
-    link: Callable[[Sheet, Array], Array]
-    ours: Callable[[Array], Array]
-    theirs: Callable[[Array], Array] = np.asarray
-    """The last two bring the family's output and the module's tensor to the same form."""
-
-
-AS_IS = Form(lambda sheet, columns: columns, np.asarray)
-POSITIVE, CHANCE = Form(links.log, np.exp), Form(links.logit, sigmoid)
-_LOG_RANGE = 170  # of a float32 sigma, squared
-SIGMA = Form(
-    links.logvar,
-    lambda logvar: logvar.clip(-_LOG_RANGE, _LOG_RANGE),
-    lambda sigma: (2 * np.log(np.abs(sigma))).clip(-_LOG_RANGE, _LOG_RANGE),
-)
-# For each of torch's distributions, the family, and the attributes that hold its outputs.
-_DISTRIBUTIONS: dict[str, tuple[str, dict[str, Form]]] = {
-    "Normal": ("gaussian", {"loc": AS_IS, "scale": SIGMA}),
-    "Laplace": ("laplace", {"loc": AS_IS, "scale": SIGMA}),
-    "StudentT": ("student_t", {"loc": AS_IS, "scale": SIGMA, "df": POSITIVE}),
-    "Poisson": ("poisson", {"rate": POSITIVE}),
-    "NegativeBinomial": ("negative_binomial", {"mean": POSITIVE, "total_count": POSITIVE}),
-    "Bernoulli": ("bernoulli", {}),
-    "ContinuousBernoulli": ("continuous_bernoulli", {}),
-    "Categorical": ("categorical", {}),
-    "OneHotCategorical": ("multinomial", {}),
-    "Multinomial": ("multinomial", {}),
-}
-
-
-class Returned(NamedTuple):
-    """A tensor, or a distribution with a tensor for each of its family's outputs."""
-
-    family: type[Family] | None
-    tensors: Sequence[Any]
-    forms: Sequence[Form] = ()
 
 
 class Output(NamedTuple):
@@ -73,35 +33,6 @@ class Term(NamedTuple):
 
 class NoDrawError(ValueError):
     """Nothing that the module returns comes from a drawn z."""
-
-
-def returned_values(torch: Any, returned: Any) -> list[Returned]:
-    """Call it within the trace, since a distribution computes some attributes on demand."""
-    found = {id(leaf): _described(torch, leaf) for leaf in leaves(returned)}
-    return [value for value in found.values() if value]
-
-
-def _described(torch: Any, leaf: Any) -> Returned | None:
-    if isinstance(leaf, torch.Tensor):
-        return Returned(None, [leaf])
-    while isinstance(leaf, torch.distributions.Independent):
-        leaf = leaf.base_dist
-    names = [kind.__name__ for kind in type(leaf).__mro__ if kind.__module__.startswith("torch.")]
-    if hasattr(leaf, "mu") and hasattr(leaf, "theta"):  # as scvi-tools names them
-        inflated = hasattr(leaf, "zi_logits")
-        name, forms = "zinb" if inflated else "negative_binomial", {"mu": POSITIVE}
-        forms |= {"zi_logits": AS_IS, "theta": POSITIVE} if inflated else {"theta": POSITIVE}
-    elif known := [name for name in names if name in _DISTRIBUTIONS]:
-        name, forms = _DISTRIBUTIONS[known[0]]
-    else:
-        return None
-    if not forms:
-        leaf = getattr(leaf, "_categorical", leaf)
-        given = leaf._param is vars(leaf).get("probs")  # the other is computed on demand
-        chance = CHANCE if FAMILIES[name].location == "logits" else POSITIVE
-        forms = {"_param": chance if given else AS_IS}
-    tensors = torch.broadcast_tensors(*(torch.as_tensor(getattr(leaf, key)) for key in forms))
-    return Returned(FAMILIES[name], tensors, list(forms.values()))
 
 
 class Reader:
@@ -124,8 +55,7 @@ class Reader:
             )
         # Where a pass returns a distribution, its other values are beside the point.
         self.picked = [at for at in self.picked if values[at].family] or self.picked
-        draws = [value for value in self.sheet.values if value.op == "z"]
-        self.copies = max(value.attributes.get("copies", 1) for value in draws) if draws else 1
+        self.counts = {at: self._count(values[at].tensors[0]) for at in self.picked}
 
     def terms(self, groups: list[Group] | None) -> list[Term]:
         d = self.shape and math.prod(self.shape)
@@ -158,9 +88,7 @@ class Reader:
     def numbers(self, output: Output) -> Array:
         """The module's own, for each row."""
         value, tensor = output.source
-        entries = as_array(self.values[value].tensors[tensor]).reshape(
-            self.sheet.n * self.copies, -1
-        )
+        entries = as_array(self.values[value].tensors[tensor]).reshape(self.counts[value], -1)
         return entries[self._rows(value), output.cells]
 
     def _owners(self, tensor: Any) -> list[Value]:
@@ -173,7 +101,7 @@ class Reader:
     def _size(self, at: int, groups: list[Group] | None) -> float:
         """The columns of x that a returned value would cover."""
         family, (tensor, *_), _ = self.values[at]
-        cells = tensor.numel() / (self.sheet.n * self.copies) * (tensor.ndim > (not family))
+        cells = tensor.numel() / self.counts[at] * (tensor.ndim > (not family))
         if family is Categorical:
             return float(cells / tensor.shape[-1])
         if family or not groups:
@@ -191,20 +119,25 @@ class Reader:
             self.shape
             and len(self.shape) > 1
             and len(shape) == len(self.shape) + 1
-            and self.copies == 1
+            and self.counts[at] == len(tensor)
         ):
             require_shape(shape[1:], self.shape, "the decoder's output")
 
-    def _entries(self, tensor: Any) -> Cells:
-        if tensor.numel() % (count := self.sheet.n * self.copies):
-            raise ValueError(
-                f"the decoder's output of shape {tuple(tensor.shape)} has no {count} rows"
-            )
-        return self.trace.cells(tensor).moved(lambda part: part.reshape(count, -1))
+    def _count(self, tensor: Any) -> int:
+        """Of the draws that it has decoded, for all rows together."""
+        rows = self.trace.cells(tensor).rows
+        return max(self.sheet.n, len(np.unique(rows[rows >= 0])))
+
+    def _entries(self, at: int) -> list[Cells]:
+        tensors, count = self.values[at].tensors, self.counts[at]
+        if tensors[0].numel() % count:
+            shape = tuple(tensors[0].shape)
+            raise ValueError(f"the decoder's output of shape {shape} has no {count} rows")
+        return [self.trace.cells(each).moved(lambda a: a.reshape(count, -1)) for each in tensors]
 
     def _rows(self, at: int) -> Array:
         """The entries that hold each row's first draw."""
-        entries = [self._entries(tensor) for tensor in self.values[at].tensors]
+        entries = self._entries(at)
         rows = np.hstack([each.rows for each in entries])
         own, n = rows.max(axis=1, keepdims=True), self.sheet.n
         first = np.flatnonzero(own < n)
@@ -219,7 +152,7 @@ class Reader:
         family, tensors, forms = self.values[at]
         assert family is not None
         self._rows(at)
-        columns = [self._entries(tensor).columns[0] for tensor in tensors]
+        columns = [each.columns[0] for each in self._entries(at)]
         if (
             family.location == "logits"
             and forms[0] is AS_IS
@@ -249,7 +182,7 @@ class Reader:
             )
         self._rows(at)
         tensor, cells = self.values[at].tensors[0], slice(0, 0)
-        columns = self._entries(tensor).columns[0]
+        columns = self._entries(at)[0].columns[0]
         if len(groups) == 1 and groups[0].family is Categorical:
             groups = [groups[0]._replace(given={"classes": tensor.shape[-1]} | groups[0].given)]
         for group in covering(groups, int(d)):
@@ -263,11 +196,11 @@ class Reader:
             yield Term(group, [Output(columns[cells], form, (at, 0), cells)])
         if cells.stop != len(columns):
             raise ValueError(
-                f"the decoder gives {len(columns)} outputs, but the likelihood takes {cells.stop}"
+                f"the decoder gives {len(columns)} outputs, but `likelihood` takes {cells.stop}"
             )
 
     def _form(self, family: type[Family], columns: Array) -> Form:
-        """A last sigmoid marks probabilities, and a last exp, softplus or softmax positive means."""
+        """A last sigmoid marks probabilities, and a last exp, softplus or softmax marks means."""
         ends = links.last_functions(self.sheet, columns)
         marks = {"sigmoid"} if family.location == "logits" else {"exp", "softplus"}
         if family.location == "means" or ends <= {"", "log"}:
@@ -278,16 +211,6 @@ class Reader:
             f"the decoder's output ends in {', '.join(sorted(ends - {''}))}, so it may or may not "
             f"hold {family.location}: return a torch distribution of it, as in Bernoulli(probs=...)"
         )
-
-
-def normalised(group: Group, form: Form, numbers: Array) -> Array:
-    """A module's first output as the family has it, where that passes through a log-softmax."""
-    if group.family.location != "log-probabilities":
-        return numbers
-    each = numbers.reshape(len(numbers), -1, group.given.get("classes", numbers.shape[1]))
-    if form is AS_IS:
-        return np.asarray(each - log_sum_exp(each)[..., None]).reshape(numbers.shape)
-    return np.asarray(each / each.sum(axis=-1, keepdims=True)).reshape(numbers.shape)
 
 
 def require_supported(values: Sequence[Value]) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 from vaeber import backends
 from vaeber.data import Array
 from vaeber.importers.pytorch import links
-from vaeber.importers.pytorch.outputs import SIGMA, Reader, Returned, normalised
+from vaeber.importers.pytorch.outputs import Reader
+from vaeber.importers.pytorch.returned import SIGMA, Returned, normalised
 from vaeber.importers.pytorch.scaling import Affine, behind_scaler
 from vaeber.importers.pytorch.trace import Trace, as_array
 from vaeber.importers.pytorch.wiring import Network, tidied
@@ -50,7 +51,11 @@ class Reading:
         sheet, d = self.sheet, sum(term.group.columns for term in self.terms)
         shape = {"shape": np.array(self.shape)} if len(self.shape or ()) > 1 else {}
         width = self.inputs["x"].shape[1] if self.shape else d
-        head, before, posterior = [Node("x", "input", (), {"width": width}, shape)], [], ()
+        head, before, posterior = (
+            [Node("x", "input", (), {"width": width}, shape)],
+            [],
+            tuple[str, ...](),
+        )
         for value in (value for value in sheet.values if value.op == "covariates"):
             classes = [sheet.classes.get(value.first + at, 0) for at in range(value.width)]
             head.append(Node("covariates", "covariates", (), {}, {"classes": np.array(classes)}))

@@ -16,7 +16,7 @@ _ALIASES = {"hardtanh": "clamp", "clamp_min": "clamp", "clamp_max": "clamp", "co
 _ALIASES |= {"true_divide": "div", "safe_softmax": "softmax", "index": "index_select"}
 _ALIASES |= {"max_pool2d_with_indices": "max_pool", "mm": "addmm", "linalg_vector_norm": "norm"}
 _ALIASES |= {"batch_norm_legit_no_training": "batch_norm", "batch_norm_legit": "batch_norm"}
-_ALIASES |= {"cudnn_batch_norm": "batch_norm"}
+_ALIASES |= {"cudnn_batch_norm": "batch_norm", "randn": "normal", "randn_like": "normal"}
 
 
 class Rules(Layers):
@@ -32,8 +32,8 @@ class Rules(Layers):
         rule: Callable[..., Cells] = getattr(self, f"_rule_{_ALIASES.get(name, name)}")
         return rule(arguments)
 
-    def normal(self, a: Any, output: Any) -> Cells:
-        self.output, noise = output, draws.fresh_noise(self.sheet, tuple(output.shape))
+    def _rule_normal(self, a: Any) -> Cells:
+        noise = draws.fresh_noise(self.sheet, tuple(self.output.shape))
         return self._join("add", self._join("multiply", noise, a.get("std", 1)), a.get("mean", 0))
 
     def _function(self, op: str, u: Any, **attributes: float) -> Cells:

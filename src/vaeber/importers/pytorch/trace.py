@@ -104,7 +104,7 @@ class Trace:
             raise ValueError(f"{label} uses its batch's statistics, so rows have no score alone")
         if name == "bernoulli" and self.training and schema.is_mutable and not inputs[1:]:
             return args[0].fill_(named["p"])  # dropout divides its mask by that
-        if schema.is_mutable and inputs and named.get("self") is inputs[0]:
+        if schema.is_mutable and inputs and "self" in named:
             named["self"] = before = inputs[0].clone()
             self._note(before, self.cells(inputs[0]) if self.is_traced(inputs[0]) else None)
         traced = [each for each in self._tensors(named) if inputs and self.is_traced(each)]
@@ -140,7 +140,7 @@ class Trace:
         )
         if name in _MOVES and not steered and not narrows:
             return self._moved(call, named)
-        if not (self.rules.knows(name) or name in _NOISES):
+        if not self.rules.knows(name):
             raise UnsupportedError("by computed places" * (name in _MOVES))
         if any(
             value.refused
@@ -148,9 +148,12 @@ class Trace:
             for value in self.sheet.owners(self.cells(each).columns)
         ):
             return self._refused(traced, output, [], name in _NOISES)
-        if name in _NOISES:
-            return self.rules.normal(named, output)
-        return self.rules.apply(name, call, named, output)
+        try:
+            with np.errstate(all="ignore"):
+                cells = self.rules.apply(name, call, named, output)
+            return cells.moved(lambda part: part.reshape(output.shape))
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise UnsupportedError(f"with these arguments ({error})") from error
 
     def _moved(self, call: Any, named: dict[str, Any]) -> Cells | None:
         def shadow(value: Any) -> Any:

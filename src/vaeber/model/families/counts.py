@@ -2,11 +2,12 @@
 
 import math
 from abc import ABC
+from typing import ClassVar
 
 import numpy as np
 
 from vaeber.data import Array, Floats, Random
-from vaeber.model.families.family import Family, Outputs
+from vaeber.model.families.family import Family, Location, Outputs
 from vaeber.model.functions import LOG_2PI, exp_excess, stirling_error
 
 _MOST_RATE = 1e18  # that NumPy draws from
@@ -15,7 +16,8 @@ _MOST_RATE = 1e18  # that NumPy draws from
 class CountFamily(Family, ABC):
     """The decoder's last layer gives the log of the mean."""
 
-    location, support, discrete, whole = "log means", (0, math.inf), True, True
+    location: ClassVar[Location] = "log means"
+    support, discrete, whole = (0, math.inf), True, True
 
     @staticmethod
     def mean(outputs: Outputs) -> Array:

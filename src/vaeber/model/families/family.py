@@ -16,6 +16,7 @@ Outputs: TypeAlias = Sequence[Array]
 """What the decoder gives for each cell: a location, and then the family's `extras`.
 
 A fixed one is a single row."""
+Location: TypeAlias = Literal["means", "logits", "log means", "log-probabilities"]
 Product: TypeAlias = Callable[[Array, Array, Array], Array]
 """`product(a, b, c)` is a @ b.T + c."""
 
@@ -31,7 +32,7 @@ class Family(Frozen, ABC):
     """
 
     name: ClassVar[str]
-    location: ClassVar[Literal["means", "logits", "log means", "log-probabilities"]] = "means"
+    location: ClassVar[Location] = "means"
     """What the first output holds. Log-probabilities come from a log-softmax of the decoder's."""
     extras: ClassVar[tuple[str, ...]] = ()
     """The names of the other outputs. `as_output` says what they hold."""

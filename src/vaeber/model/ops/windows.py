@@ -39,7 +39,7 @@ def taps(node: Node) -> Array:
         if node.op == "conv_transpose":
             inputs, rest = np.divmod(outputs - reach, stride)
         else:
-            inputs, rest = outputs * stride + reach, 0
+            inputs, rest = outputs * stride + reach, np.zeros(())
         along.append(np.where((rest == 0) & (inputs >= 0) & (inputs < size), inputs, -1))
     y, x = along[0][:, None, :, None], along[1][None, :, None, :]
     both = np.where((y < 0) | (x < 0), -1, y * size + x)

@@ -1,0 +1,93 @@
+"""The tensors and distributions that a forward pass returns, and the forms of their values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vaeber.data import Array
+from vaeber.importers.pytorch import links
+from vaeber.importers.pytorch.sheet import Sheet
+from vaeber.importers.pytorch.trace import leaves
+from vaeber.model.families import FAMILIES, Family
+from vaeber.model.functions import log_sum_exp, sigmoid
+from vaeber.model.likelihood import Group
+
+
+class Form(NamedTuple):
+    """How a module gives one of a family's outputs."""
+
+    link: Callable[[Sheet, Array], Array]
+    ours: Callable[[Array], Array]
+    theirs: Callable[[Array], Array] = np.asarray
+    """The last two bring the family's output and the module's tensor to the same form."""
+
+
+AS_IS = Form(lambda sheet, columns: columns, np.asarray)
+POSITIVE, CHANCE = Form(links.log, np.exp), Form(links.logit, sigmoid)
+_LOG_RANGE = 170  # of a float32 sigma, squared
+SIGMA = Form(
+    links.logvar,
+    lambda logvar: logvar.clip(-_LOG_RANGE, _LOG_RANGE),
+    lambda sigma: (2 * np.log(np.abs(sigma))).clip(-_LOG_RANGE, _LOG_RANGE),
+)
+# For each of torch's distributions, the family, and the attributes that hold its outputs.
+_DISTRIBUTIONS: dict[str, tuple[str, dict[str, Form]]] = {
+    "Normal": ("gaussian", {"loc": AS_IS, "scale": SIGMA}),
+    "Laplace": ("laplace", {"loc": AS_IS, "scale": SIGMA}),
+    "StudentT": ("student_t", {"loc": AS_IS, "scale": SIGMA, "df": POSITIVE}),
+    "Poisson": ("poisson", {"rate": POSITIVE}),
+    "NegativeBinomial": ("negative_binomial", {"mean": POSITIVE, "total_count": POSITIVE}),
+    "Bernoulli": ("bernoulli", {}),
+    "ContinuousBernoulli": ("continuous_bernoulli", {}),
+    "Categorical": ("categorical", {}),
+    "OneHotCategorical": ("multinomial", {}),
+    "Multinomial": ("multinomial", {}),
+}
+
+
+class Returned(NamedTuple):
+    """A tensor, or a distribution with a tensor for each of its family's outputs."""
+
+    family: type[Family] | None
+    tensors: Sequence[Any]
+    forms: Sequence[Form] = ()
+
+
+def returned_values(torch: Any, returned: Any) -> list[Returned]:
+    """Call it within the trace, since a distribution computes some attributes on demand."""
+    found = {id(leaf): _described(torch, leaf) for leaf in leaves(returned)}
+    return [value for value in found.values() if value]
+
+
+def _described(torch: Any, leaf: Any) -> Returned | None:
+    if isinstance(leaf, torch.Tensor):
+        return Returned(None, [leaf])
+    while isinstance(leaf, torch.distributions.Independent):
+        leaf = leaf.base_dist
+    names = [kind.__name__ for kind in type(leaf).__mro__ if kind.__module__.startswith("torch.")]
+    if hasattr(leaf, "mu") and hasattr(leaf, "theta"):  # as scvi-tools names them
+        inflated = hasattr(leaf, "zi_logits")
+        name, forms = "zinb" if inflated else "negative_binomial", {"mu": POSITIVE}
+        forms |= {"zi_logits": AS_IS, "theta": POSITIVE} if inflated else {"theta": POSITIVE}
+    elif known := [name for name in names if name in _DISTRIBUTIONS]:
+        name, forms = _DISTRIBUTIONS[known[0]]
+    else:
+        return None
+    if not forms:
+        leaf = getattr(leaf, "_categorical", leaf)
+        given = leaf._param is vars(leaf).get("probs")  # the other is computed on demand
+        chance = CHANCE if FAMILIES[name].location == "logits" else POSITIVE
+        forms = {"_param": chance if given else AS_IS}
+    tensors = torch.broadcast_tensors(*(torch.as_tensor(getattr(leaf, key)) for key in forms))
+    return Returned(FAMILIES[name], tensors, list(forms.values()))
+
+
+def normalised(group: Group, form: Form, numbers: Array) -> Array:
+    """A module's first output as the family has it, where that passes through a log-softmax."""
+    if group.family.location != "log-probabilities":
+        return numbers
+    each = numbers.reshape(len(numbers), -1, group.given.get("classes") or numbers.shape[1])
+    if form is AS_IS:
+        return np.asarray(each - log_sum_exp(each)[..., None]).reshape(numbers.shape)
+    return np.asarray(each / each.sum(axis=-1, keepdims=True)).reshape(numbers.shape)
