@@ -9,7 +9,6 @@ from builders import random_model, random_rows
 from scipy import stats
 
 from vaeber import Prior, fit, linear_vae, plots
-from vaeber.training import fit
 
 Figure = pytest.importorskip("matplotlib.figure").Figure
 

@@ -17,7 +17,7 @@ from benchmarks.suite.workload import PEAK_SHARE, Entry, Workload, just, speedup
 from vaeber import VAE
 
 _DRAWS, _SIGMA = 64, 0.5
-_CHUNK_ROWS = (1, 2, 4, 12)
+_CHUNK_ROWS = (1, 2, 4, 12, 40)
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:

@@ -17,6 +17,7 @@ from vaeber import VAE
 
 _GENES, _BATCHES, _DRAWS = 2000, 3, 64
 _BATCH_SIZES = (32, 128, 512)
+_FEWER = "vaeber, 128 draws"
 _ERROR = "RMS error of a row, nats"
 
 
@@ -88,10 +89,11 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
     passes = {f"{k} draws a pass": partial(marginal, n_mc_samples_per_pass=k) for k in (10, 50)}
     entries = [
         Entry("vaeber", n, just(ours(model.log_likelihood, n)), error),
+        Entry(_FEWER, n, just(ours(model.log_likelihood, n, 128)), error),
         Entry("scvi-tools", n, lambda: passes, error, "peer"),
     ]
-    figures = [speedup(), fact(_ERROR, "{:.3f}"), fact(_ERROR, "{:.3f}", "scvi-tools")]
-    yield Workload(f"Log-likelihood, scVI, {_GENES:,} genes, the defaults", entries, figures)
+    figures = [speedup(), speedup(of=_FEWER), *(fact(_ERROR, "{:.3f}", e.name) for e in entries)]
+    yield Workload(f"Log-likelihood, scVI, {_GENES:,} genes", entries, figures)
 
 
 def _trained(n: int, epochs: int) -> tuple[Any, Any, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,10 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
     yield _memory(f"Log-likelihood, MNIST, K = {draws:,}", 1, _many_draws, inputs, draws)
     for m, n in (8, inputs.size(50_000)), (200, inputs.size(200)):
         yield _memory(f"Log-likelihood, 32-64-{m}, {n:,} rows", n, _many_fits, m)
+
+    if find_spec("torch"):
+        for method, n in ("elbo", inputs.size(200)), ("log_likelihood", 2):
+            yield _memory(f"{method}, PyTorch-VAE, {n:,} images", n, _images, inputs, method)
 
     for n, d, m in ((inputs.size(10_000), 784, 20), (inputs.size(1_000_000), 16, 2)):
         x = np.tile(normal_rows(n, d), (10, 1))
@@ -67,6 +72,15 @@ def _many_small_rows(n: int, inputs: Inputs) -> Iterator[Call]:
 
 def _many_fits(n: int, m: int) -> Iterator[Call]:
     yield partial(random_model(32, 64, m).log_likelihood, binary_rows(n, 32, "uint8"))
+
+
+def _images(n: int, inputs: Inputs, method: str) -> Iterator[Call]:
+    from benchmarks.suite import networks
+
+    x = np.random.default_rng(0).random((n, 3, 64, 64), np.float32)
+    model = vaeber.VAE.from_torch(networks.celeba(), x[:2], likelihood="gaussian", scale=0.5)
+    model.encode(x[:1])  # packs the weights
+    yield partial(getattr(model, method), x)
 
 
 def _many_draws(n: int, inputs: Inputs, n_samples: int) -> Iterator[Call]:

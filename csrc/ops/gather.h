@@ -26,42 +26,54 @@ INLINE vec highest(vec a, vec b) {
     return choose(WHERE(a != a), a, larger_of(a, b));
 }
 
-/* A tile of rows, in which the last row stands in for any that are missing. Going forwards, a
- * vector overruns into the outputs of later runs, and at the end into the stage's spare columns. */
-INLINE void gather_rows(gather_kind kind, gathering g, const int64_t at[TILE_ROWS]) {
-    const gather_run *runs = (const gather_run *)(g.layer->table + 1);
-    const gather_run *end = runs + g.layer->table[0];
-    const int32_t *taps = (const int32_t *)(end + 1);
-    for (const gather_run *run = runs; run < end; run++) {
-        for (int64_t j = 0, count = run[1].to - run->to; j < count; j += LANES) {
-            real *to = g.to + run->to + j;
-            vec start = g.layer->constants ? load(g.layer->constants + run->to + j)
-                                           : splat(kind == GATHER_MAX ? -INFINITY : 0);
-            vec cells[TILE_ROWS];
-            UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
-                cells[i] = kind == GATHER_ADD_DELTA ? load(to + at[i]) : start;
-            }
-            for (const int32_t *tap = taps + run->taps; tap < taps + run[1].taps; tap++) {
-                const real *from = (*tap & 1 ? g.from[1] : g.from[0]) + (*tap >> 1);
-                UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
-                    vec v = run->repeats ? splat(from[at[i]]) : load(from + j + at[i]);
-                    cells[i] = kind == GATHER_MAX ? highest(cells[i], v) : cells[i] + v;
-                }
-            }
-            UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
-                store_some(to + at[i], cells[i], kind <= GATHER_MAX ? LANES : count - j);
-            }
+/* A vector of a run, in a tile of rows. Going forwards, it overruns into the outputs of later runs,
+ * and at the end into the stage's spare columns. A `lone` cell is moved on its own, since vectors
+ * would often straddle cache lines. */
+INLINE void gather_vector(gather_kind kind, bool lone, gathering g, const int64_t at[TILE_ROWS],
+                          const gather_run *run, const int32_t *taps, int64_t j) {
+    real *to = g.to + run->to + j;
+    vec start = g.layer->constants ? load(g.layer->constants + run->to + j)
+                                   : splat(kind == GATHER_MAX ? -INFINITY : 0);
+    vec cells[TILE_ROWS];
+    UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+        cells[i] = kind == GATHER_ADD_DELTA ? load(to + at[i]) : start;
+    }
+    for (const int32_t *tap = taps + run->taps; tap < taps + run[1].taps; tap++) {
+        const real *from = (*tap & 1 ? g.from[1] : g.from[0]) + (*tap >> 1);
+        UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+            vec v = lone || run->repeats ? splat(from[at[i]]) : load(from + j + at[i]);
+            cells[i] = kind == GATHER_MAX ? highest(cells[i], v) : cells[i] + v;
+        }
+    }
+    UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+        if (lone) {
+            to[at[i]] = cells[i][0];
+        } else {
+            store_some(to + at[i], cells[i], kind <= GATHER_MAX ? LANES : run[1].to - run->to - j);
         }
     }
 }
 
+/* In a last tile, the last row stands in for any that are missing. */
 INLINE void gather_cells(gather_kind kind, gathering g) {
+    const gather_run *runs = (const gather_run *)(g.layer->table + 1);
+    const gather_run *end = runs + g.layer->table[0];
+    const int32_t *taps = (const int32_t *)(end + 1);
     for (int64_t top = 0; top < g.rows; top += TILE_ROWS) {
         int64_t at[TILE_ROWS];
         UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
             at[i] = smaller(top + i, g.rows - 1) * g.stride;
         }
-        gather_rows(kind, g, at);
+        for (const gather_run *run = runs; run < end; run++) {
+            const int64_t count = run[1].to - run->to;
+            if (count == 1) {
+                gather_vector(kind, true, g, at, run, taps, 0);
+                continue;
+            }
+            for (int64_t j = 0; j < count; j += LANES) {
+                gather_vector(kind, false, g, at, run, taps, j);
+            }
+        }
     }
 }
 

@@ -24,8 +24,18 @@ static size_t round_up(size_t size, size_t unit) {
 }
 
 static char *allocate(size_t size, size_t alignment) {
+    const bool large = size >= 2 * HUGE_PAGE;
     void *memory = NULL;
-    return size < TOO_LARGE && !posix_memalign(&memory, alignment, size) ? memory : NULL;
+    if (size >= TOO_LARGE || posix_memalign(&memory, large ? PAGE : alignment, size)) {
+        return NULL;
+    }
+#ifdef MADV_HUGEPAGE
+    /* Faulting in small pages would take longer than filling them. */
+    if (large) {
+        madvise(memory, size / PAGE * PAGE, MADV_HUGEPAGE);
+    }
+#endif
+    return memory;
 }
 
 void *vb_carve(vb_arena *arena, int64_t rows, int64_t columns, size_t item_size) {
@@ -41,15 +51,7 @@ void *vb_carve(vb_arena *arena, int64_t rows, int64_t columns, size_t item_size)
 }
 
 bool vb_reserve(vb_arena *arena) {
-    size_t size = arena->used;
-    bool large = size >= 2 * HUGE_PAGE;
-    *arena = (vb_arena){allocate(size, large ? PAGE : VB_CACHE_LINE), 0};
-#ifdef MADV_HUGEPAGE
-    /* Faulting in small pages would take longer than filling them with weights. */
-    if (large && arena->base) {
-        madvise(arena->base, size / PAGE * PAGE, MADV_HUGEPAGE);
-    }
-#endif
+    *arena = (vb_arena){allocate(arena->used, VB_CACHE_LINE), 0};
     return arena->base != NULL;
 }
 

@@ -16,15 +16,15 @@ from vaeber.estimate.driver import Task, given_covariates, run
 from vaeber.model.graph import Graph
 
 _DECODED_CELLS = 2**20
+_FEWEST_ROWS, _MOST_CELLS = 24, 2**22  # a few tiles of large images, where they fit
 
 
 class Coders:
     def __init__(self, model: Graph, backend: BackendName, n_threads: int | None) -> None:
         self.model, self.threads = backends.precise(model, backend), checks.threads(n_threads)
         self.engine = backends.engine(self.model, backend)
-        self.block = max(
-            1, _DECODED_CELLS // model.widths[model.terms[0].inputs[0]] // len(model.terms)
-        )
+        widest = max(model.n_features, *map(model.widths.__getitem__, model.terms.outputs))
+        self.block = max(1, _DECODED_CELLS // widest, min(_FEWEST_ROWS, _MOST_CELLS // widest))
 
     def encode(self, x: Any, covariates: Any) -> dict[str, Array]:
         def work(block: Array) -> dict[str, Array]:
@@ -37,7 +37,7 @@ class Coders:
 
         def work(block: Array) -> dict[str, Array]:
             inputs, totals = self.engine.encode(block, self.threads).mu, np.ones(())
-            if model.n_context or any(term.family.takes_total for term in model.terms):
+            if model.n_context or model.takes_totals:
                 scaled = model.scaled(block)
                 inputs, totals = (
                     np.hstack([inputs, model.context(scaled)]),
@@ -52,19 +52,20 @@ class Coders:
         model = self.model
         with np.errstate(over="ignore"):
             chunks = tables(flattened(z, "z"), "z", model.latent_dim)
-            parts = [np.concatenate([table.whole().astype(model.dtype) for _, table in chunks])]
-        require_finite(parts[0], f"z, as {model.dtype},")
-        n, totals = len(parts[0]), self._totals(total, len(parts[0]), random is not None)
+            latents = np.concatenate([table.whole().astype(model.dtype) for _, table in chunks])
+        require_finite(latents, f"z, as {model.dtype},")
+        n, parts = len(latents), [latents]
         if given := given_covariates(model, covariates):
             parts.append(_for_each(given.whole(), n, "covariates"))
             for label in model.labels:
                 label.require(given.whole(), given.whole(), "covariates")
         elif model.n_covariates:
             raise ValueError(f"this model takes {model.n_covariates} covariates: pass `covariates`")
+        totals = _totals(total, n, random is not None) if model.takes_totals else latents[:, :0]
         parts += [totals] * ("total" in model.widths)
         rows = np.empty((n, model.n_features), np.float64 if model.scaler else model.dtype)
         for at in (slice(start, start + self.block) for start in range(0, n, self.block)):
-            inputs = np.hstack([part[at] for part in parts], dtype=model.dtype)
+            inputs = np.concatenate([part[at] for part in parts], 1).astype(model.dtype, "C")
             rows[at] = self._decoded(inputs, totals[at], random)
         return rows
 
@@ -87,13 +88,12 @@ class Coders:
 
         return run(Task(flagged, model, size, "propagate"), x, covariates=covariates).columns
 
-    def _totals(self, total: Any, n: int, whole: bool) -> Array:
-        if type(total) is int and total >= 0:
-            return np.broadcast_to(checks.real(total, "total"), (n, 1))
-        totals = _for_each(widen(real_array(total, "total")).reshape(-1, 1), n, "total")
-        if (totals < 0).any() or (whole and (totals % 1).any()):
-            raise ValueError("total must not be negative, and to draw from must be whole")
-        return totals
+
+def _totals(total: Any, n: int, whole: bool) -> Array:
+    totals = _for_each(widen(real_array(total, "total")).reshape(-1, 1), n, "total")
+    if (totals < 0).any() or (whole and (totals % 1).any()):
+        raise ValueError("total must not be negative, and to draw from must be whole")
+    return totals
 
 
 def _for_each(rows: Array, n: int, name: str) -> Array:

@@ -148,6 +148,11 @@ class Graph:
         return [node for node in self.nodes if node.op == "call"]
 
     @cached_property
+    def takes_totals(self) -> bool:
+        """Whether its means depend on a total count."""
+        return "total" in self.widths or any(term.family.takes_total for term in self.terms)
+
+    @cached_property
     def cost(self) -> int:
         """About the multiply-adds of one pass through both networks."""
         return sum(cost_of(node, self.widths[node.name]) for node in self.nodes)

@@ -126,7 +126,6 @@ class Layers:
             except UnsupportedError:
                 raise UnsupportedError("that uses its batch's statistics") from None
             return self._scaled(cells, a, shape)
-        keys = "running_mean", "running_var", "weight", "bias"
         mean, variance = self.numbers(a["running_mean"]), self.numbers(a["running_var"])
         gain, shift = (None if a[k] is None else self.numbers(a[k]) for k in ("weight", "bias"))
         norm = batch_norm(self.sheet.label, mean, variance, gain, shift, epsilon)

@@ -140,12 +140,13 @@ class Sheet:
         return self.with_constants("affine", cells, gain=gain, shift=shift)
 
     def binary(self, op: str, *pair: Cells) -> Cells:
-        """The "add" or the "multiply" of two, in the order of the one with more columns."""
+        """The "add" or the "multiply" of two, in the order of the one with more columns, or else
+        of the later one: in a residual sum, that has a convolution's order."""
         for cells, other in pair, pair[::-1]:
             if self.is_constant(other):
                 key = "shift" if op == "add" else "gain"
                 return self.affine(cells, **{key: self.numbers(other.columns)})
-        ordered = sorted(pair, key=lambda cells: -len(np.unique(cells.columns)))
+        ordered = sorted(pair, key=lambda c: (-len(np.unique(c.columns)), -c.columns.max()))
         patterns, which, rows = self._entries(*(c[..., None] for c in broadcast(*ordered)))
         operands = [pattern.ravel() for pattern in patterns]
         return Cells(self.add(op, len(operands[0]), operands).first + which, rows)
