@@ -85,7 +85,15 @@ typedef struct {
     int64_t rows, columns, row_stride, column_stride;
 } vb_matrix;
 
-typedef enum { VB_NDTRI, VB_EXP, VB_EXPM1, VB_EXP_EXCESS, VB_LOG, VB_LOG1P } vb_function;
+typedef enum {
+    VB_NDTRI,
+    VB_EXP,
+    VB_EXPM1,
+    VB_EXP_EXCESS,
+    VB_LOG,
+    VB_LOG1P,
+    VB_STIRLING
+} vb_function;
 
 /* ---- The linear Gaussian model, in float64 ---- */
 

@@ -3,6 +3,7 @@
 #define VB_SIMD_APPLY_H
 
 #include "runtime/parallel.h"
+#include "simd/gamma.h"
 #include "simd/ndtri.h"
 
 enum {
@@ -18,6 +19,10 @@ INLINE void map_array(vec (*function)(vec), const real *in, real *out, int64_t c
 
 static void ndtri_array(const real *in, real *out, int64_t count) {
     map_array(ndtri, in, out, count);
+}
+
+INLINE vec stirling_value(vec a) {
+    return stirling_error(a).value;
 }
 
 typedef struct {
@@ -51,6 +56,9 @@ static void apply_task(void *context, int64_t task, int thread) {
         break;
     case VB_LOG1P:
         map_array(log1p_vec, in, out, count);
+        break;
+    case VB_STIRLING:
+        map_array(stirling_value, in, out, count);
         break;
     }
 }

@@ -4,9 +4,9 @@
 
 #include "simd/activations.h"
 
-/* log Gamma(a) - (a - 1/2) log a + a - log sqrt(2 pi), with its slope in log a, for a positive
- * normal a. The series serves from SHIFT on, and Gamma's recurrence leads there. Absolute error:
- * 64, or for a below 1e-6 relative 4. */
+/* log Gamma(a) - (a - 1/2) log a + a - log sqrt(2 pi), with its slope in log a, for an a of at
+ * least 1e-35. The series serves from SHIFT on, and Gamma's recurrence leads there. Error: 16,
+ * relative to 1 plus the value. */
 INLINE dual stirling_error(vec a) {
     enum { SHIFT = BY_DTYPE(4, 10), TERMS = BY_DTYPE(4, 8) };
     static const real values[] = {1 / 12.0,   -1 / 360.0,      1 / 1260.0, -1 / 1680.0,

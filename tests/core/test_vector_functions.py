@@ -35,6 +35,7 @@ EXACT = {
     "exp_excess": lambda x: x * x / 2 * mp.hyp1f1(1, 3, x),
     "log": mp.log,
     "log1p": mp.log1p,
+    "stirling_error": lambda a: mp.loggamma(a) - (a - 0.5) * mp.log(a) + a - mp.log(2 * mp.pi) / 2,
     "ndtri": quantile,
     "tanh": mp.tanh,
     "sigmoid": sigmoid,
@@ -63,7 +64,9 @@ def arguments(name, dtype):
     if name == "log":
         return np.hstack([log_uniform(info.tiny, info.max), random.uniform(0.5, 2, 600)])
     if name == "log1p":
-        return np.hstack([log_uniform(1e-30, 2.0**100), random.uniform(0, 4, 600)])
+        return np.hstack([log_uniform(1e-30, 2.0**100), random.uniform(-0.5, 4, 600)])
+    if name == "stirling_error":
+        return np.hstack([log_uniform(1e-35, 1e9), random.uniform(0, 12, 600)])
     small = log_uniform(1e-15, 1) * random.choice([-1, 1], 300)
     return np.hstack([small, *(random.uniform(-size, size, 300) for size in (1, 4, 14, top))])
 
@@ -116,6 +119,13 @@ def test_elementary_functions(native, name, bound, dtype):
 def test_activations(native, name, bound, dtype):
     u, *exact = reference(name, dtype)
     assert (errors(activate(native, name, u), *exact) / bound(u.astype(float))).max() <= 1
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_stirling_error(native, dtype):
+    a, high, low = reference("stirling_error", dtype)
+    error = np.abs(native.apply("stirling_error", a, 1) - high - low)
+    assert (error / (1 + high)).max() <= 16 * np.finfo(dtype).eps
 
 
 def test_python_ndtri():

@@ -117,13 +117,21 @@ def test_batch_norm_on_either_side_of_the_activation(after, keys):
         ("logvar", lambda s: s),
         ("log_sigma", lambda s: 2 * s),
         ("softplus_sigma", lambda s: 2 * np.log(np.logaddexp(0, s))),
+        ("sigma", lambda s: np.log(s**2)),
     ],
 )
-def test_the_caller_says_what_the_clipped_head_means(kind, to_logvar):
-    model = build(**{"logvar": None, kind: "fc22"}, clip=(-0.5, 1))
+@pytest.mark.parametrize("floor", [0, 0.3])
+def test_the_caller_says_what_the_clipped_head_means(kind, to_logvar, floor):
+    model = build(**{"logvar": None, kind: "fc22"}, clip=(-0.5, 1), floor=floor)
+    assert (model.encoder.scale.kind, model.encoder.scale.floor) == (
+        kind.replace("plus_sigma", "plus"),
+        floor,
+    )
     raw = dense("fc22", np.tanh(dense("fc1", X)))
     assert raw.min() < -0.5 or raw.max() > 1
-    np.testing.assert_allclose(model.encode(X)[1], to_logvar(raw.clip(-0.5, 1)))
+    power = 1 if kind == "logvar" else 2
+    expected = power * np.log(np.exp(to_logvar(raw.clip(-0.5, 1)) / power) + floor)
+    np.testing.assert_allclose(model.encode(X)[1], expected)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ cdef extern from "Python.h":
 
 cdef object empty = np.empty, BYTE = np.dtype(np.uint8), KEY = np.dtype(np.uint64)
 
-FUNCTIONS = ("ndtri", "exp", "expm1", "exp_excess", "log", "log1p")
+FUNCTIONS = ("ndtri", "exp", "expm1", "exp_excess", "log", "log1p", "stirling_error")
 SLOTS = ("parameters", "first_moment", "second_moment")
 ESTIMATORS = ("A", "B", "importance")
 NOISES = ("random", "sobol", "cubature")
