@@ -12,6 +12,7 @@ from vaeber.batch.cluster import delay, require_on_cluster
 from vaeber.batch.scores import ScoreSummary, job_requests, job_summary, job_task, records
 from vaeber.data import Array, BackendName, NanPolicy, checks
 from vaeber.data.arrays import is_instance
+from vaeber.data.covariates import covariate_table
 from vaeber.data.extras import require
 from vaeber.estimate.request import ProposalName
 from vaeber.vae import VAE
@@ -89,7 +90,7 @@ def score(
 
     _check_cluster(None)
     call, pieces, summaries = delay(task), [], []
-    others = [None] * len(chunks) if covariates is None else _beside(x, covariates, is_frame)
+    others = [None] * len(chunks) if covariates is None else _beside(model, x, covariates, is_frame)
     for number, (chunk, own) in enumerate(zip(chunks, others, strict=True)):
         columns, summary = call(chunk, f"chunk {number} of x", 0, own)
         pieces.append(dask.delayed(_as_rows)(columns, chunk.index if is_frame else None, summary))
@@ -115,10 +116,14 @@ def _row_chunks(array: Any) -> Any:
     return array.to_delayed().ravel()
 
 
-def _beside(x: Any, covariates: Any, is_frame: bool) -> Any:
+def _beside(model: VAE, x: Any, covariates: Any, is_frame: bool) -> Any:
     """The covariates of each chunk of x."""
     if not is_frame:
-        covariates = require("dask.array", "dask").asarray(covariates)
+        if is_instance(covariates, "dask.dataframe", "DataFrame", "Series"):
+            raise TypeError("beside a Dask array, covariates must be an array or lie in memory")
+        if not is_instance(covariates, "dask.array", "Array"):
+            values = covariate_table(covariates, model.n_covariates, model.covariate_names).whole()
+            covariates = require("dask.array", "dask").from_array(values)
         if covariates.shape[:1] != x.shape[:1]:
             raise ValueError(
                 f"x has {x.shape[0]} rows, but covariates has shape {covariates.shape}"

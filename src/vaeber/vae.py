@@ -27,7 +27,6 @@ from vaeber.model import plain, storage
 from vaeber.model.families import Gaussian
 from vaeber.model.graph import Graph
 from vaeber.model.layers import Dense, Encoder, ScaleHead, Scaler
-from vaeber.model.ops import OPS
 from vaeber.model.prior import STANDARD, Prior
 
 
@@ -93,15 +92,7 @@ class VAE(Graph):
         storage.write(path, self)
 
     def __repr__(self) -> str:
-        nodes, name, sizes = (
-            {node.name: node for node in self.decoder_nodes},
-            self.terms[0].inputs[0],
-            [],
-        )
-        while name in nodes:
-            sizes += [self.widths[name]] * bool(OPS[nodes[name].op].parameters)
-            name = next(iter(nodes[name].inputs), "z")
-        widths = "-".join(map(str, [self.latent_dim, *sizes[::-1]]))
+        widths = "-".join(map(str, [self.latent_dim, *self.decoder_widths]))
         notes = ["from functions" if self.calls else f"{self.n_parameters:,} parameters"]
         notes += [f"{self.n_covariates} covariates"] * bool(self.n_covariates)
         notes += ["no encoder"] * (not self.posterior)

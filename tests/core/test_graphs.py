@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import replace
 from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from vaeber.backends.protocol import Objective, Rule
 from vaeber.model.families import FAMILIES
 from vaeber.model.graph import frozen_nodes
 from vaeber.model.ops import OPS, Node
+from vaeber.model.ops.windows import AXES
 
 PYTHON = backends.select("python")
 
@@ -158,3 +160,17 @@ def test_no_output_overwrites_what_a_later_strip_reads(native):
 def test_a_missing_kernel_is_named(native):
     with pytest.raises(ValueError, match=r"no kernel for 'dense\?'"):
         native.find_kernel("dense?")
+
+
+def test_no_kernel_is_far_wider_than_its_node():
+    """The route for few output channels must not take a layer that only pads its last vector."""
+    window = {
+        f"{key}_{axis}": 1 for key in ("in", "out", "stride", "dilation", "pad") for axis in AXES
+    }
+    window |= {"in_width": 300, "out_width": 400}
+    tensors = {"weight": np.ones((1, 101, 64, 9)), "bias": np.ones(9)}
+    node = Node(
+        "wide", "conv_transpose", ("z",), window | {"pad_height": 0, "pad_width": 0}, tensors
+    )
+    graph = SimpleNamespace(widths={"z": 300 * 64, "wide": 3600})
+    assert [kernel.width for kernel in Lowering(graph, 8, False).kernels([node])] == [3600]

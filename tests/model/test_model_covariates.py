@@ -128,6 +128,7 @@ def test_files_and_dask(model, tmp_path):
         (lazy, None),
         (lazy[list("abcdef")], lazy[["age", "dose"]]),
         (array.from_array(X.reshape(-1, 2, 3), (250, 1, 3)), C),
+        (array.from_array(X, 250), FRAME[["dose", "age"]]),
         (array.from_array(X, 250), array.from_array(C, 70)),
     ):
         rows, _ = score(model, x, covariates=covariates).compute(scheduler="sync")
@@ -192,3 +193,53 @@ def test_images_in_any_container():
     assert model.elbo(images[0], covariates=c[0]).elbo == expected[0]
     flat, shaped = (fit(x, epochs=1).model.flatten() for x in (X[:9], np.asfortranarray(images)))
     np.testing.assert_array_equal(flat, shaped)
+
+
+def test_a_covariate_far_from_zero_loses_nothing_in_float32():
+    times = 1.7e9 + C[:, :1]
+    near, far = (fit(X, 1, 8, epochs=3, covariates=c).model for c in (C[:, :1], times))
+    np.testing.assert_allclose(
+        far.encode(X, covariates=times), near.encode(X, covariates=C[:, :1]), atol=0.05
+    )
+    mu = far.encode(X, covariates=times)[0]
+    np.testing.assert_allclose(
+        far.decode(mu, covariates=times), far.reconstruct(X, covariates=times)
+    )
+    single, double = (m.elbo(X, covariates=times, check=True) for m in (far, far.astype(float)))
+    np.testing.assert_allclose(single.elbo_per_point, double.elbo_per_point, 1e-5)
+
+
+def test_names_on_one_side_alone_are_kept_or_asked_for():
+    named = FRAME[["age", "dose"]]
+    model = fit(X, epochs=1, covariates=named).model
+    expected = model.elbo(X, covariates=C).elbo
+    assert model.elbo(X, covariates=named[["dose", "age"]]).elbo == expected
+    assert model.elbo(FRAME[["dose", *"abc", "age", *"def"]]).elbo == expected
+    assert fit(
+        X, model=model, covariates=C, feature_names=[*"uvwxyz"], epochs=1
+    ).model.covariate_names == ("age", "dose")
+    with pytest.raises(ValueError, match="pass `covariates`"):
+        fit(FRAME[[*"abcdef"]], epochs=1, covariates=C).model.elbo(FRAME)
+    single = fit(iter([FRAME[:99], FRAME[99:]]), epochs=1, covariates=FRAME.dose).model
+    assert single.feature_names == (*"abcdef", "age")
+    with pytest.raises(ValueError, match="named 'age', but the model takes 'dose'"):
+        single.elbo(FRAME, covariates=FRAME.age)
+
+
+def test_a_file_without_names_has_its_covariates_last(tmp_path, capsys):
+    np.save(rows := tmp_path / "rows.npy", FRAME.to_numpy())
+    command = ["fit", str(rows), "-o", str(tmp_path / "m"), "--epochs", "1", "--covariate"]
+    assert main([*command, "column0"]) != 0
+    assert "must be its last columns" in capsys.readouterr().err
+    assert main([*command, "column7"]) == 0
+    expected = vaeber.load(tmp_path / "m").elbo(FRAME.to_numpy()[:, :7], covariates=C[:, 1]).elbo
+    assert score_files(tmp_path / "m", rows).elbo == pytest.approx(expected)
+
+
+def test_fit_keeps_the_shape_and_takes_no_chunks_for_images():
+    model = fit(X.reshape(-1, 2, 3), epochs=1).model
+    with pytest.raises(ValueError, match=r"the model takes \(2, 3\)"):
+        model.elbo(X.reshape(-1, 3, 2))
+    for chunks in [X[:300], X[300:]], [FRAME[:300], FRAME[300:]]:
+        with pytest.raises((ValueError, TypeError)):
+            fit(chunks, epochs=1)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from vaeber import VAE, Gaussian, NegativeBinomial, Scaler
+from vaeber import VAE, Categorical, Gaussian, NegativeBinomial, Scaler
 
 torch = pytest.importorskip("torch")
 nn, functional, Normal = torch.nn, torch.nn.functional, torch.distributions.Normal
@@ -147,6 +147,13 @@ def test_scaling_and_image_shapes_inside_the_module():
         (lambda x: x / 255, Scaler(0, 255), lambda u: u, {}),
         (lambda x: x / 255 * 2 - 1, Scaler(0, 255), lambda u: 2 * u - 1, {}),
         (lambda x: 2 * x - 1, Scaler(), lambda u: 2 * u - 1, {}),
+        (lambda x: x.clamp(0, 255) / 255, Scaler(0, 255), lambda u: u, {}),
+        (
+            lambda x: torch.cat([x[:, :3] / 255, 1 - x[:, 3:] / 255], 1),
+            Scaler(0, 255),
+            lambda u: abs(u - [0, 0, 0, 1, 1, 1]),
+            {},
+        ),
         (
             lambda x: (x - 100) / torch.arange(1.0, 7),
             Scaler(100, np.arange(1, 7)),
@@ -195,8 +202,8 @@ class DrawsInTraining(Net):
         self.gain = gain
 
     def forward(self, x):
-        mu, logvar = self.encode(functional.dropout(x, 0.5, self.training))
-        self.steps += self.training
+        mu, logvar = self.encode(functional.alpha_dropout(x, 0.5, self.training))
+        self.steps += 1
         z = halved(mu, logvar) if self.training else self.gain * mu
         return self.after(self.decoder(z)), mu, logvar
 
@@ -360,6 +367,11 @@ def test_returned_distributions(after, family, backend):
         ("multinomial", [lambda y: y, lambda y: y.softmax(1), lambda y: y.log_softmax(1)]),
         ("continuous_bernoulli", [lambda y: y, torch.sigmoid]),
         (
+            "bernoulli",
+            [lambda y: y, lambda y: (y.sigmoid() + 1 * y.sigmoid()) / 2, lambda y: y.clamp(-9, 9)],
+        ),
+        ("poisson", [lambda y: y, lambda y: y.exp() / 4 + 0.75 * y.exp()]),
+        (
             [(2, "bernoulli"), (2, Gaussian(2)), (2, "poisson")],
             [lambda y: y, lambda y: torch.cat([y[:, :2].sigmoid(), y[:, 2:4], y[:, 4:].exp()], 1)],
         ),
@@ -401,6 +413,109 @@ def test_a_decoder_may_read_the_total_of_x_but_not_x():
     with pytest.raises(ValueError, match="the decoder reads x"):
         imported(
             net, likelihood="poisson", forward=lambda x: net(x)[0] * x[:, :3].sum(1, keepdim=True)
+        )
+
+
+@pytest.mark.parametrize(
+    "aside",
+    [
+        torch.bernoulli,
+        lambda p: (p > 0.5).float(),
+        lambda p: p + torch.randn_like(p),
+        lambda p: torch.sparse.mm(torch.eye(len(p)).to_sparse(), p).sum(),
+        lambda p: torch.fft.rfft(p).real.sum() + p.view(torch.int16).sum(),
+        lambda p: torch._foreach_add([p], 1)[0].sum(),
+    ],
+)
+def test_samples_and_side_computations_do_no_harm(aside):
+    net = Net(nn.Tanh())
+    assert_same(imported(net, forward=lambda x: (p := net(x)[0], aside(p))), net)
+
+
+def test_inference_mode():
+    net = Net(nn.BatchNorm1d(4), nn.Tanh())
+    assert_same(imported(net, forward=torch.inference_mode()(net)), net)
+    with torch.inference_mode():
+        model = imported(net)
+    assert_same(model, net)
+
+
+def test_a_flow_is_no_part_of_the_decoder():
+    net = Net(nn.Tanh())
+    net.flow = nn.Linear(2, 2)
+    net.draw = lambda m, s: (z := halved(m, s)) + net.flow(z).tanh()
+    for forward in net, lambda x: ((out := net(x))[0], out[3].square().sum())[0]:
+        with pytest.raises(ValueError, match="normalising flow"):
+            imported(net, forward=forward)
+    assert imported(net, forward=lambda x: net(x)[0]).latent_dim == 2
+    with pytest.raises(ValueError, match="no output of an encoder"):
+        imported(net, forward=lambda x: net.decoder(net.encode(x + torch.randn_like(x))[0]))
+
+
+class Shifted(Normal):
+    def log_prob(self, value):
+        return super().log_prob(value - 1)
+
+
+@pytest.mark.parametrize(
+    ("after", "likelihood", "message"),
+    [
+        (lambda y: Shifted(y, 1), None, "Shifted has the attributes of a Gaussian"),
+        (lambda y: SimpleNamespace(mu=y.exp(), theta=y.exp(), pi=y), None, "but also pi"),
+        (lambda y: torch.stack([y] * 4, 1), Categorical(4), "along the last axis"),
+        (lambda y: y.view(-1, 2, 3).softmax(2), "multinomial", "each one-hot or multinomial span"),
+        (lambda y: y.clamp(min=1e-4), "poisson", "ends in clamp"),
+        (lambda y: y, None, "pass `likelihood`"),
+    ],
+)
+def test_an_output_whose_meaning_is_in_doubt_is_refused(after, likelihood, message):
+    with pytest.raises(ValueError, match=message):
+        imported(Net(after=after), likelihood=likelihood)
+
+
+def put(labels):
+    code = torch.zeros(len(labels), 6)
+    code[torch.arange(len(labels)), labels] = 1
+    return code
+
+
+@pytest.mark.parametrize(
+    ("code", "refusal"),
+    [
+        (put, None),
+        (lambda c: functional.one_hot(c, 6), None),
+        (lambda c: torch.eye(6)[c], None),
+        (lambda c: functional.embedding(c, torch.eye(6)), None),
+        (lambda c: c[:, None] == torch.arange(6), None),
+        (lambda c: torch.stack([torch.eye(6)[int(label)] for label in c]), "as a Python number"),
+        (lambda c: torch.eye(6)[c.numpy()], None),
+        (lambda c: torch.eye(6)[c.tolist()], "in each row|between rows|brings the covariates"),
+    ],
+)
+@pytest.mark.parametrize("labels", [[2], [2] * 9 + [3, 4]])
+def test_labels_are_followed_or_refused(code, refusal, labels):
+    net = Net(nn.Tanh())
+    options = {"covariates": labels, "forward": lambda x, c: net(x + code(c))}
+    if refusal:
+        with pytest.raises(ValueError, match=refusal):
+            imported(net, torch.rand(len(labels), 6), **options)
+        return
+    mu, _ = imported(net, torch.rand(len(labels), 6), **options).encode(
+        np.zeros((6, 6)), covariates=range(6)
+    )
+    np.testing.assert_allclose(mu, net.encode(torch.eye(6))[0].detach(), atol=1e-6)
+
+
+def test_tokens_reach_the_module_as_whole_numbers():
+    net, tokens = Net(nn.Tanh(), after=lambda y: y.view(-1, 2, 3)), torch.tensor([[0, 2], [1, 1]])
+    net.table = nn.Embedding(3, 3)
+    model = imported(net, tokens, likelihood="categorical", forward=lambda x: net(net.table(x)))
+    np.testing.assert_allclose(
+        model.encode(tokens)[0], net.encode(net.table(tokens).view(2, 6))[0].detach(), atol=1e-6
+    )
+    with pytest.raises(ValueError, match="as a whole number, but its likelihood is a density"):
+        imported(
+            Net(before=lambda x: x.long().float()), 2 * torch.eye(6), likelihood="gaussian", scale=1
         )
 
 
@@ -451,6 +566,15 @@ def edit_through_a_view(x):
         (Net(after=lambda y: (y.sin(), y)), "2 outputs of the decoder"),
         (Net(after=lambda y: (functional.selu(y), y.tanh())), "2 outputs of the decoder"),
         (Net(after=lambda y: (functional.softsign(y), y)), "2 outputs of the decoder"),
+        (Net(after=lambda y: y.clamp(0.01, 0.99)), "ends in clamp"),
+        (Net(after=functional.hardsigmoid), "ends in clamp"),
+        (Net(after=lambda y: y.sigmoid().log()), "ends in log"),
+        (
+            Net(after=lambda y: distributions.LogNormal(y, 1), draw=lambda m, s: m),
+            "nothing decoded",
+        ),
+        (Net(before=lambda x: x.clamp(0, 255) / 255), "scales its own input"),
+        (Net(before=lambda x: torch.cat([x[:, :3] / 255, x[:, 3:]], 1)), "scales its own input"),
         (Net(after=lambda y: y - y.mean(0)), "mean across rows"),
         (Net(after=lambda y: y + torch.arange(len(y))[:, None]), "differs between rows"),
         (Net(draw=lambda m, s: halved(halved(m, s), s)), "second layer"),

@@ -96,3 +96,29 @@ def test_sparse_counts_are_never_dense_whole():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.shape[0] * x.shape[1] * 8 / 4
+
+
+def test_it_goes_on_from_its_own_model_with_the_same_options():
+    x = source(MIXED).sample(40, total=9)
+    model = fit(x, 2, (5, 6), MIXED, 1).model
+    assert not hasattr(model, "decoder")
+    fit(x, 2, (5, 6), MIXED, 1, model=model)
+    for other in {"hidden": (6, 5)}, {"likelihood": "poisson"}:
+        with pytest.raises(ValueError, match="describes a new model"):
+            fit(x, model=model, **other)
+
+
+def test_what_compares():
+    x = np.random.default_rng(0).integers(3, size=(30, 4))
+    poisson, classes, shares = (
+        fit(x, likelihood=name, epochs=1).model
+        for name in ("poisson", "categorical", "multinomial")
+    )
+    assert vaeber.compare(classes, poisson, x).difference > 0
+    with pytest.raises(ValueError, match="takes a total as given"):
+        vaeber.compare(poisson, shares, x)
+    x[7, 1] = 3
+    with pytest.raises(ValueError, match="row 7, column 1, but a Categorical"):
+        vaeber.compare(poisson, classes, x)
+    with pytest.raises(ValueError, match="row 0, column 0, but a Poisson"):
+        poisson.encode(-1 - x)

@@ -12,6 +12,8 @@ from vaeber.model.ops import OPS, Node
 from vaeber.model.ops.groups import GROUP_OPS
 from vaeber.model.ops.windows import CONVOLUTIONS, pixels, taps
 
+_MOST_GROWTH = 3  # of a narrow convolution's products over its input, which bounds their memory
+
 
 class Layer(NamedTuple):
     """What a kernel keeps."""
@@ -101,7 +103,8 @@ class Lowering(NamedTuple):
         weight = node.tensors["weight"].reshape(links.shape[1], -1, len(bias))
         _, depth, channels = weight.shape
         wide, used = self._padded(len(weight) * channels), np.count_nonzero(links >= 0)
-        if count * wide * depth + 2 * used * self.lanes >= used * self._padded(channels) * depth:
+        work = count * wide * depth + 2 * used * self._padded(channels)
+        if work >= used * self._padded(channels) * depth or wide > _MOST_GROWTH * depth:
             yield self._product(kernel, links, count, weight, bias)
             return
         matrix = np.zeros((1, depth, wide), weight.dtype)

@@ -1,8 +1,17 @@
 """The tables of csrc/ops/convolution.h and gather.h. In a matrix of taps, -1 stands for none."""
 
+from typing import Any
+
 import numpy as np
 
 from vaeber.data import Array
+
+
+def _joined(*parts: Any) -> Array:
+    table = np.concatenate([np.ravel(part) for part in parts], dtype=np.int64)
+    if table.max() >= 2**31:
+        raise ValueError("a layer is too large for the native backend")
+    return table.astype(np.int32)
 
 
 def convolution_table(taps: Array, channels: int) -> Array:
@@ -13,7 +22,7 @@ def convolution_table(taps: Array, channels: int) -> Array:
     first = np.flatnonzero(np.r_[True, ~goes_on][: len(pixel)])
     segments = np.column_stack([source[first], tap[first], np.diff(first, append=len(pixel))])
     starts = np.searchsorted(pixel[first], np.arange(len(taps) + 1))
-    return np.asarray(np.r_[len(taps), starts, segments.ravel() * channels], np.int32)
+    return _joined(len(taps), starts, segments.ravel() * channels)
 
 
 def reversed_taps(taps: Array, pixels: int) -> Array:
@@ -39,7 +48,7 @@ def gather_table(sources: Array, size: int = 1, second: int | None = None) -> Ar
     taps = np.r_[0, (~none[first]).sum(axis=1).cumsum()]
     repeated = np.r_[np.r_[link, 0][first + 1] == 2, 0]
     runs = np.column_stack([np.r_[first, len(sources)] * size, taps, repeated])
-    return np.asarray(np.r_[len(first), runs.ravel(), places[first][~none[first]]], np.int32)
+    return _joined(len(first), runs.ravel(), places[first][~none[first]])
 
 
 def scatter_table(sources: Array, size: int, first: int, count: int) -> Array:
@@ -52,7 +61,7 @@ def scatter_table(sources: Array, size: int, first: int, count: int) -> Array:
     taps = np.searchsorted(cells, np.arange(count + 1))
     runs = np.column_stack([np.arange(count + 1), taps, np.zeros(count + 1, int)])
     if (most := np.diff(taps).max()) * count > 4 * (len(cells) + count):  # too uneven for a matrix
-        return np.asarray(np.r_[count, runs.ravel(), 2 * outputs], np.int32)
+        return _joined(count, runs.ravel(), 2 * outputs)
     matrix = np.full((count, max(1, most)), -1)
     matrix[cells, np.arange(len(cells)) - taps[cells]] = outputs
     return gather_table(matrix)

@@ -154,7 +154,12 @@ class Inputs:
         require_shape(source.row_shape, self._model.row_shape if self._model else None, "it")
         named = self.covariates if source.named else self.options.covariates
         covariates = [find(name) for name in named]
-        unnamed = self.n_covariates - len(covariates)
+        unnamed, last = self.n_covariates - len(covariates), len(source.labels) - len(covariates)
+        if not (self._model or source.named) and covariates != [*range(last, len(source.labels))]:
+            raise ValueError(
+                "it has no names for a model to find its `covariates` by, so they must be its last "
+                "columns, in order"
+            )
         if self.names and source.named:
             for flag, names in {
                 "`ids`": self.options.ids,

@@ -68,7 +68,8 @@ def run(arguments: Namespace) -> dict[str, Any]:
     with complete_rows(inputs, Path(arguments.output).resolve().parent) as (x, missing):
         d = x.shape[1] - inputs.n_covariates
         if inputs.covariates:
-            given["covariates"] = array_table(x[:, d:], "covariates", tuple(inputs.covariates))
+            names = tuple(inputs.covariates) if inputs.names else None
+            given["covariates"] = array_table(x[:, d:], "covariates", names)
         rows = as_rows(x[:, :d], f"{inputs} (less its incomplete rows)" if missing else str(inputs))
         given |= shared.picked(arguments, "") | {"progress": shared.shows_progress(arguments)}
         run = vaeber.fit(rows, input_steps=inputs.steps, feature_names=inputs.names, **given)

@@ -12,14 +12,15 @@ from vaeber.data.tables import Table, Tables, array_table, as_table
 def covariate_table(covariates: Any, width: int | None = None, names: Names = None) -> Table:
     """In memory. A flat value has one covariate for each row, or is one row of `width`."""
     covariates = np.reshape(covariates, 1) if np.isscalar(covariates) else covariates
-    if names is not None and len(names) == 1 and np.ndim(covariates) == 1:
-        names = None
+    is_series = len(getattr(covariates, "shape", ())) == 1 and width in (None, 1)
+    label = own if is_series and isinstance(own := getattr(covariates, "name", None), str) else None
+    if label and names and label != names[0]:
+        raise ValueError(f"covariates is named {label!r}, but the model takes {names[0]!r}")
+    names = None if width == 1 == np.ndim(covariates) else names
     table = as_table(flattened(covariates, "covariates"), "covariates", width, names)
     if width not in (None, table.d) or not table.d:
         raise ValueError(f"covariates must have {width or 'some'} columns, got shape {table.shape}")
-    label = getattr(covariates, "name", None)
-    own = (label,) if isinstance(label, str) and table.d == 1 else table.names
-    return array_table(table.whole(), "covariates", own)
+    return array_table(table.whole(), "covariates", (label,) if label else table.names)
 
 
 def joined(table: Table, covariates: Array) -> Table:

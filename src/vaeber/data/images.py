@@ -15,7 +15,8 @@ def flattened(value: Any, name: str, shape: tuple[int, ...] | None = None) -> An
     """
     if hasattr(value, "__next__"):
         return (flattened(item, name, shape) for item in value)
-    if isinstance(value, (list, tuple)) and value and getattr(value[0], "ndim", 0) > 1:
+    listed = shape and isinstance(value, (list, tuple)) and value  # else they could be chunks
+    if listed and getattr(value[0], "ndim", 0) > 1 and not hasattr(value[0], "columns"):
         value = real_array(value, name)
     given = tuple(getattr(value, "shape", ()))
     if shape and len(given) > 1 and math.prod(given) == math.prod(shape) != math.prod(given[1:]):

@@ -14,6 +14,7 @@ from vaeber.data.tables import tables
 from vaeber.estimate.bound import block_rows
 from vaeber.estimate.driver import Task, given_covariates, run
 from vaeber.model.graph import Graph
+from vaeber.model.layers import Scaler
 
 _DECODED_CELLS = 2**20
 _FEWEST_ROWS, _MOST_CELLS = 24, 2**22  # a few tiles of large images, where they fit
@@ -56,7 +57,8 @@ class Coders:
         require_finite(latents, f"z, as {model.dtype},")
         n, parts = len(latents), [latents]
         if given := given_covariates(model, covariates):
-            parts.append(_for_each(given.whole(), n, "covariates"))
+            scaler = model.covariate_scaler or Scaler()
+            parts.append(_for_each(scaler.apply(given.whole()), n, "covariates"))
             for label in model.labels:
                 label.require(given.whole(), given.whole(), "covariates")
         elif model.n_covariates:
@@ -77,10 +79,10 @@ class Coders:
         return model.unscaled(scaled.astype(model.dtype, copy=False))
 
     def _run(self, work: Any, size: int, x: Any, covariates: Any) -> dict[str, Array]:
-        """The networks take any number, but a label must be one of its classes."""
+        """The networks take any number, but for labels and counts."""
         model = self.model
         model.require_encoder()
-        labelled = model.labels or any(term.classes for term in model.terms)
+        labelled = model.labels or any(term.family.whole for term in model.terms)
 
         def flagged(block: Array) -> Scores:
             flags = model.screen(block) & Flag.OUTSIDE if labelled else np.zeros(len(block), bool)

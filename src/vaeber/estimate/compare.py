@@ -82,9 +82,17 @@ def compare(
     lead = b if b.n_covariates > a.n_covariates else a
     tables = _shared_tables(a, b, x, covariates)
     (a, a_columns), (b, b_columns) = _in_order_of(lead, a), _in_order_of(lead, b)
-    if not np.array_equal(_discrete(a, a_columns), _discrete(b, b_columns)):
-        kinds = f"a {a.terms.title} model and a {b.terms.title} one"
-        raise ValueError(f"{kinds} do not compare: one gives a probability, and one a density")
+    discrete, given = (_kinds(a, a_columns) != _kinds(b, b_columns)).any(axis=1)
+    if discrete or given:
+        why = "gives a probability, and one a density" if discrete else "takes a total as given"
+        raise ValueError(
+            f"a {a.terms.title} model and a {b.terms.title} one do not compare: one {why}"
+        )
+
+    def require_support(rows: Array, name: str, first_row: int) -> None:
+        for model, columns in (a, a_columns), (b, b_columns):
+            model.require_support(rows[:, columns], name, first_row)
+
     paired = partial(_paired, metric, a_columns, b_columns)
     options = noise, replicates, tolerance
     if metric == "elbo":
@@ -103,7 +111,9 @@ def compare(
         twin = Check(partial(paired, left.check.work, right.check.work), "ab", rounding)
     work, kept = partial(paired, left.work, right.work), ["difference"]
     size = min(left.block_rows or 1, right.block_rows or 1)
-    task = Task(work, lead, size, nan_policy, ["a", "b", *kept], kept, twin, kept)
+    task = Task(
+        work, lead, size, nan_policy, ["a", "b", *kept], kept, twin, kept, None, require_support
+    )
     with progress_bar(progress, getattr(x, "shape", [None])[0]) as advance:
         part = run_tables(task, tables, (), advance)
     warn_of_rows(summary := part.summary, requests[0])
@@ -189,10 +199,12 @@ def _shared_tables(a: Graph, b: Graph, x: Any, covariates: Any) -> Tables:
         yield first_row, table
 
 
-def _discrete(model: Graph, columns: Any) -> Array:
-    """For each feature of the shared rows."""
+def _kinds(model: Graph, columns: Any) -> Array:
+    """For each shared feature, whether it is discrete, and whether its total is given."""
     places = np.arange(model.n_columns)[columns][: model.n_features]
-    return model.terms.discrete[np.argsort(places)]
+    given = [term.family.takes_total or "total" in model.widths for term in model.terms]
+    kinds = np.array([model.terms.discrete, np.repeat(given, [term.width for term in model.terms])])
+    return kinds[:, np.argsort(places)]
 
 
 def _in_order_of(a: Graph, b: Graph) -> tuple[Graph, Any]:

@@ -5,6 +5,7 @@ Blocks, bad rows, progress, `check=True` and the sums over rows are handled here
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -57,6 +58,8 @@ class Task(NamedTuple):
     """The columns to give back; by default all."""
     failure: Callable[[int], Exception] | None = None
     """The error for the number of a row that the work flags as failed."""
+    require_support: Callable[[Array, str, int], None] | None = None
+    """In place of the model's."""
 
 
 class Part(NamedTuple):
@@ -98,15 +101,18 @@ def given_covariates(model: Graph, covariates: Any) -> Table | None:
 
 
 def tables_with_covariates(model: Graph, x: Any, name: str) -> Tables:
-    d, names = model.n_features, model.feature_names
+    features, others = model.feature_names, model.covariate_names
     refusal = ValueError(f"this model takes {model.n_covariates} covariates: pass `covariates`")
-    if tuple(getattr(x, "shape", ()))[1:] == (d,):
+    if tuple(getattr(x, "shape", ()))[1:] == (model.n_features,):
         raise refusal
-    for first_row, table in tables(
-        x, name, model.n_columns, model.covariate_names and model.column_names
-    ):
-        if names and table.names and table.names[:d] != names:
-            raise refusal
+    names = features and others and (*features, *others)
+    for first_row, table in tables(x, name, model.n_columns, names):
+        if table.names and not names and (features or others):
+            if not others or {*others} - {*table.names}:
+                raise refusal
+            places = [at for at, label in enumerate(table.names) if label not in others]
+            places += map(table.names.index, others)
+            table = table.mapped(partial(np.take, indices=places, axis=1))
         yield first_row, table
 
 
@@ -184,7 +190,8 @@ def _refuse(task: Task, flags: Array, inputs: list[Array], first: int, names: li
         for name, rows in named:
             require_finite(rows[row : row + 1], name, first + row, _OMIT if task.nan_policy else "")
         if task.model:
-            task.model.require_support(inputs[0][row : row + 1], names[0], first + row)
+            require_support = task.require_support or task.model.require_support
+            require_support(inputs[0][row : row + 1], names[0], first + row)
         assert task.failure is not None
         raise task.failure(first + row)
 

@@ -1,6 +1,6 @@
 """Folds the paths to a model's outputs into layers, and joins those into a graph."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple
 
@@ -50,6 +50,14 @@ def with_scale(groups: list[Group], scale: Any) -> list[Group]:
         scaled.append(Group(columns, family, given))
         first += columns
     return scaled
+
+
+def require_classes_last(shape: Sequence[int], classes: int) -> None:
+    if len(shape) > 2 and shape[-1] != classes:
+        raise ValueError(
+            f"the decoder's output has shape {tuple(shape)}, but its {classes} classes must lie "
+            "along the last axis: move them there, as with .movedim(1, -1)"
+        )
 
 
 def require_extras(family: type[Family], given: Collection[str]) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from vaeber.data import Array, checks
 from vaeber.data.arrays import real_array
-from vaeber.importers.assembly import with_scale
+from vaeber.importers.assembly import require_classes_last, with_scale
 from vaeber.importers.state_dict import Model
 from vaeber.model import plain
 from vaeber.model.families import Categorical
@@ -157,6 +157,7 @@ def _read(groups: list[Group], arrays: list[Array]) -> tuple[list[Group], Any, A
         shape = cells = location.shape[1:] or (1,)
         if family is Categorical:
             given = {"classes": shape[-1]} | given
+            require_classes_last(location.shape, given["classes"])
             cells = (
                 shape[:-1]
                 if shape[-1] == given["classes"]

@@ -24,6 +24,7 @@ from vaeber.model.prior import Density, Prior
 from vaeber.model.structure import structure_of
 from vaeber.model.terms import Support, Terms
 
+_DEFINING = ("nodes", "feature_names", "weight_logvar", "covariate_names")
 _CALL_COST = 1000  # for each output: a guess
 _FOR_PREPARED_ROWS = "score prepared ones with model.with_input_steps(None)"
 _WITHOUT_ENCODER = "pass mu and logvar, or estimate log p(x) with vaeber.annealed_log_likelihood"
@@ -34,9 +35,8 @@ class Graph:
 
     nodes: tuple[Node, ...]
     widths: dict[str, int]
-    column_names: tuple[str, ...] | None
-    """Of the features, and then of the covariates if those have names."""
     feature_names: Sequence[str] | None
+    covariate_names: Sequence[str] | None
     weight_logvar: Array | None
     """Under full variational Bayes, the posterior logvar of each decoder parameter, flat."""
     n_features: int
@@ -60,7 +60,9 @@ class Graph:
     _encoder: slice
     _decoder: slice
 
-    def __init__(self, nodes: Iterable[Node], names: Any = None, logvar: Any = None) -> None:
+    def __init__(
+        self, nodes: Iterable[Node], names: Any = None, logvar: Any = None, others: Any = None
+    ) -> None:
         nodes = tuple(nodes)
         encoder, decoder, widths = structure_of(nodes)
         x, z = next(node for node in nodes if node.name == "x"), nodes[encoder.stop]
@@ -75,8 +77,10 @@ class Graph:
         first, rest = _size(nodes[encoder]), _size(nodes[decoder])
         self._set(n_encoder_parameters=first, n_parameters=first + rest)
         self._set(log_constant=self.terms.log_constant(self.scaler.scale if self.scaler else 1.0))
-        names = None if names is None else _clean_names(names, self.n_features, self.n_columns)
-        self._set(column_names=names, feature_names=names and names[: self.n_features])
+        self._set(feature_names=_clean_names(names, self.n_features, "feature_names"))
+        self._set(covariate_names=_clean_names(others, self.n_covariates, "covariate_names"))
+        for name in {*(self.feature_names or ())} & {*(self.covariate_names or ())}:
+            raise ValueError(f"{name!r} cannot be both a feature and a covariate")
         if logvar is not None:
             logvar = frozen_array(logvar, "weight_logvar", self.dtype)
             if logvar.shape != (rest,):
@@ -84,17 +88,20 @@ class Graph:
         self._set(weight_logvar=logvar)
 
     @classmethod
-    def of(cls, nodes: Iterable[Node], names: Any = None, logvar: Any = None) -> Self:
-        """The constructor of `Graph`, for a subclass that has another."""
+    def of(
+        cls, nodes: Iterable[Node], names: Any = None, logvar: Any = None, others: Any = None
+    ) -> Self:
+        """The constructor of `Graph`, for a subclass that has another.
+
+        It takes the `feature_names`, the `weight_logvar` and the `covariate_names`.
+        """
         graph = object.__new__(cls)
-        Graph.__init__(graph, nodes, names, logvar)
+        Graph.__init__(graph, nodes, names, logvar, others)
         return graph
 
     def changed(self, **changes: Any) -> Self:
-        """A model with other `nodes`, `feature_names` or `weight_logvar`, checked afresh."""
-        names = changes.get("feature_names", self.column_names)
-        logvar = changes.get("weight_logvar", self.weight_logvar)
-        return self.of(changes.get("nodes", self.nodes), names, logvar)
+        """A model with other `nodes`, names or `weight_logvar`, checked afresh."""
+        return self.of(*(changes.get(key, getattr(self, key)) for key in _DEFINING))
 
     def without_encoder(self) -> Self:
         z = self.nodes[self._encoder.stop]._replace(inputs=())
@@ -114,7 +121,7 @@ class Graph:
         vars(self).update(values)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (type(self), self.nodes, self.column_names, self.weight_logvar)
+        return _unpickled, (type(self), *(getattr(self, key) for key in _DEFINING))
 
     @property
     def encoder_nodes(self) -> Sequence[Node]:
@@ -133,8 +140,14 @@ class Graph:
         return self.n_covariates + ("total" in self.widths)
 
     @property
-    def covariate_names(self) -> tuple[str, ...] | None:
-        return (self.column_names or ())[self.n_features :] or None
+    def decoder_widths(self) -> list[int]:
+        """Of the layers that lead to the likelihood's first output."""
+        nodes, name = {node.name: node for node in self.decoder_nodes}, self.terms[0].inputs[0]
+        widths = list[int]()
+        while name in nodes:
+            widths[:0] = [self.widths[name]] * bool(OPS[nodes[name].op].parameters)
+            name = next(iter(nodes[name].inputs), "z")
+        return widths
 
     @property
     def row_shape(self) -> tuple[int, ...] | None:
@@ -214,12 +227,19 @@ class Graph:
         return self.prior.density(self.latent_dim, self.dtype)
 
     @cached_property
+    def covariate_scaler(self) -> Scaler | None:
+        own = {k: a for n in self.nodes if n.op == "covariates" for k, a in n.tensors.items()}
+        return Scaler(own.get("shift", 0), own.get("scale", 1)) if len(own) > 1 else None
+
+    @cached_property
     def row_scaler(self) -> Scaler | None:
-        """The scaler of whole rows, which leaves covariates as they are."""
-        if not (self.scaler and self.n_covariates):
+        """That of x and that of the covariates, side by side."""
+        if not self.n_covariates or not (self.scaler or self.covariate_scaler):
             return self.scaler
-        shift, scale = np.zeros(self.n_columns), np.ones(self.n_columns)
-        shift[: self.n_features], scale[: self.n_features] = self.scaler.shift, self.scaler.scale
+        shift, scale, d = np.zeros(self.n_columns), np.ones(self.n_columns), self.n_features
+        for scaler, at in (self.scaler, slice(d)), (self.covariate_scaler, slice(d, None)):
+            if scaler:
+                shift[at], scale[at] = scaler.shift, scaler.scale
         return Scaler(shift, scale)
 
     @np.errstate(over="ignore")
@@ -274,10 +294,10 @@ class Graph:
             after = " after the model's scaler" if self.scaler else ""
             for term in self.terms:
                 support = term.support._replace(advice=after + term.family.advice)
-                support.require(cells, self.scaled(cells), name, first)
+                support.require(cells, self.scaled(cells), name, first, self.feature_names)
             for label in self.labels:
                 covariates = cells[:, self.n_features :]
-                label.require(covariates, covariates, "covariates", first)
+                label.require(covariates, covariates, "covariates", first, self.covariate_names)
 
 
 def cost_of(node: Node, width: int) -> int:
@@ -322,12 +342,14 @@ def _dtype(parameters: Mapping[str, Array]) -> np.dtype[Any]:
     return np.dtype(next(iter(found)))
 
 
-def _clean_names(names: Sequence[str], count: int, with_covariates: int) -> tuple[str, ...]:
+def _clean_names(names: Sequence[str] | None, count: int, key: str) -> tuple[str, ...] | None:
+    if names is None:
+        return None
     if isinstance(names, (str, Mapping)) or not all(isinstance(name, str) for name in names):
-        raise TypeError("feature_names must be a sequence of strings")
-    if len(names) != len(set(names)) or len(names) not in (count, with_covariates):
+        raise TypeError(f"{key} must be a sequence of strings")
+    if not len(names) == len(set(names)) == count:
         raise ValueError(
-            f"feature_names must be {count} different names, "
+            f"{key} must be {count} different names, "
             f"got {len(names)} with {len(set(names))} different"
         )
     return tuple(map(str, names))

@@ -37,6 +37,8 @@ def covering(groups: list[Group], d: int) -> list[Group]:
 def _group(columns: int, family: Any) -> Group:
     if isinstance(family, Family):
         return Group(columns, type(family), family._fields())
+    if isinstance(family, type) and issubclass(family, Family):
+        return _group(columns, getattr(family, "name", None))
     if not isinstance(family, str):
         kind = type(family).__name__
         raise TypeError(

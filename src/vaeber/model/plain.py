@@ -35,6 +35,10 @@ _UNFLOORED: dict[Any, tuple[str, ...]] = {
 } | {"logvar": ()}
 
 
+class NotPlainError(ValueError, AttributeError):
+    """So that such a model has no attribute `decoder`."""
+
+
 class Plain(NamedTuple):
     encoder: Encoder | None
     decoder: Sequence[Dense]
@@ -166,7 +170,7 @@ def read(nodes: Sequence[Node]) -> Plain:
         written, given = write(*plain), with_inputs(nodes, None, None)
         if Counter(node.op for node in written) == Counter(node.op for node in given):
             return plain
-    raise ValueError("this model is not two plain stacks of dense layers")
+    raise NotPlainError("this model is not two plain stacks of dense layers: see its `nodes`")
 
 
 def is_plain(nodes: Sequence[Node]) -> bool:

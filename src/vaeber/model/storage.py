@@ -83,7 +83,9 @@ def contents(model: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
         tensors |= {f"{name}.{key}": array for key, array in own.items()}
     if model.weight_logvar is not None:
         tensors["weight_logvar"] = model.weight_logvar
-    return {"version": VERSION, "graph": nodes, "feature_names": model.column_names}, tensors
+    described = {"version": VERSION, "graph": nodes, "feature_names": model.feature_names}
+    names = {"covariate_names": model.covariate_names} if model.covariate_names else {}
+    return described | names, tensors
 
 
 def digest(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> str:
@@ -110,7 +112,8 @@ def _model(
     nodes = {1: version1.migrate, 2: _nodes}[header["version"]](header, tensors)
     for name in tensors:
         raise ValueError(f"no node has the tensor {name!r:.60}")
-    return kind.of(nodes, header["feature_names"], weight_logvar), extras, {**header["extra"]}
+    model = kind.of(nodes, header["feature_names"], weight_logvar, header.get("covariate_names"))
+    return model, extras, {**header["extra"]}
 
 
 def _nodes(header: dict[str, Any], tensors: dict[str, Array]) -> list[Node]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vaeber.data import Array, Random
+from vaeber.data import Array, Names, Random
 from vaeber.data.bad_rows import Flag
 from vaeber.model.families import FAMILIES, Bernoulli, Categorical, Family, Outputs
 from vaeber.model.families.family import as_output
@@ -31,12 +31,15 @@ class Support(NamedTuple):
         fractions = (cells != np.rint(cells)) * np.uint8(self.fraction)
         return np.where((cells < self.low) | (cells > self.high), np.uint8(Flag.OUTSIDE), fractions)
 
-    def require(self, x: Array, scaled: Array, name: str, first_row: int = 0) -> None:
+    def require(
+        self, x: Array, scaled: Array, name: str, first_row: int = 0, labels: Names = None
+    ) -> None:
         for row, place in np.argwhere(self.flags(scaled) == Flag.OUTSIDE)[:1].tolist():
             column = self.columns.start + place
             kind = "whole numbers" if self.fraction == Flag.OUTSIDE else "values"
             raise ValueError(
-                f"{name} holds {x[row, column]} at row {first_row + row}, column {column}, but "
+                f"{name} holds {x[row, column]} at row {first_row + row}, column {column}"
+                f"{f' ({labels[column]!r})' if labels else ''}, but "
                 f"{self.owner} needs {kind} in {[self.low, self.high]}{self.advice}"
             )
 

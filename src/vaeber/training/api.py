@@ -13,7 +13,6 @@ from vaeber.data.covariates import covariate_table
 from vaeber.data.files import PathLike
 from vaeber.data.images import flattened
 from vaeber.data.input_steps import InputSteps, Preparer
-from vaeber.data.tables import as_table
 from vaeber.model.frozen import require_type
 from vaeber.model.layers import Scaler
 from vaeber.model.prior import Prior
@@ -147,10 +146,15 @@ def fit(
         prior, dtype, None if feature_names is None else tuple(feature_names),
     )  # fmt: skip
     if model is None:
-        rows, architecture, n_covariates = _new_rows(x, covariates, input_steps, architecture)
-        columns = Columns(rows, n_covariates)
+        given = None if covariates is None else covariate_table(covariates)
+        others, shape = given.names if given else None, tuple(getattr(x, "shape", ()))[1:]
+        prepare = Preparer(input_steps) if input_steps else None
+        rows = as_rows(flattened(x, "x"), "x", None, architecture.feature_names, prepare, others)
+        columns = Columns(rows := beside(rows, given), given.d if given else 0)
         architecture = architecture.completed(columns, paper, bool(binarize))
-        start = architecture.build(columns, paper, seed).with_input_steps(input_steps)
+        start = architecture.build(columns, paper, seed, shape, others).with_input_steps(
+            input_steps
+        )
         options = architecture._asdict()
     else:
         if input_steps is not None:
@@ -184,21 +188,6 @@ def fit(
         store = Checkpoint(checkpoint, resume, {"x": rows, "validation": held_out} | options)
     stepper = learning(start, training, recipe, backends.select(backend), threads)
     return Loop(stepper, held_out, options, store).run(callback, progress)
-
-
-def _new_rows(
-    x: Any, covariates: Any, steps: InputSteps | None, architecture: Architecture
-) -> tuple[Rows, Architecture, int]:
-    """The rows for a new model, its architecture with their names, and the covariates' number."""
-    given = None if covariates is None else covariate_table(covariates)
-    names, others = architecture.feature_names, (given and given.names) or ()
-    x, prepare = flattened(x, "x"), Preparer(steps) if steps else None
-    if others and names is None and hasattr(x, "columns") and (found := as_table(x, "x").names):
-        names = tuple(name for name in found if name not in others)
-    rows = as_rows(x, "x", None, names, prepare)
-    names = names if names is not None else rows.names
-    named = architecture._replace(feature_names=names and (*names, *others))
-    return beside(rows, given), named, given.d if given else 0
 
 
 def _hold_out(

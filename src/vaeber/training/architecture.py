@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaeber.data import Array, checks
+from vaeber.data import Array, Names, checks
 from vaeber.model import plain
 from vaeber.model.families import FAMILIES, Bernoulli, Categorical, Family, ScaleFamily
 from vaeber.model.frozen import positive_array
@@ -62,7 +62,11 @@ class Architecture(NamedTuple):
             raise ValueError(f"{scale_options[0]} applies only with a likelihood like 'gaussian'")
         if self.min_scale is not None and not isinstance(self.scale, (str, type(None))):
             raise ValueError("min_scale is the floor of a learned scale, and this scale is fixed")
+        fixed = all("scale" in g.given for g in groups if issubclass(g.family, ScaleFamily))
+        for key in {"scale", "min_scale"}.intersection(scale_options) if fixed else ():
+            raise ValueError(f"{key} cannot be set beside a likelihood that has its own scale")
         defaults = _defaults(columns.d, has_scale, paper)
+        defaults["feature_names"] = columns.rows.names
         filled = self._replace(
             likelihood=likelihood,
             **{key: value for key, value in defaults.items() if getattr(self, key) is None},
@@ -79,8 +83,11 @@ class Architecture(NamedTuple):
             dtype=np.dtype(filled.dtype).name,
         )
 
-    def build(self, columns: Columns, paper: bool, seed: int) -> VAE:
-        """A completed architecture with random weights."""
+    def build(
+        self, columns: Columns, paper: bool, seed: int, shape: tuple[int, ...], others: Names
+    ) -> VAE:
+        """A completed architecture with random weights, for rows of this shape, and covariates
+        with these names."""
         groups, m = list(_with_classes(self.likelihood, columns)), self.latent_dim
         feeds, inputs = feeds_for(groups, columns, m)
         outputs = sum(group.columns * group.given.get("classes", 1) for group in groups)
@@ -128,7 +135,11 @@ class Architecture(NamedTuple):
                 biases.append(self._first_biases(family, given, columns, at))
         decoder[-1] = decoder[-1] if paper else _biased(decoder[-1], np.concatenate(biases))
         nodes = plain.write(encoder, decoder, likelihood, self.prior, feeds)
-        model = VAE.of(plain.with_inputs(nodes, None, self.scaler), self.feature_names)
+        if len(shape) > 1:
+            nodes[0] = nodes[0]._replace(tensors={"shape": positive_array(shape, "shape")})
+        model = VAE.of(
+            plain.with_inputs(nodes, None, self.scaler), self.feature_names, None, others
+        )
         if self.output == "sigmoid" and not columns.within(model, 0, 1):
             raise ValueError(
                 "a sigmoid mean needs x in [0, 1]: scale pixels first, as in x / 255, "
@@ -203,17 +214,17 @@ def _defaults(d: int, has_scale: bool, paper: bool) -> dict[str, Any]:
 def going_on_from(model: VAE, architecture: Architecture) -> VAE:
     """The model, once it is clear that no option asks for another one."""
     require_model(model, "model")
-    same: dict[str, Any] = {"latent_dim": model.latent_dim, "likelihood": model.terms.name}
-    if architecture.hidden is not None:
-        same["hidden"] = [layer.outputs for layer in model.decoder[-2::-1]]
+    same: dict[str, Any] = {"latent_dim": model.latent_dim, "hidden": model.decoder_widths[-2::-1]}
+    same["likelihood"] = [term.family.name for term in model.terms for _ in range(term.width)]
     for name in architecture.chosen():
         value = getattr(architecture, name)
+        if name == "likelihood":
+            groups = covering(groups_of(value), model.n_features)
+            value = [not g.given and g.family.name for g in groups for _ in range(g.columns)]
         if name == "dtype":
             model = model.astype(value)
         elif name == "feature_names":
             model = model.changed(feature_names=value)
-        elif name not in same or not np.array_equal(
-            np.ravel(np.array(value, object)), np.ravel(same[name])
-        ):
+        elif name not in same or not np.array_equal(np.ravel(value), np.ravel(same[name])):
             raise ValueError(f"{name} describes a new model, so it cannot be set beside model=")
     return model

@@ -104,6 +104,7 @@ def _describe(value: Any) -> str:
 def _untrained(model: VAE) -> dict[str, str]:
     """Descriptions of all that training leaves as it is, but the input steps: x has had those."""
     described, tensors = storage.contents(model.with_input_steps(None))
+    tensors.pop("x.shape", None)  # the same rows may come flat
     found, shape = {}, {"graph": described["graph"], "size": model.n_parameters}
     for option, node in ("scaler", "x."), ("prior", "z."), ("scale", "likelihood"):
         found[option] = _by_digest({}, {k: a for k, a in tensors.items() if k.startswith(node)})

@@ -30,14 +30,9 @@ def feeds_for(groups: Sequence[Group], columns: Columns, m: int) -> tuple[Feeds,
         nodes.append(Node(name, op, inputs, {}, frozen))
         return name
 
-    def standardised(network: str) -> str:
-        gain = 1 / columns.spread[d:]
-        shift = -columns.mean[d:] * gain
-        return add(f"{network}.covariates", "affine", "covariates", gain=gain, shift=shift)
-
     if c:
-        add("covariates", "covariates", classes=np.zeros(c))
-        parts[standardised("encoder")] = c
+        units = {"shift": columns.mean[d:], "scale": columns.spread[d:]}
+        parts[add("covariates", "covariates", classes=np.zeros(c), **units)] = c
     if len(picked := np.flatnonzero(~whole)):
         parts[
             "x" if len(picked) == d else add("encoder.numbers", "select", "x", columns=picked)
@@ -59,5 +54,5 @@ def feeds_for(groups: Sequence[Group], columns: Columns, m: int) -> tuple[Feeds,
         whole_input = add(f"{name}.joined", "select", whole_input, name, columns=np.arange(width))
     first = len(nodes)
     if c:
-        add("decoder.input", "select", "z", standardised("decoder"), columns=np.arange(m + c))
+        add("decoder.input", "select", "z", "covariates", columns=np.arange(m + c))
     return Feeds(m, nodes[:first], nodes[first:]), width

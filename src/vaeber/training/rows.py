@@ -44,15 +44,25 @@ class Rows(Table):
 
 
 def as_rows(
-    x: Any, name: str, d: int | None = None, names: Names = None, prepare: Preparer | None = None
+    x: Any,
+    name: str,
+    d: int | None = None,
+    names: Names = None,
+    prepare: Preparer | None = None,
+    without: Names = None,
 ) -> Rows:
     """Arrays and sparse matrices stay where they are. Frames and chunks become one array.
 
-    Rows are prepared as they are taken. A `Rows` counts as prepared already.
+    Rows are prepared as they are taken, and a `Rows` counts as prepared already. Unless `names`
+    picks the columns, those in `without` are dropped.
     """
     if isinstance(x, Rows):
         return x
     raw = _raw_rows(x, name, d, names)
+    if names is None and raw.names and without and {*raw.names} & {*without}:
+        kept = [at for at, label in enumerate(raw.names) if label not in without]
+        array, labels = raw.whole()[:, kept], tuple(raw.names[at] for at in kept)
+        raw = Rows(name, raw.n, len(kept), array.__getitem__, array, labels)
     if prepare is None:
         return raw
     for _, block in raw.blocks():

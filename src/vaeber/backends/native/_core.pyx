@@ -306,7 +306,7 @@ cdef class Network:
         c.fixed = views.cells(plan.fixed, (VB_MAX_OUTPUTS - 1) * model.n_features, self.size)
         mean, logvar, log_norm = model.prior.tables(m, self.dtype)
         c.components, c.shift, c.divisor = len(log_norm), NULL, NULL
-        if model.scaler is not None:
+        if model.row_scaler is not None:
             c.shift = <double *>views.cells(np.full(self.d, model.row_scaler.shift), self.d)
             c.divisor = <double *>views.cells(np.full(self.d, model.row_scaler.scale), self.d)
         c.prior_mean = views.cells(mean, c.components * m, self.size)

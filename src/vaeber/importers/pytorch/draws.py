@@ -62,7 +62,7 @@ def _draw(sheet: Sheet, mu: Cells, sigma: Array, draws: Array, values: list[Arra
         not np.array_equal((mu.rows * m + latent)[order], even)
         or (sigma != sigma[firsts][latent]).any()
     ):
-        raise UnsupportedError("with a mean or a sigma that differs between rows in kind")
+        raise UnsupportedError("of a mean that is computed otherwise in each row, as in a loop")
     cells = order.reshape(sheet.n, m, copies)
     if (np.diff(np.sort(draws[cells], axis=1), axis=1) == 0).any():
         raise UnsupportedError("of noise that latents share")

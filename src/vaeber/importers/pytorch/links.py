@@ -128,14 +128,17 @@ def unnormalised(sheet: Sheet, columns: Array, classes: int) -> Array:
 
 
 def last_functions(sheet: Sheet, columns: Array) -> set[str]:
-    """Those in which the columns end, past products, constants and clips; "" for none."""
-    found, pending = set[str](), [columns]
-    while pending:
-        columns = pending.pop()
-        for value in sheet.owners(columns):
-            step = last_step(sheet, columns[within(value, columns)])
-            if step.op in ("affine", "clip", "multiply"):
-                pending += step.inputs
-            else:
-                found.add(step.op if step.op in ELEMENTWISE else "")
+    """Those that set the range of the columns' values, with "" for a layer, which sets none."""
+    found = set[str]()
+    for value in sheet.owners(columns):
+        step = last_step(sheet, columns[within(value, columns)])
+        if step.op not in ("affine", "clip", "multiply", "add", "sum", "sum_pool", "max_pool"):
+            found.add(step.op if step.op in (*ELEMENTWISE, "prelu") else "")
+            continue
+        ends = set[str]()
+        for inputs in step.inputs or value.operands:  # a residual sum has its branch first
+            ends |= set() if step.op == "add" and ends == {""} else last_functions(sheet, inputs)
+        if step.op == "add" and "" in ends:
+            ends = {""}
+        found |= {"clamp"} if step.op == "clip" and step.values["low"] >= 0 and "" in ends else ends
     return found

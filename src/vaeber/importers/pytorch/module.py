@@ -1,20 +1,21 @@
 """A model from a live PyTorch module, read off its forward pass and checked against it."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from vaeber.data import Array, checks
-from vaeber.data.arrays import is_instance, real_array
-from vaeber.data.tables import is_sparse
+from vaeber.data import checks
+from vaeber.data.arrays import is_instance
+from vaeber.data.covariates import covariate_table
 from vaeber.importers.assembly import with_scale
-from vaeber.importers.paths import weight_array
 from vaeber.importers.pytorch.outputs import NoDrawError
 from vaeber.importers.pytorch.reading import Reading
 from vaeber.importers.pytorch.returned import returned_values
+from vaeber.importers.pytorch.running import one_pass, prepared, probes
+from vaeber.importers.pytorch.soundness import require_inputs_followed
 from vaeber.importers.pytorch.trace import Trace
 from vaeber.importers.state_dict import Model
 from vaeber.importers.weights import refuse_unused
@@ -25,9 +26,6 @@ from vaeber.model.layers import Scaler
 from vaeber.model.likelihood import groups_of
 from vaeber.model.plain import with_inputs
 from vaeber.model.prior import STANDARD, Prior
-
-# Primes, so that rows of a wrong width seldom reshape to the right one.
-_RANDOM_ROWS, _PROBE_ROWS = 13, 5
 
 
 class _ForwardError(ValueError):
@@ -78,6 +76,8 @@ def from_torch(
     torch = sys.modules["torch"]
     module = getattr(module, "_orig_mod", module)
     module = module.module if isinstance(module, torch.nn.DataParallel) else module
+    if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        raise ValueError("module has lazy layers that were never run, and so no weights")
     weights = {name: p for name, p in module.named_parameters() if p.is_floating_point()}
     if not weights or isinstance(module, torch.jit.ScriptModule):
         raise ValueError("module is scripted or has no parameters: use VAE.from_state_dict")
@@ -96,7 +96,7 @@ def from_torch(
 
         trace = Trace(module, len(inputs[source]), training)
         try:
-            with _own_layers_training(module, training):
+            with one_pass(torch, module, training):
                 return trace, trace.run(call, {k: tensor.clone() for k, tensor in inputs.items()})
         except Exception as error:
             where = f" in {trace.failed_call}" if trace.failed_call else ""
@@ -107,16 +107,18 @@ def from_torch(
 
     def passes(inputs: dict[str, Any], training: bool) -> tuple[Reading, Reading]:
         """The second is on other rows, which expose whatever only looked constant."""
-        halved = inputs | {source: inputs[source] / 2}
-        if "covariates" in inputs:
-            halved["covariates"] = inputs["covariates"].roll(1, 0)
-        first = Reading(*run(halved, training), halved, groups)
+        rolled = {key: tensor.roll(1, 0) for key, tensor in inputs.items()}
+        others = rolled | {source: inputs[source] / 2}
+        try:
+            first = Reading(*run(others, training), others, groups)
+        except _ForwardError:  # it may insist on whole numbers
+            first = Reading(*run(rolled, training), rolled, groups)
         return first, Reading(*run(inputs, training), inputs, groups)
 
     failures, in_eval = list[Exception](), None
     bounded = not (groups and issubclass(groups[0].family, ScaleFamily)) and width is None
-    with _prepared(torch, module):
-        for arrays in _probes(torch, module, probe, covariates, width, bounded):
+    with prepared(torch, module):
+        for arrays in probes(torch, module, probe, covariates, width, bounded):
             tensors = [torch.tensor(a.astype(dtype) if a.dtype.kind == "f" else a) for a in arrays]
             inputs = {
                 k: t.to(weight.device)
@@ -135,86 +137,10 @@ def from_torch(
             raise failures[0]
     prior = prior or STANDARD
     nodes = first.nodes(prior, dtype)
-    Graph(with_inputs(nodes, None, scaler))  # checks the scaler's width
+    require_inputs_followed(first.sheet, Graph(with_inputs(nodes, None, scaler)))
     second.check(Graph(nodes), in_eval)
     if inverse := first.scaling(scaler):
         nodes = first.nodes(prior, dtype, inverse)
     refuse_unused((name for name in weights if name not in first.used), ignore)
-    if feature_names is not None and hasattr(covariates, "columns"):
-        feature_names = [*feature_names, *map(str, covariates.columns)]
-    return cls.of(with_inputs(nodes, None, scaler), feature_names)
-
-
-def _probes(
-    torch: Any, module: Any, probe: Any, covariates: Any, width: int | None, bounded: bool
-) -> Iterator[list[Array]]:
-    """Rows to try in turn, each with any covariates, in which whole numbers stay whole."""
-    others = []
-    if covariates is not None:
-        values = real_array(
-            covariates.cpu() if hasattr(covariates, "cpu") else covariates, "covariates"
-        )
-        others = [values if values.dtype.kind in "fb" else values.astype(np.int64)]
-    if probe is None:
-        # Layers are registered in any order, so each one's width may be the input's.
-        dense = [part.in_features for part in module.modules() if isinstance(part, torch.nn.Linear)]
-        if not (width or (dense and not others)):
-            raise ValueError("the module's layers do not show the shape of x: pass `probe`")
-        random = np.random.default_rng(0)
-        for columns in dict.fromkeys([width] if width else dense):
-            shape = len(others[0]) if others else _RANDOM_ROWS, columns
-            yield [random.random(shape) if bounded else 2 * random.standard_normal(shape), *others]
-        return
-    # A sparse probe may be a whole data set.
-    rows = weight_array(
-        probe.tocsr()[:_PROBE_ROWS].toarray() if is_sparse(probe) else probe, "probe"
-    )
-    if rows.ndim < 2 or not rows.size:
-        raise ValueError(f"probe must be a batch of rows, got shape {rows.shape}")
-    if others and others[0].shape[:1] != np.shape(probe)[:1]:
-        raise ValueError(
-            f"probe has {np.shape(probe)[0]} rows, but covariates has shape {others[0].shape}"
-        )
-    yield [array[np.arange(_PROBE_ROWS) % len(rows)] for array in (rows, *others)]
-    yield [array[: len(rows)] for array in (rows, *others)]  # for a module with a fixed batch size
-
-
-@contextmanager
-def _prepared(torch: Any, module: Any) -> Iterator[None]:
-    """In eval mode and at least float32, with a generator of its own. Leaves all as it was."""
-    modes = [(part, part.training) for part in module.modules()]
-    distribution = torch.distributions.Distribution
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), ExitStack() as undo:
-        torch.default_generator.manual_seed(0)
-        for part, mode in modes:
-            undo.callback(setattr, part, "training", mode)
-        undo.callback(distribution.set_default_validate_args, distribution._validate_args)
-        distribution.set_default_validate_args(False)
-        if any(mode for _, mode in modes):  # a module's own train() may do more than set flags
-            undo.callback(module.train, module.training)
-            module.eval()
-        for tensor in (*module.parameters(), *module.buffers()):
-            if tensor.is_floating_point() and tensor.element_size() < 4:
-                undo.callback(setattr, tensor, "data", tensor.data)
-                tensor.data = tensor.data.float()
-        yield
-
-
-@contextmanager
-def _own_layers_training(module: Any, training: bool) -> Iterator[None]:
-    """Sets the flag of all but torch's own layers. Restores the flags and the buffers."""
-    parts = list(module.modules()) if training else []
-    buffers = [
-        (part, name, buffer, buffer.clone())
-        for part in parts
-        for name, buffer in part.named_buffers(recurse=False)
-    ]
-    try:
-        for part in parts:
-            part.training = not type(part).__module__.startswith("torch.")
-        yield
-    finally:
-        for part in parts:
-            part.training = False
-        for part, name, buffer, saved in buffers:
-            setattr(part, name, buffer if buffer.equal(saved) else buffer.copy_(saved))
+    others = covariate_table(covariates).names if hasattr(covariates, "columns") else None
+    return cls.of(with_inputs(nodes, None, scaler), feature_names, None, others)

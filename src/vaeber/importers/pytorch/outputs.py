@@ -8,7 +8,7 @@ import numpy as np
 
 from vaeber.data import Array
 from vaeber.data.images import require_shape
-from vaeber.importers.assembly import require_extras
+from vaeber.importers.assembly import require_classes_last, require_extras
 from vaeber.importers.pytorch import links
 from vaeber.importers.pytorch.returned import AS_IS, CHANCE, POSITIVE, Form, Returned
 from vaeber.importers.pytorch.sheet import Cells, Value
@@ -41,7 +41,9 @@ class Reader:
     def __init__(self, trace: Trace, values: list[Returned], shape: tuple[int, ...] | None) -> None:
         self.trace, self.sheet, self.values, self.shape = trace, trace.sheet, values, shape
         decoded = [at for at in range(len(values)) if {"z", "layer"} <= self._reads(at)]
-        self.picked = [at for at in decoded if "x" not in self._reads(at)] or decoded
+        self.picked = decoded
+        for aside in "x", "sample":  # losses, and draws from the output
+            self.picked = [at for at in self.picked if aside not in self._reads(at)] or self.picked
         if not self.picked:
             tensors = sorted((value.tensors[0] for value in values), key=lambda t: t.numel())
             if shape is None or trace.training:
@@ -51,7 +53,8 @@ class Reader:
             raise NoDrawError(
                 "the forward pass returns nothing decoded from z = mu + sigma * noise. Pass a "
                 "`forward` that takes x, finds mu and logvar, and returns "
-                "decode(mu + (logvar / 2).exp() * torch.randn_like(mu))"
+                "decode(mu + (logvar / 2).exp() * torch.randn_like(mu)), as a tensor or as a "
+                "distribution that vaeber has"
             )
         # Where a pass returns a distribution, its other values are beside the point.
         self.picked = [at for at in self.picked if values[at].family] or self.picked
@@ -72,6 +75,11 @@ class Reader:
         tensors = [tensor for at in picked for tensor in self.values[at].tensors]
         require_supported([value for tensor in tensors for value in self._owners(tensor)])
         self.used = self.trace.parameters_of(*tensors)
+        self.others = [
+            self.trace.cells(value.tensors[0]).columns
+            for at, value in enumerate(self.values)
+            if at not in picked and self._reads(at)
+        ]
         if len(picked) == 1 and not (groups and len(groups) > 1):
             self._require_shape(picked[0], groups)
         if not listed:
@@ -100,7 +108,7 @@ class Reader:
 
     def _size(self, at: int, groups: list[Group] | None) -> float:
         """The columns of x that a returned value would cover."""
-        family, (tensor, *_), _ = self.values[at]
+        family, (tensor, *_), *_ = self.values[at]
         cells = tensor.numel() / self.counts[at] * (tensor.ndim > (not family))
         if family is Categorical:
             return float(cells / tensor.shape[-1])
@@ -111,7 +119,7 @@ class Reader:
         return float(cells - sum(g.columns * (g.given.get("classes", 1) - 1) for g in groups))
 
     def _require_shape(self, at: int, groups: list[Group] | None) -> None:
-        family, (tensor, *_), _ = self.values[at]
+        family, (tensor, *_), *_ = self.values[at]
         shape = tuple(
             tensor.shape[: -1 if (family or (groups and groups[0].family)) is Categorical else None]
         )
@@ -149,7 +157,7 @@ class Reader:
         return first
 
     def _from_distribution(self, at: int) -> Term:
-        family, tensors, forms = self.values[at]
+        family, tensors, forms, _ = self.values[at]
         assert family is not None
         self._rows(at)
         columns = [each.columns[0] for each in self._entries(at)]
@@ -163,10 +171,7 @@ class Reader:
                 "sigmoid: pass it as probs"
             )
         given = {"classes": tensors[0].shape[-1]} if family is Categorical else {}
-        if family.takes_total and tensors[0].shape[-1] != len(columns[0]):
-            raise ValueError(
-                "return a list with one distribution for each one-hot or multinomial span"
-            )
+        _require_one_span(family, tensors[0], len(columns[0]))
         group = Group(len(columns[0]) // given.get("classes", 1), family, given)
         outputs = [
             Output(c, f, (at, k), slice(None))
@@ -185,6 +190,8 @@ class Reader:
         columns = self._entries(at)[0].columns[0]
         if len(groups) == 1 and groups[0].family is Categorical:
             groups = [groups[0]._replace(given={"classes": tensor.shape[-1]} | groups[0].given)]
+            require_classes_last(tensor.shape, groups[0].given["classes"])
+        _require_one_span(groups[0].family, tensor, len(columns) if len(groups) == 1 else None)
         for group in covering(groups, int(d)):
             require_extras(group.family, group.given)
             cells = slice(cells.stop, cells.stop + group.columns * group.given.get("classes", 1))
@@ -203,7 +210,9 @@ class Reader:
         """A last sigmoid marks probabilities, and a last exp, softplus or softmax marks means."""
         ends = links.last_functions(self.sheet, columns)
         marks = {"sigmoid"} if family.location == "logits" else {"exp", "softplus"}
-        if family.location == "means" or ends <= {"", "log"}:
+        if family.location == "means" or ends <= (
+            {""} if family.location == "logits" else {"", "log"}
+        ):
             return AS_IS
         if ends - {""} <= marks and (family.location != "logits" or ends == marks):
             return CHANCE if family.location == "logits" else POSITIVE
@@ -211,6 +220,11 @@ class Reader:
             f"the decoder's output ends in {', '.join(sorted(ends - {''}))}, so it may or may not "
             f"hold {family.location}: return a torch distribution of it, as in Bernoulli(probs=...)"
         )
+
+
+def _require_one_span(family: type[Family], tensor: Any, cells: int | None) -> None:
+    if family.takes_total and cells not in (None, tensor.shape[-1]):
+        raise ValueError("return a list with one distribution for each one-hot or multinomial span")
 
 
 def require_supported(values: Sequence[Value]) -> None:

@@ -13,9 +13,11 @@ from vaeber.importers.pytorch import links
 from vaeber.importers.pytorch.outputs import Reader
 from vaeber.importers.pytorch.returned import SIGMA, Returned, normalised
 from vaeber.importers.pytorch.scaling import Affine, behind_scaler
+from vaeber.importers.pytorch.soundness import require_own_densities, require_plain_posterior
 from vaeber.importers.pytorch.trace import Trace, as_array
 from vaeber.importers.pytorch.wiring import Network, tidied
 from vaeber.model import plain
+from vaeber.model.families import Categorical
 from vaeber.model.graph import Graph
 from vaeber.model.layers import Scaler
 from vaeber.model.likelihood import Group
@@ -45,6 +47,7 @@ class Reading:
         self.z, *others = (value for value in behind if value.op == "z")
         if others:
             raise ValueError("the decoder reads several draws: draw all latents in one tensor")
+        require_plain_posterior(self.sheet, self.z, columns, self.reader.others)
 
     def nodes(self, prior: Prior, dtype: Any, inverse: Affine | None = None) -> list[Node]:
         """Of a model that takes its rows as the module does, or else after the `inverse`."""
@@ -168,3 +171,13 @@ class Reading:
                     "size on the probe rows: the module does something that torch's operators do "
                     "not show"
                 )
+        values = [self.reader.values[outputs[0].source[0]] for _, outputs in self.terms]
+
+        def like(index: int, cells: Array) -> Any:
+            first = values[index].tensors[0]
+            is_label = self.terms[index].group.family is Categorical
+            return first.new_tensor(cells).reshape(first.shape[: -1 if is_label else None])
+
+        if all(count == n for count in self.reader.counts.values()):
+            z = np.hstack([seen["z"] if seen else self.inputs["z"], wide.context(rows)])
+            require_own_densities(wide, engine.decode(z, 0), [v.foreign for v in values], like)

@@ -52,12 +52,21 @@ class Returned(NamedTuple):
     family: type[Family] | None
     tensors: Sequence[Any]
     forms: Sequence[Form] = ()
+    foreign: Any = None
+    """The object, if it has a log_prob that is not torch's own."""
 
 
 def returned_values(torch: Any, returned: Any) -> list[Returned]:
     """Call it within the trace, since a distribution computes some attributes on demand."""
     found = {id(leaf): _described(torch, leaf) for leaf in leaves(returned)}
-    return [value for value in found.values() if value]
+    values = [value for value in found.values() if value]
+    others = [
+        leaf for leaf in leaves(returned) if not found[id(leaf)] and hasattr(leaf, "log_prob")
+    ]
+    if others and not values:
+        kinds = ", ".join(_DISTRIBUTIONS)
+        raise TypeError(f"it returns a {type(others[0]).__name__}, and vaeber reads only {kinds}")
+    return values
 
 
 def _described(torch: Any, leaf: Any) -> Returned | None:
@@ -74,13 +83,23 @@ def _described(torch: Any, leaf: Any) -> Returned | None:
         name, forms = _DISTRIBUTIONS[known[0]]
     else:
         return None
+    foreign = (
+        leaf
+        if not type(leaf).__module__.startswith("torch.") and hasattr(leaf, "log_prob")
+        else None
+    )
+    unread = [
+        key for key, value in vars(leaf).items() if torch.is_tensor(value) and key not in forms
+    ]
+    if unread and not hasattr(leaf, "log_prob"):
+        raise TypeError(f"it returns an object with mu and theta, but also {', '.join(unread)}")
     if not forms:
         leaf = getattr(leaf, "_categorical", leaf)
         given = leaf._param is vars(leaf).get("probs")  # the other is computed on demand
         chance = CHANCE if FAMILIES[name].location == "logits" else POSITIVE
         forms = {"_param": chance if given else AS_IS}
     tensors = torch.broadcast_tensors(*(torch.as_tensor(getattr(leaf, key)) for key in forms))
-    return Returned(FAMILIES[name], tensors, list(forms.values()))
+    return Returned(FAMILIES[name], tensors, list(forms.values()), foreign)
 
 
 def normalised(group: Group, form: Form, numbers: Array) -> Array:

@@ -10,6 +10,7 @@ from vaeber.data import Array
 from vaeber.importers.pytorch import draws
 from vaeber.importers.pytorch.layers import Layers
 from vaeber.importers.pytorch.sheet import Cells, UnsupportedError
+from vaeber.model.ops import MAX_CLASSES
 
 _PLAIN = ("tanh", "relu", "sigmoid", "silu", "exp", "log", "log1p", "sqrt", "reciprocal", "abs")
 _ALIASES = {"hardtanh": "clamp", "clamp_min": "clamp", "clamp_max": "clamp", "copy": "to_copy"}
@@ -170,7 +171,7 @@ class Rules(Layers):
         """From floats to whole numbers, which labels are already."""
         if "bool" in str(self.output.dtype):
             raise UnsupportedError("to booleans")
-        cells = self._labels(a.get("src", a["self"]))
+        cells = self._labels(a.get("src", a["self"]), MAX_CLASSES)
         return cells.moved(lambda part: np.broadcast_to(part, self.output.shape))
 
     def _rule_scatter(self, a: Any) -> Cells:
@@ -192,16 +193,23 @@ class Rules(Layers):
             raise UnsupportedError("by computed places")
         return self._rule_embedding({"weight": a["self"], "indices": index})
 
-    def _labels(self, tensor: Any) -> Cells:
+    def _rule_index_put(self, a: Any) -> Cells:
+        """A one-hot code, as in code[arange(n), labels] = 1."""
+        rows, labels = a["indices"]
+        if not np.array_equal(self.numbers(rows), np.arange(len(a["self"]))) or a["accumulate"]:
+            raise UnsupportedError("by computed places")
+        return self._rule_scatter(a | {"dim": 1, "index": labels[:, None], "value": a["values"]})
+
+    def _labels(self, tensor: Any, classes: int) -> Cells:
         cells = self._cells(tensor)
         if any(value.op not in ("x", "covariates") for value in self.sheet.owners(cells.columns)):
             raise UnsupportedError("of a computed value, as a whole number")
+        for column in np.unique(cells.columns).tolist():
+            self.sheet.classes[column] = min(classes, self.sheet.classes.get(column, classes))
         return cells
 
     def _one_hot(self, labels: Any, classes: int) -> Cells:
-        cells = self._labels(labels)
-        for column in np.unique(cells.columns).tolist():
-            self.sheet.classes[column] = min(classes, self.sheet.classes.get(column, classes))
+        cells = self._labels(labels, classes)
         return self._function(
             "is_zero", self.sheet.affine(cells[..., None], 1, -np.arange(classes))
         )

@@ -21,13 +21,23 @@ class Affine(NamedTuple):
     gain: Any = 1.0
     shift: Any = 0.0
     label: str = ""
+    columns: Any = slice(None)
+    """Those of x that it maps."""
 
     def then(self, other: "Affine") -> "Affine":
-        return Affine(self.gain * other.gain, self.shift * other.gain + other.shift)
+        return Affine(
+            self.gain * other.gain, self.shift * other.gain + other.shift, other.label, self.columns
+        )
+
+    def at(self, places: Any) -> "Affine":
+        gain, shift = (v[places] if np.size(v) > 1 else v for v in self[:2])
+        return Affine(gain, shift, self.label)
 
     def matches(self, other: "Affine") -> bool:
-        same_gain = np.allclose(self.gain, other.gain, _TOLERANCE, 0)
-        return same_gain and np.allclose(self.shift, other.shift, _TOLERANCE, _TOLERANCE)
+        """`other` has a value for each column of x, or one for all."""
+        gain, shift, *_ = other.at(self.columns)
+        same_gain = np.allclose(self.gain, gain, _TOLERANCE, 0)
+        return same_gain and np.allclose(self.shift, shift, _TOLERANCE, _TOLERANCE)
 
 
 def behind_scaler(
@@ -37,12 +47,16 @@ def behind_scaler(
 
     `means` is the decoder's output, if that is a mean. Raises where the units are ambiguous.
     """
-    steps = list(_first_steps(sheet, posterior))
-    stages = list(accumulate(steps, Affine.then, initial=Affine()))
-    endings = accumulate(() if means is None else _last_steps(sheet, means), lambda b, a: a.then(b))
-    undone = any(stages[-1].then(end).matches(Affine()) for end in endings)
-    unscaled = stages[-1].matches(Affine())
-    found = f"the module scales its own input ({', '.join(step.label for step in steps)})"
+    stages, ends = _first_steps(sheet, posterior)
+    endings = list(
+        accumulate(() if means is None else _last_steps(sheet, means), lambda b, a: a.then(b))
+    )
+    unscaled = all(end.matches(Affine()) for end in ends)
+    undone = any(
+        all(end.then(last.at(end.columns)).matches(Affine()) for end in ends) for last in endings
+    )
+    labels = dict.fromkeys(stage.label for stage in stages)
+    found = f"the module scales its own input ({', '.join(labels)})"
     if scaler is None:
         if unscaled or undone:
             return None
@@ -52,7 +66,7 @@ def behind_scaler(
             "Scaler(0, 255) for x / 255, or scaler=Scaler() if with x itself"
         )
     stated = Affine(1 / scaler.scale, -scaler.shift / scaler.scale)
-    if not any(stage.matches(stated) for stage in stages):
+    if not any(stage.matches(stated) for stage in [Affine(), *stages]):
         if unscaled:
             return None  # the scaling was done outside the module
         raise ValueError(
@@ -75,21 +89,44 @@ def _is_units(op: str, label: str) -> bool:
     return op == "affine" and "batch_norm" not in label
 
 
-def _first_steps(sheet: Sheet, posterior: Sequence[Array]) -> Iterator[Affine]:
-    """The affine steps that all of x takes before anything else reads it."""
-    values = sheet.behind(posterior)
-    for x in (value for value in values if value.op == "x"):
-        columns, end = x.first + np.arange(x.width), x
-        while True:
-            readers = [v for v in values if any(within(end, each).any() for each in v.operands)]
-            if len(readers) != 1 or not _is_units((end := readers[0]).op, end.label):
-                break
-            places = np.flatnonzero(np.isin(end.operands[0], columns))
-            if not np.array_equal(end.operands[0][places], columns):
-                break
-            gain, shift = (v[places] if v.ndim else v for v in end.tensors.values())
-            yield Affine(gain, shift, end.label)
-            columns = end.first + places
+def _first_steps(sheet: Sheet, posterior: Sequence[Array]) -> tuple[list[Affine], list[Affine]]:
+    """The maps from x to each affine step that only moves and clips part from it, and those of
+    them that something else reads. A one-hot code or a logarithm is no change of units."""
+    maps: dict[int, Affine] = {}  # for each column of a value; its x is -1 where it has none
+    stages, ends = list[Affine](), list[Affine]()
+
+    def mapped(columns: Array) -> Affine:
+        gain, shift, sources = (
+            np.ones(len(columns)),
+            np.zeros(len(columns)),
+            np.full(len(columns), -1),
+        )
+        for value in (value for value in sheet.owners(columns) if value.first in maps):
+            inside, own = within(value, columns), maps[value.first]
+            places = columns[inside] - value.first
+            gain[inside], shift[inside] = own.gain[places], own.shift[places]
+            sources[inside] = own.columns[places]
+        return Affine(gain, shift, "", sources)
+
+    def of_x(step: Affine) -> list[Affine]:
+        kept = step.columns >= 0
+        own = Affine(step.gain[kept], step.shift[kept], step.label, step.columns[kept])
+        return [own] if kept.any() else []
+
+    for value in sheet.behind(posterior):
+        if value.op == "x":
+            maps[value.first] = Affine(
+                np.ones(value.width), np.zeros(value.width), "", np.arange(value.width)
+            )
+        elif value.op == "clip":
+            maps[value.first] = mapped(value.operands[0])
+        elif _is_units(value.op, value.label):
+            step = Affine(value.tensors["gain"], value.tensors["shift"], value.label)
+            maps[value.first] = mapped(value.operands[0]).then(step)
+            stages += of_x(maps[value.first])
+        elif value.op not in ("is_zero", "log"):
+            ends += [end for operand in value.operands for end in of_x(mapped(operand))]
+    return stages, ends
 
 
 def _last_steps(sheet: Sheet, columns: Array) -> Iterator[Affine]:

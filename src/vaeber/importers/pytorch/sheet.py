@@ -12,6 +12,8 @@ import numpy as np
 
 from vaeber.data import Array
 
+LAYERS = ("dense", "conv", "conv_transpose")
+
 
 class UnsupportedError(Exception):
     """A call that no node describes. The text, if any, follows the call's name in a message."""
@@ -44,7 +46,10 @@ class Value(NamedTuple):
     attributes: Mapping[str, Any]
     tensors: Mapping[str, Any]
     reads: frozenset[str]
-    """Which of "x", "z", "covariates" and "total" it depends on, and "layer" if on a layer of z."""
+    """Which of "x", "z", "covariates" and "total" it depends on, and "layer" if on a layer of z.
+
+    A refused value is "unsure" if it may be on its way to z, and a "sample" if it is random or
+    rounded."""
     refused: tuple[str, ...]
     """The unsupported calls that it depends on."""
 
@@ -66,13 +71,12 @@ class Sheet:
         if op not in ("refused", "z") and any(value.op == "noise" for value in sources):
             raise UnsupportedError("of noise, other than in mu + sigma * noise")
         reads = frozenset[str]().union(*(value.reads for value in sources))
-        if (source := tensors.pop("source", None) or op) in ("x", "z", "covariates", "total"):
-            reads = frozenset([source])
-        if source == "z" and op == "refused":
-            reads |= {"unsure"}
+        if op in ("x", "z", "covariates") or tensors.pop("is_total", False):
+            reads = frozenset(["total" if op == "sum" else op])
+        reads |= tensors.pop("marks", set())
         if "unsure" in reads:  # mu and sigma may still be joining it
             reads -= {"x"}
-        if "z" in reads and op in ("dense", "conv", "conv_transpose", "refused"):
+        if "z" in reads and op in (*LAYERS, "refused"):
             reads |= {"layer"}
         refused = [call for value in sources for call in value.refused] + tensors.pop("calls", [])
         own = self.label, operands, dict(attributes), tensors, reads, tuple(dict.fromkeys(refused))
@@ -179,7 +183,7 @@ class Sheet:
         total = total and np.array_equal(operand, source.first + np.arange(source.width))
         attributes |= {"groups": groups, "size": size}
         width = groups if op == "sum" else order.size
-        first = self.add(op, width, [operand], attributes, source="total" * total).first
+        first = self.add(op, width, [operand], attributes, is_total=total).first
         places = np.arange(groups) if op == "sum" else np.argsort(order).reshape(groups, -1)
         columns = (first + places[which]).reshape(
             (*outer, *[1] * len(axes)) if op == "sum" else shape

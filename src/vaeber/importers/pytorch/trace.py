@@ -7,18 +7,27 @@ is the same view of the shadow, so reshapes, slices and edits through them need 
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from vaeber.data import Array
 from vaeber.importers.pytorch.rules import Rules
-from vaeber.importers.pytorch.sheet import Cells, Sheet, UnsupportedError
+from vaeber.importers.pytorch.sheet import Cells, Sheet, UnsupportedError, Value
 
 _ROWS = 2**20  # a shadow's cell is column * _ROWS + row + 1, or 0 for a constant
 # These only move cells, so they are run on the shadows too. Other arguments must be constants.
 _MOVES = {"clone", "copy", "to_copy", "cat", "stack", "repeat", "flip", "roll", "where", "index"}
-_MOVES |= {"index_select", "index_put", "gather", "masked_fill", "constant_pad_nd", "im2col"}
+_MOVES |= {
+    "unsafe_index",
+    "index_select",
+    "index_put",
+    "gather",
+    "masked_fill",
+    "constant_pad_nd",
+    "im2col",
+}
 _MOVES |= {"pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "tril", "triu", "fill", "zero"}
 _MOVES |= {f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2)}
 _MOVES |= {f"upsample_nearest{kind}{n}d" for kind in ("", "_exact") for n in (1, 2)}
@@ -27,27 +36,32 @@ _NOISES = ("randn", "randn_like", "normal")
 
 
 class Trace:
-    """In a `training` pass, which is run only to see z drawn, dropout is turned off."""
-
     def __init__(self, module: Any, n: int, training: bool) -> None:
         self.torch, self.training, self.sheet = sys.modules["torch"], training, Sheet(n)
         self.rules = Rules(self.sheet, self.cells, self.numbers)
-        self.parameters = dict[int, frozenset[str]]()
+        self.parameters = dict[Any, frozenset[str]]()
         for name, tensor in module.named_parameters():
             self.parameters[_memory(tensor)] = self.parameters_of(tensor) | {name}
-        self.shadows, self.alive = dict[int, Any](), list[Any]()  # so that no address is used twice
+        self.shadows, self.alive = dict[Any, Array](), list[Any]()  # so that no address is reused
         self.failed_call = ""
 
     def run(self, forward: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
         """The inputs are named for the sources that they are."""
 
-        def intercept(_: Any, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def intercept(mode: Any, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            composite = self.torch.DispatchKey.CompositeImplicitAutograd
+            if self.torch.is_inference_mode_enabled() and call.has_kernel_for_dispatch_key(
+                composite
+            ):
+                with mode:  # elsewhere torch has already split such an operator
+                    return call.decompose(*args, **kwargs or {})
             return self._record(call, args, kwargs or {})
 
         for source, tensor in inputs.items():
             self._note(tensor, self.sheet.source(source, tensor.shape))
         base = sys.modules["torch.utils._python_dispatch"].TorchDispatchMode
-        members = {"__torch_dispatch__": intercept, "_should_skip_dynamo": lambda: False}
+        compiles = "torch._dynamo" in sys.modules  # else keeping it out would import it, for 1 s
+        members = {"__torch_dispatch__": intercept, "_should_skip_dynamo": lambda: compiles}
         with type("Recorder", (base,), members)():
             return forward(*inputs.values())
 
@@ -62,7 +76,7 @@ class Trace:
     def cells(self, value: Any) -> Cells:
         if not self.is_traced(value):
             return self.sheet.constant(self.numbers(value))
-        columns, rows = map(np.array, np.divmod(self._shadow(value).numpy(), _ROWS))
+        columns, rows = map(np.array, np.divmod(self._shadow(value), _ROWS))
         if not columns.all():
             columns[columns == 0] = self.sheet.constant(as_array(value)[columns == 0]).columns
         return Cells(columns, np.asarray(rows - 1))
@@ -72,19 +86,20 @@ class Trace:
             raise UnsupportedError("with a computed value in place of a constant")
         return as_array(value)
 
-    def _shadow(self, tensor: Any) -> Any:
+    def _shadow(self, tensor: Any) -> Array:
         if (key := _memory(tensor)) not in self.shadows:
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
-            self.shadows[key] = self.torch.zeros(size, dtype=self.torch.int64, device="cpu")
+            self.shadows[key] = np.zeros(size, np.int64)
             self.alive.append(tensor.untyped_storage())
-        return self.shadows[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        first, strides = self.shadows[key][tensor.storage_offset() :], tensor.stride()
+        return np.lib.stride_tricks.as_strided(first, tensor.shape, [8 * step for step in strides])
 
     def _note(self, tensor: Any, cells: Cells | None) -> None:
         if cells is not None:
             packed = (cells.columns * _ROWS + cells.rows + 1).reshape(tensor.shape)
-            self._shadow(tensor).numpy()[...] = packed
+            self._shadow(tensor)[...] = packed
         elif _memory(tensor) in self.shadows:
-            self._shadow(tensor).zero_()
+            self._shadow(tensor)[...] = 0
 
     def _record(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         torch, schema = self.torch, call._schema
@@ -102,17 +117,20 @@ class Trace:
         label = f"{name} ({layers[0].rpartition('.')[0] or layers[0]})" if layers else name
         if named.get("training") and named.get("running_mean") is not None:
             raise ValueError(f"{label} uses its batch's statistics, so rows have no score alone")
-        if name == "bernoulli" and self.training and schema.is_mutable and not inputs[1:]:
-            return args[0].fill_(named["p"])  # dropout divides its mask by that
-        if schema.is_mutable and inputs and "self" in named:
-            named["self"] = before = inputs[0].clone()
+        if schema.is_mutable and inputs and named.get("self") is inputs[0]:
+            named["self"] = before = args[0].clone()
             self._note(before, self.cells(inputs[0]) if self.is_traced(inputs[0]) else None)
         traced = [each for each in self._tensors(named) if inputs and self.is_traced(each)]
         self.failed_call = label
         result = call(*args, **kwargs)
         self.failed_call, self.sheet.label = "", label
         outputs = [output for output in self._tensors(result) if output.numel()]
-        if not schema.is_mutable and {*map(_memory, outputs)} <= {*map(_memory, inputs)}:
+        if name == "local_scalar_dense" and any(
+            value.op == "covariates" for each in traced for value in self._owners(each)
+        ):
+            raise ValueError("it reads a covariate as a Python number: use one_hot or the like")
+        is_view = not schema.is_mutable and {*map(_memory, outputs)} <= {*map(_memory, inputs)}
+        if is_view or not outputs:
             return result
         first = None
         is_random = torch.Tag.nondeterministic_seeded in call.tags
@@ -123,7 +141,8 @@ class Trace:
                 first = self._computed(name, call, named, traced, outputs[0])
         except UnsupportedError as error:
             reason = "dropout that stays on in eval mode" if name == "bernoulli" else label
-            first = self._refused(traced, outputs[0], [f"{reason} {error}".strip()])
+            drawn = is_random or name == "round" or outputs[0].dtype == torch.bool
+            first = self._refused(traced, outputs[0], [f"{reason} {error}".strip()], sampled=drawn)
         for index, output in enumerate(outputs):
             self.alive.append(output.untyped_storage())
             self.parameters[_memory(output)] = self.parameters_of(output) | used
@@ -142,11 +161,7 @@ class Trace:
             return self._moved(call, named)
         if not self.rules.knows(name):
             raise UnsupportedError("by computed places" * (name in _MOVES))
-        if any(
-            value.refused
-            for each in traced
-            for value in self.sheet.owners(self.cells(each).columns)
-        ):
+        if any(value.refused for each in traced for value in self._owners(each)):
             return self._refused(traced, output, [], name in _NOISES)
         try:
             with np.errstate(all="ignore"):
@@ -159,8 +174,9 @@ class Trace:
         def shadow(value: Any) -> Any:
             if isinstance(value, (list, tuple)):
                 return list(map(shadow, value))
-            is_tensor = isinstance(value, self.torch.Tensor)
-            return self._shadow(value).to(value.device, self.torch.float64) if is_tensor else 0
+            if not isinstance(value, self.torch.Tensor):
+                return 0
+            return self.torch.as_tensor(np.array(self._shadow(value), float), device=value.device)
 
         arguments = named | {key: shadow(named[key]) for key in _MOVED if key in named}
         arguments |= {"dtype": self.torch.float64} if "dtype" in named else {}
@@ -169,20 +185,34 @@ class Trace:
         return Cells(columns, rows - 1)
 
     def _refused(
-        self, inputs: list[Any], output: Any, calls: list[str], drawn: bool = False
+        self,
+        inputs: list[Any],
+        output: Any,
+        calls: list[str],
+        drawn: bool = False,
+        sampled: bool = False,
     ) -> Cells:
         """Whatever has met noise counts as z, so that the decoder's calls get named too."""
         operands = [np.unique(self.cells(each).columns) for each in inputs]
-        drawn |= any(v.op == "noise" for columns in operands for v in self.sheet.owners(columns))
-        value = self.sheet.add("refused", 1, operands, calls=calls, source="z" * drawn)
+        noisy = any(value.op == "noise" for each in inputs for value in self._owners(each))
+        marks = {"z", "unsure"} if drawn or noisy else set()
+        marks |= {"sample"} if sampled or (noisy and calls) else set()
+        value = self.sheet.add("refused", 1, operands, calls=calls, marks=marks)
         return Cells(np.full(output.shape, value.first), np.full(output.shape, -1))
 
+    def _owners(self, tensor: Any) -> list[Value]:
+        return self.sheet.owners(self.cells(tensor).columns)
+
     def _tensors(self, value: Any) -> list[Any]:
-        return [leaf for leaf in leaves(value) if isinstance(leaf, self.torch.Tensor)]
+        """Sparse ones count as constants, so the check finds any that is not."""
+        tensors = (leaf for leaf in leaves(value) if isinstance(leaf, self.torch.Tensor))
+        return [tensor for tensor in tensors if tensor.layout == self.torch.strided]
 
 
-def _memory(tensor: Any) -> int:
-    return int(tensor.untyped_storage().data_ptr())
+def _memory(tensor: Any) -> tuple[int, int] | None:
+    """A view as cells of another size is another memory."""
+    dense = str(tensor.layout) == "torch.strided"
+    return (tensor.untyped_storage().data_ptr(), tensor.element_size()) if dense else None
 
 
 def as_array(value: Any) -> Array:
@@ -193,9 +223,11 @@ def as_array(value: Any) -> Array:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """Whatever is not a container among nested tuples, lists, mappings and dataclasses."""
+    """What nested tuples, lists, mappings, dataclasses and namespaces hold."""
     if isinstance(value, Mapping):
         value = list(value.values())
+    elif isinstance(value, SimpleNamespace) and not hasattr(value, "theta"):
+        value = list(vars(value).values())
     elif dataclasses.is_dataclass(value):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, (list, tuple)):

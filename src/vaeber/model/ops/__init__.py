@@ -14,6 +14,7 @@ from vaeber.model.ops.windows import WINDOW_OPS
 __all__ = ["MAX_CLASSES", "OPS", "Node", "input_widths", "width_of"]
 
 MAX_CLASSES = 2**20
+_UNSCALED = {"shift": 0, "scale": 1}
 
 
 def _same_width(node: Node, width: int, *others: int) -> int:
@@ -44,7 +45,11 @@ def _whole(vector: Array, least: int, most: int) -> bool:
 def _covariates_width(node: Node) -> int:
     if not _whole(node.tensors["classes"], 0, MAX_CLASSES):
         raise ValueError(f"each covariate must have from 0 to {MAX_CLASSES:,} classes")
-    return len(node.tensors["classes"])
+    shift, scale = (node.tensors.get(key, default) for key, default in _UNSCALED.items())
+    width = _same_width(node, len(node.tensors["classes"]))
+    if np.any(scale <= 0) or np.any(node.tensors["classes"] * ((shift != 0) | (scale != 1))):
+        raise ValueError("a covariate's scale must be positive, and a label has none")
+    return width
 
 
 def _clip_width(node: Node, width: int) -> int:
@@ -108,8 +113,9 @@ OPS = {
     "divide": Op(_same_width, attributes=["scale"]),
     "binarize": Op(_same_width, attributes=["binarize"]),
     "standardize": Op(_same_width, constants=["shift", "scale"]),
-    # A covariate with classes is a label from 0 up; one with none is any number.
-    "covariates": Op(_covariates_width, [0], constants=["classes"]),
+    # A covariate with classes is a label from 0 up; one with none is any number, and may be
+    # standardised as x is.
+    "covariates": Op(_covariates_width, [0], constants=["classes"], optional=["shift", "scale"]),
     "total": Op(lambda node: 1, [0]),
     "latent": Op(_stated_width, [0, 2], ["width"], constants=["mean", "sigma", "weights"]),
     "dense": Op(

@@ -43,7 +43,7 @@ def taps(node: Node) -> Array:
         along.append(np.where((rest == 0) & (inputs >= 0) & (inputs < size), inputs, -1))
     y, x = along[0][:, None, :, None], along[1][None, :, None, :]
     both = np.where((y < 0) | (x < 0), -1, y * size + x)
-    return both.reshape(pixels(node, "out"), -1).astype(np.int32)
+    return both.reshape(pixels(node, "out"), -1)
 
 
 def _width(node: Node, width: int) -> int:
