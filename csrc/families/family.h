@@ -89,13 +89,37 @@ INLINE known known_at(family f, const strip *s, int64_t draw, int64_t j) {
     return f.known(load(s->x + j), load(s->outputs[last] + draw * s->strides[last] + j), s->total);
 }
 
-/* Fills `cache` and says so, if all draws share what is known. */
+/* Fills `cache` and says so, if all draws share what is known. Counts are mostly zeros, about which
+ * there is little to work out, so the few other cells are gathered into full vectors. */
 INLINE bool cache_known(family f, const strip *s, int64_t draws, known *cache) {
-    const bool shared = f.n_outputs == 1 || (draws > 1 && !s->strides[f.n_outputs - 1]);
-    for (int64_t j = 0; shared && j < s->count; j += LANES) {
-        cache[j / LANES] = known_at(f, s, 0, j);
+    const real *last = s->outputs[f.n_outputs - 1];
+    if (f.n_outputs > 1 && draws > 1 && s->strides[f.n_outputs - 1]) {
+        return false;
     }
-    return shared;
+    uint32_t places[STRIP_WIDTH], found = 0;
+    for (uint32_t j = 0; j < s->count; j++) {
+        places[found] = j;
+        found += s->x[j] != 0;
+    }
+    const bool few = 2 * found < s->count;
+    for (int64_t j = 0; j < s->count; j += LANES) {
+        cache[j / LANES] = few ? f.known(splat(0), load(last + j), s->total) : known_at(f, s, 0, j);
+    }
+    for (uint32_t i = 0; few && i < found; i += LANES) {
+        const int64_t filled = smaller(LANES, found - i);
+        real x[LANES] = {0}, shape[LANES] = {0};
+        for (int k = 0; k < filled; k++) {
+            x[k] = s->x[places[i + k]], shape[k] = last[places[i + k]];
+        }
+        const known own = f.known(load(x), load(shape), s->total);
+        for (int k = 0; k < filled; k++) {
+            known *to = cache + places[i + k] / LANES;
+            const uint32_t lane = places[i + k] % LANES;
+            to->peak[lane] = own.peak[k], to->centre[lane] = own.centre[k];
+            to->factor[lane] = own.factor[k], to->shape[lane] = own.shape[k];
+        }
+    }
+    return true;
 }
 
 INLINE void run_cells(family f, const strip *s, const known *cache, int64_t draw, int64_t j,

@@ -69,17 +69,31 @@ static uint8_t support_flags(const vb_network *net, const real *row) {
     return flags & VB_OUTSIDE ? VB_OUTSIDE : flags;
 }
 
+static double total_of(const real *cells, int64_t count) {
+    enum { CHAINS = 8 }; /* of additions, which do not wait for each other */
+    double sums[CHAINS] = {0}, total = 0;
+    int64_t j = 0;
+    for (; j + CHAINS <= count; j += CHAINS) {
+        for (int k = 0; k < CHAINS; k++) {
+            sums[k] += cells[j + k];
+        }
+    }
+    for (int k = 0; k < CHAINS; k++) {
+        total += sums[k] + (j + k < count ? cells[j + k] : 0);
+    }
+    return total;
+}
+
 static void derive_cells(const vb_range *range, real *row) {
     const real *from = row + range->first;
-    double total = 0;
+    if (!range->classes) {
+        row[range->to] = (real)total_of(from, range->count);
+        return;
+    }
     for (int64_t j = 0; j < range->count; j++) {
-        total += from[j];
         for (int64_t k = 0; k < range->classes; k++) {
             row[range->to + j * range->classes + k] = from[j] == (real)k;
         }
-    }
-    if (!range->classes) {
-        row[range->to] = (real)total;
     }
 }
 

@@ -216,6 +216,19 @@ def recon(model, x, z, backend):
     return model.elbo(x, 2, mu=z, logvar=narrow, replicates=1, backend=backend).recon_per_point
 
 
+@pytest.mark.parametrize("name", ["poisson", "negative_binomial", "student_t"])
+def test_rows_of_mostly_zeros(native, name):
+    """The other cells are gathered where they are under half of a strip."""
+    random, size, shares = np.random.default_rng(0), 301, np.array([0, 0.01, 0.2, 0.5, 0.9])
+    x = random.integers(1, 30, (5, size)) * (random.random((5, size)) < shares[:, None])
+    model = passing_through(name, size)
+    z = random.normal(size=(5, model.latent_dim))
+    reference = REFERENCES[name](*np.hsplit(z, model.latent_dim // size))
+    expected = (reference.logpdf if name == "student_t" else reference.logpmf)(x).sum(axis=1)
+    got = model.elbo(x, 1, mu=z, logvar=np.full(z.shape, -200), replicates=1).recon_per_point
+    np.testing.assert_allclose(got, expected, rtol=1e-12)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-7), (np.float32, 0.01)])
 @pytest.mark.parametrize("total", [0, 1, 40, 10**7])
 @pytest.mark.parametrize("size", [2, 9, 300])

@@ -25,7 +25,10 @@ def covariate_table(covariates: Any, width: int | None = None, names: Names = No
 
 def joined(table: Table, covariates: Array) -> Table:
     def take(rows: Any) -> Array:
-        return np.hstack([table.take(rows), covariates[rows]])
+        x, others = table.take(rows), covariates[rows]
+        with np.errstate(over="ignore"):  # a few labels must not widen all of x
+            narrow = others.astype(np.float32)
+        return np.hstack([x, narrow if np.array_equal(narrow, others) else others])
 
     return Table(table.name, table.n, table.d + covariates.shape[1], take, names=table.names)
 
