@@ -585,6 +585,7 @@ def edit_through_a_view(x):
         (Net(after=lambda y: y.tanh() / 2 + 0.5), "ends in tanh"),
         (Net(before=functional.dropout), "stays on in eval mode"),
         (Net(before=lambda x: x.flip(0)), "across rows"),
+        (Net(after=lambda y: torch.cat([y[:, :5], y[:1, 5:].expand(len(y), 1)], 1)), "across rows"),
         (Net(before=lambda x: x[torch.arange(len(x)).flip(0)]), "across rows"),
         (Net(before=lambda x: x.view(-1, 7)), "failed in view on rows of shape"),
         (Net(draw=lambda m, s: m), "nothing decoded from z.*randn_like"),
