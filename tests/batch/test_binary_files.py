@@ -132,7 +132,7 @@ def test_parquet_columns_of_any_numeric_type():
 
 
 def test_parquet_by_name_and_its_errors():
-    path = write_parquet(age=[3, 6], tags=[[1], [2]], weight=[2, 5], height=[1, 4])
+    path = write_parquet(age=[3, 6], tags=[[1], [2, 3]], weight=[2, 5], height=[1, 4])
     assert read(path, small_model()).tolist() == [[1, 2, 3], [4, 5, 6]]
     with pytest.raises(ValueError, match="'tags' has type list"):
         read(path)

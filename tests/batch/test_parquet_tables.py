@@ -5,7 +5,7 @@ from uuid import UUID
 
 import numpy as np
 import pytest
-from jobs import NAMES, columns_of, read, write_table
+from jobs import NAMES, columns_of, read, small_model, write_table
 
 from vaeber.batch import ReadOptions, score_files
 from vaeber.batch.job import Job
@@ -120,3 +120,25 @@ def test_an_id_that_no_output_holds_is_refused_before_any_work(model, x, monkeyp
     files = [write_table("a.parquet", x, id=range(50)), write_table("b.parquet", x[:1], id=column)]
     with pytest.raises(ValueError, match=r"b\.parquet: column 'id' .* no id"):
         score_files(model, files, "out.npy", read=BY_ID)
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.float32(), 2), pa.list_(pa.float64())])
+def test_lists_of_one_length_are_features(kind):
+    lists = pa.array([None, [1, 2], [3, None], *[[4, 5]] * 100], kind)
+    pq.write_table(pa.table({"v": lists, "a": np.arange(103, dtype=np.float32)}), "v.parquet")
+    rows = read("v.parquet")
+    assert rows.dtype == kind.value_type.to_pandas_dtype()
+    np.testing.assert_array_equal(rows[:4, :2], [[np.nan] * 2, [1, 2], [3, np.nan], [4, 5]])
+    assert read("v.parquet", ignore="V").tolist() == [[row] for row in range(103)]
+    pq.write_table(pq.read_table("v.parquet")[:0], "empty.parquet")
+    model = small_model(["a", "v[1]", "v[0]"])
+    assert read(["empty.parquet", "v.parquet"], model)[-1].tolist() == [102, 5, 4]
+
+
+@pytest.mark.parametrize(
+    ("before", "message"), [(1, "column 'v' has type list"), (99, "row 99 .* has 1 values, not 2")]
+)
+def test_lists_of_several_lengths_are_refused(before, message):
+    pq.write_table(pa.table({"v": [[1.0, 2.0]] * before + [[3.0]]}), "v.parquet")
+    with pytest.raises(ValueError, match=message):
+        read("v.parquet")

@@ -2,6 +2,8 @@
 
 import csv
 import gzip
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from jobs import NAMES, read, small_model
 
 from vaeber.batch import ReadOptions
 from vaeber.batch.inputs import Inputs
+from vaeber.cli.display import cautions
 
 pytest.importorskip("pyarrow")
 pytest.importorskip("duckdb")
@@ -18,6 +21,7 @@ pytest.importorskip("duckdb")
 ROWS = [[1.5, 70, -3], [1.234, 55.25, 4], [2, 1e-3, 5]]
 HEADER, BODY = "height,weight,age\n", "1.5,70,-3\n1.234,55.25,4\n2,1e-3,5\n"
 CLEAN = HEADER + BODY
+ALIGNED = "".join("{:>8}{:>9}{:>7}\n".format(*line.split(",")) for line in CLEAN.splitlines())
 NAN = np.nan
 
 
@@ -81,6 +85,15 @@ SAME = {
     "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
     "spaces": CLEAN.replace(",", ", "),
     "letter case": CLEAN.upper(),
+    "units": HEADER + "m,kg,years\n" + BODY,
+    "some units, under a title": "Survey\n" + HEADER + "[m],[kg],\n\n" + BODY,
+    "single spaces": CLEAN.replace(",", " "),
+    "aligned": ALIGNED,
+    "aligned, no header": ALIGNED.partition("\n")[2],
+    "aligned, with units": ALIGNED.replace("age\n", "age\n  m  kg  years\n\n"),
+    "aligned by spaces and tabs": ALIGNED.replace("\n  ", "\n\t"),
+    "numpy.savetxt with spaces": "# " + CLEAN.replace(",", " "),
+    "pandas to_string": numbered(HEADER).replace(",", "   "),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -98,10 +111,11 @@ def test_same_rows_as_the_clean_file(parse, form, names):
         (numbered(",0,1,2\n"), "counts 0, 1", {"header": True}),
         ("height,2023,2024\n" + BODY, "with the text 'height'", {"header": True}),
         ("Survey,,\n" + BODY, "--skip-rows 1", {"skip_rows": 1}),
-        (HEADER + "m,kg,years\n" + BODY, "holds 'm'.*--skip-rows", {"skip_rows": 1}),
+        ("2019,2020,2021\n" + BODY, "run of years.*--header or --no-header", {"header": True}),
+        (numbered(",2010,2000,1990\n"), "run of years", {"header": True}),
         (CLEAN.encode("utf-16"), "--encoding", {"encoding": "utf-16"}),
         (("Größe\n" + CLEAN).encode("cp1252"), "--encoding", {"encoding": "cp1252"}),
-        (CLEAN.replace(",", " "), "--delimiter", {"delimiter": " "}),
+        (CLEAN.replace(",", ":"), "--delimiter", {"delimiter": ":"}),
         (numbered("name," + HEADER).replace("\n0", "\nx"), "--id or --ignore", {"ignore": "name"}),
     ],
 )
@@ -130,8 +144,13 @@ def test_counting_first_row_can_be_data_or_the_names_of_the_model(parse):
         ("oops,2,3\n" + BODY, "line 1 could be a header or data"),
         ("1,2\n" + CLEAN, "row 0"),
         (BODY + CLEAN, "row 3 .* holds 'height'"),
-        (CLEAN + '"1,234.5",2,3\n', "thousands separators"),
-        (european(CLEAN) + "1.234;2;3\n", "'1.234'.*--decimal"),
+        (CLEAN + '"1,234.5",2,3\n', "--thousands ,"),
+        (ALIGNED + "  1    3\n", "row 3 .* has 2 fields between spaces"),
+        (ALIGNED + '1 2 "3\n4" 5 6\n', "row 3 .* opens a quote"),
+        (HEADER + "tall,,\n" + BODY, "row 0 .* holds 'tall'"),
+        (HEADER + "m,kg,1\n" + BODY, "row 0 .* holds 'm'"),
+        ("a\n1 234\n2 345\n", "--thousands ' '"),
+        (european(CLEAN) + "1.234;2;3\n", "'1.234'.*--thousands ."),
         (CLEAN + "0x10,2,3\n", "holds '0x10'"),
         ("a\n1,5\n2,5\n", "--delimiter ';'"),
         ("a,a,b\n" + BODY, "more than one column is named 'a'"),
@@ -151,15 +170,84 @@ def test_a_mark_that_could_group_thousands_needs_the_flag(parse, mark, other):
     with pytest.raises(ValueError, match="group thousands: pass --decimal"):
         parse(text)
     assert parse(text, decimal=mark).tolist() == [[1.234, 5], [12, 6]]
-    with pytest.raises(ValueError, match="thousands separators"):
+    assert parse(text, thousands=mark).tolist() == [[1234, 5], [12000, 6]]
+    with pytest.raises(ValueError, match=rf"--thousands \{mark}"):
         parse(text, decimal=other)
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize(
+    ("line", "mark"),
+    [
+        ('"3,750","-1,234,567.5"', ","),
+        ('"3,750","-12,34,567.5"', ","),
+        ("3.750;-1.234.567,5", "."),
+        ("3 750;-1\xa0234\u202f567,5", " "),
+        ("3'750;-1\u2019234'567.5", "'"),
+    ],
+)
+def test_thousands(parse, line, mark, header):
+    text = ("a;b\n" if ";" in line else "a,b\n") * header + f"{line}\n" * 2
+    assert parse(text, thousands=mark).tolist() == [[3750, -1234567.5]] * 2
+    with pytest.raises(ValueError, match=re.escape(f"--thousands {shlex.quote(mark)}")):
+        parse(text)
+
+
+@pytest.mark.parametrize("cell", ["1,5", "0,125", "1234,567", "1.234,567"])
+def test_a_separator_out_of_place_is_never_dropped(parse, cell):
+    with pytest.raises(ValueError, match=f"row 1 .* holds '{cell}'"):
+        parse(f"a;b\n1;2\n{cell};3\n", thousands=",")
+
+
+def test_aligned_text_with_a_quoted_name_after_a_tab(parse):
+    text = '18.0   8   ?\t"ford  torino"\n15.0   6   165.0\t"buick 320"\n' * 2
+    rows = parse(text, ignore="column3")
+    np.testing.assert_array_equal(rows, [[18, 8, NAN], [15, 6, 165]] * 2)
+
+
+def test_aligned_text_with_decimal_commas(parse):
+    assert parse(european(ALIGNED), delimiter="spaces").tolist() == ROWS
+
+
+def test_spaces_within_cells_part_nothing(parse):
+    assert parse("room\ta\nRoom 1\t5\nRoom 2\t6\n", ignore="room").tolist() == [[5], [6]]
+    np.testing.assert_array_equal(parse("1  3\n4 5 6\n", delimiter=" "), [[1, NAN, 3], [4, 5, 6]])
+
+
+def test_skipped_units_are_reported():
+    Path("u.csv").write_text(HEADER + "m,kg,\n" + BODY)
+    lines = list(cautions(Inputs("u.csv", ReadOptions()).notes))
+    assert lines == ["Skipped as units, under the header of u.csv: m, kg."]
+
+
+@pytest.mark.parametrize("first", ["1990,2004", "2020,2020,2020", "1999,2000,2005", "7,8,9"])
+def test_other_first_rows_of_whole_numbers_are_data(parse, first):
+    assert len(parse(f"{first}\n{first}\n")) == 2
+
+
+def test_further_missing_values(parse):
+    text = "n.D.,-9999,1\n-,-9999.0,2.5\n3,4,\xc9\n"
+    rows = parse(text, na_values=["N.d.", "-", -9999, "\xe9"])
+    np.testing.assert_array_equal(rows, [[NAN, NAN, 1], [NAN, NAN, 2.5], [3, 4, NAN]])
+    with pytest.raises(ValueError, match="--na-values"):
+        parse("a,b,c\n1,2,3\n" + text)
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("f4", -99.9), ("f8", -99.9), ("i2", -9999)])
+def test_a_number_means_missing_in_any_format(dtype, code):
+    np.save("x.npy", np.array([[1, code], [-99, 4]], dtype))
+    np.testing.assert_array_equal(read("x.npy", na_values=code), [[1, NAN], [-99, 4]])
 
 
 @pytest.mark.usefixtures("tiny_batches")
 def test_values_change_their_look_late_in_the_file(parse):
     whole = "a;b\n" + "1;2\n" * 500
     assert parse(whole + "0,5;1e3\n")[-2:].tolist() == [[1, 2], [0.5, 1000]]
-    for late, message in [("1.234;2", "--decimal"), ("1;x", "'x'"), ("1", "1 fields")]:
+    for late, message in [
+        ("1.234;2", "--decimal . or --thousands"),
+        ("1;x", "'x'"),
+        ("1", "1 fields"),
+    ]:
         with pytest.raises(ValueError, match=f"row 500 .*{message}"):
             parse(f"{whole}{late}\n")
     with pytest.raises(ValueError, match=r"row 500 .* has no header"):
@@ -167,8 +255,8 @@ def test_values_change_their_look_late_in_the_file(parse):
 
 
 def test_missing_values_and_truth_values(parse):
-    rows = parse("NA,,n/a\nTrue,FALSE,-Inf\n#N/A, NaN ,null\n")
-    np.testing.assert_array_equal(rows, [[NAN] * 3, [1, 0, -np.inf], [NAN] * 3])
+    rows = parse("NA,,n/a\nTrue,FALSE,-Inf\n#N/A, NaN ,null\n?,#DIV/0!,#REF!\n")
+    np.testing.assert_array_equal(rows, [[NAN] * 3, [1, 0, -np.inf], *[[NAN] * 3] * 2])
 
 
 @pytest.mark.parametrize(("header", "full", "empty"), [("a,b", "1,1", ","), ("a", "1", "")])
@@ -189,6 +277,15 @@ def test_columns_are_matched_by_name(parse):
         parse(text.replace("age", "years"), small_model())
     with pytest.raises(ValueError, match="3 features are needed, but it has 4"):
         parse(text, small_model(None))
+
+
+def test_spaces_and_underscores_in_a_name_are_alike(parse):
+    model = small_model(["model_year", "a b", "A_B"])
+    assert parse("A_B,Model  Year,a b\n3,1,2\n", model).tolist() == [[1, 2, 3]]
+    with pytest.raises(ValueError, match="more than one column is named 'model_year'"):
+        parse("A_B,Model Year,a b,model year\n3,1,2,4\n", model)
+    with pytest.raises(ValueError, match="no column is named 'A_B'"):
+        parse("Model Year,a b\n1,2\n", model)
 
 
 def test_later_files_follow_the_first_header():

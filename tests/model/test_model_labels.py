@@ -1,5 +1,6 @@
 """Whatever has labels is matched to the model's features by them."""
 
+from collections import namedtuple
 from dataclasses import replace
 
 import numpy as np
@@ -122,3 +123,19 @@ def test_a_checkpoint_without_names_resumes_with_them(tmp_path):
     again = vaeber.fit(pd.DataFrame(X, columns=LABELS["mixed"]), **options).model
     assert again.feature_names == ("a", "b", "2020")
     assert np.array_equal(again.flatten(), first.flatten())
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow", "a row", "a named tuple"])
+def test_a_name_matches_in_any_letter_case_and_with_spaces(library):
+    model = replace(NAMELESS, feature_names=["model_year", "B", "c"])
+    frame = pd.DataFrame(X[:1, ::-1], columns=["C", "b", "Model Year"])
+    forms = {
+        "pandas": lambda: frame,
+        "polars": lambda: pytest.importorskip("polars").DataFrame(frame.to_dict("list")),
+        "pyarrow": lambda: pytest.importorskip("pyarrow").table(frame),
+        "a row": lambda: frame.iloc[0],
+        "a named tuple": lambda: namedtuple("Row", "C b Model_Year")(*X[0, ::-1]),
+    }
+    assert model.elbo(forms[library]()).elbo_per_point == scores(model, X[:1])
+    with pytest.raises(ValueError, match="more than one column named 'model_year'"):
+        model.elbo(frame.assign(MODEL_YEAR=1))

@@ -2,10 +2,9 @@
 
 import os
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,9 +16,10 @@ from vaeber.data.formats import open_source
 from vaeber.data.formats.arrays import NpySource
 from vaeber.data.formats.folder import data_files
 from vaeber.data.formats.options import ReadOptions
-from vaeber.data.formats.source import Source, cell, name_key
+from vaeber.data.formats.source import Source, cell
 from vaeber.data.images import require_shape
 from vaeber.data.input_steps import InputSteps, Preparer
+from vaeber.data.labels import Finder, name_key
 from vaeber.model.graph import Graph
 
 _BLOCK_CELLS = 2**21
@@ -123,18 +123,18 @@ class Inputs:
     def notes(self) -> dict[str, Any]:
         """What a result should say about how its rows were read."""
         skipped = sum(source.empty_rows_skipped for source in self.sources)
-        return {"preparation": self.steps.given, "empty_rows_skipped": skipped}
+        units = {str(source.path): list(source.units) for source in self.sources if source.units}
+        return {"preparation": self.steps.given, "empty_rows_skipped": skipped, "units": units}
 
     def _read(self, selection: _Selection, expected: Stamp, most: int) -> Iterator[Block]:
         source, features, ids = selection
-        prepare, edited = (
-            self._preparer(),
-            self.steps or self.options.ignore or self.options.covariates,
-        )
+        prepare, missing = self._preparer(), self.options.na_numbers
+        edited = self.steps or self.options.ignore or self.options.covariates or missing
         verbatim = expected if isinstance(source, NpySource) and not edited else None
         size, first_row = max(1, min(most, _BLOCK_CELLS // len(source.labels))), 0
         with naming(source.path):
             for x, columns in source.read(features, ids, size):
+                x = _blanked(x, missing) if missing else x
                 if self._refuse_missing:
                     _require_finite(x, first_row, self.labels)
                 yield Block(source.path, first_row, prepare(x), self._ids(columns), verbatim)
@@ -148,7 +148,7 @@ class Inputs:
         return own if own and not self.options.steps else Preparer(self.steps, width=self._width)
 
     def _select(self, source: Source) -> _Selection:
-        find = _Finder(source.labels)
+        find = partial(_find, finder := Finder(source.labels))
         ids = [find(name) for name in self.options.ids]
         source.check_ids(ids)
         require_shape(source.row_shape, self._model.row_shape if self._model else None, "it")
@@ -167,7 +167,8 @@ class Inputs:
                 "`covariates`": named,
             }.items():
                 for name in names:
-                    if name in self.names or find.alike(name, self.names):
+                    alone = len(finder.alike[key := name_key(name)]) == 1
+                    if name in self.names or (alone and key in map(name_key, self.names)):
                         raise ValueError(f"{flag} names {name!r}, which is a feature of the model")
             if unnamed:
                 raise ValueError(
@@ -213,33 +214,19 @@ def steps_for(model: Graph | None, options: ReadOptions) -> InputSteps:
     return options.steps or own
 
 
-class _Finder:
-    """Finds a column by its exact name, or else whatever its letter case and outer spaces."""
+def _find(finder: Finder, name: str) -> int:
+    if len(found := finder(name)) > 1:
+        raise ValueError(f"more than one column is named {name!r}")
+    if not found:
+        raise ValueError(f"no column is named {name!r}; it has {_listed(finder.labels)}")
+    return found[0]
 
-    def __init__(self, labels: list[str]) -> None:
-        self._labels = labels
-        self._taken: dict[int, str] = {}
 
-    @cached_property
-    def _places(self) -> dict[str, list[int]]:
-        places = defaultdict(list)
-        for index, label in enumerate(self._labels):
-            places[name_key(label)].append(index)
-        return places
-
-    def alike(self, name: str, others: Sequence[str]) -> bool:
-        """Whether one of the others can only mean the same column."""
-        key = name_key(name)
-        return len(self._places[key]) == 1 and key in map(name_key, others)
-
-    def __call__(self, name: str) -> int:
-        alike = self._places[name_key(name)]
-        found = [index for index in alike if self._labels[index] == name] or alike
-        if len(found) > 1:
-            raise ValueError(f"more than one column is named {name!r}")
-        if not found or self._taken.setdefault(found[0], name) != name:
-            raise ValueError(f"no column is named {name!r}; it has {_listed(self._labels)}")
-        return found[0]
+def _blanked(x: Array, numbers: list[float]) -> Array:
+    """With NaN for these numbers, as the rows' own type would round them."""
+    with np.errstate(over="ignore"):
+        hits = np.isin(x, np.array(numbers, x.dtype if x.dtype.kind == "f" else float))
+    return np.where(hits, np.nan, x) if x.dtype != bool and hits.any() else x
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from vaeber.batch.inputs import Inputs
-from vaeber.data.formats.options import ReadOptions
+from vaeber.data.formats.options import THOUSANDS, ReadOptions
 from vaeber.data.tables import Table, array_table
 from vaeber.estimate.driver import progress_bar
 from vaeber.model.graph import Graph
@@ -26,14 +26,18 @@ def add_data(parser: ArgumentParser) -> None:
     add("--covariate", dest="covariates", help=text, **repeated)
     add("--scale", type=float, metavar="S", help="divide every value by S, such as 255 for pixels")
     add("--binarize", type=float, metavar="T", help="then make values above T 1, and the rest 0")
+    text = "further words or numbers that mean a missing value, such as -9999"
+    add("--na-values", nargs="+", action="extend", default=[], metavar="VALUE", help=text)
     text = "go on past rows with missing values and count them (the default), or stop"
     add("--nan-policy", choices=("omit", "raise"), default="omit", help=text)
 
     add = parser.add_argument_group("layout of text files (detected by default)").add_argument
     add("--header", action=BooleanOptionalAction, help="whether a line names the columns")
     add("--skip-rows", type=int, default=0, metavar="N", help="lines to pass over at the top")
-    add("--delimiter", type=_delimiter, metavar="CHAR", help="between fields; 'tab' for a tab")
+    add("--delimiter", type=_delimiter, metavar="CHAR", help="between fields; or 'tab' or 'spaces'")
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
+    text = "the separator in numbers such as 3,750; never detected"
+    add("--thousands", choices=THOUSANDS, metavar="MARK", help=text)
     add("--encoding", default="utf-8", metavar="NAME", help="never detected (default: utf-8)")
     text = "rows of bare separators (default: keep them as missing, except at the file's end)"
     add("--empty-rows", choices=("keep", "skip"), help=text)

@@ -12,6 +12,7 @@ from vaeber.data.input_steps import InputSteps
 from vaeber.data.result import plain
 
 _FLAGS = [*vars(ReadOptions()), "checkpoint", "nan_policy", "overwrite", "resume"]
+_QUOTES = "'\""
 _ARGUMENT = re.compile(rf"`({'|'.join(_FLAGS)})(?:=([^`]+))?`")
 
 
@@ -29,7 +30,7 @@ def with_flags(message: str) -> str:
         name, value = name.replace("_", "-"), argument[2]
         if value in (None, "True", "False"):
             return f"--{'no-' * (value == 'False')}{name}"
-        return f"--{name} {shlex.quote(value.strip(chr(39)))}"
+        return f"--{name} {shlex.quote(value[1:-1] if value[0] in _QUOTES else value)}"
 
     return _ARGUMENT.sub(flag, message)
 
@@ -68,6 +69,8 @@ def cautions(result: Mapping[str, Any]) -> Iterator[str]:
         yield f"Capped before reaching --tolerance: {counted(result['n_capped'], 'score')}."
     if result.get("empty_rows_skipped"):
         yield f"Skipped as empty (--empty-rows): {counted(result['empty_rows_skipped'], 'row')}."
+    for path, units in result.get("units", {}).items():
+        yield f"Skipped as units, under the header of {path}: {', '.join(units):.80}."
     if result.get("binary") is False:
         yield "Not all values are 0 or 1, so these Bernoulli scores are no log-probabilities."
 

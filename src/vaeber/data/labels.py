@@ -1,12 +1,34 @@
 """Matches the labels of frames and of single rows to a model's feature names."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 from vaeber.data import Names
 from vaeber.data.arrays import is_instance
+
+
+def name_key(name: str) -> str:
+    """What two spellings of one column name share. numpy.savetxt puts "# " before the first."""
+    return " ".join(name.removeprefix("# ").replace("_", " ").casefold().split())
+
+
+class Finder:
+    """Finds columns by their exact name, or else by its key. No column answers to two names."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels, self._exact = labels, _grouped(labels)
+        self._taken: dict[int, str] = {}
+
+    @cached_property
+    def alike(self) -> dict[str, list[int]]:
+        return _grouped(map(name_key, self.labels))
+
+    def __call__(self, name: str) -> list[int]:
+        found = self._exact[name] or self.alike[name_key(name)]
+        return [] if len(found) == 1 and self._taken.setdefault(found[0], name) != name else found
 
 
 def names_of(labels: Sequence[Any], wanted: Names) -> tuple[str, ...] | None:
@@ -41,13 +63,12 @@ def places(labels: Sequence[Any], wanted: Names, name: str) -> list[int] | None:
         return None
     if names == tuple(wanted):
         return None
-    counts = Counter(names)
-    for column in wanted:
-        if counts[column] != 1:
-            found = "no column" if not counts[column] else "more than one column"
-            raise ValueError(f"{name} has {found} named {column!r}")
-    place = {column: index for index, column in enumerate(names)}
-    return [place[column] for column in wanted]
+    found = list(map(Finder(names), wanted))
+    for column, matches in zip(wanted, found, strict=True):
+        if len(matches) != 1:
+            count = "more than one column" if matches else "no column"
+            raise ValueError(f"{name} has {count} named {column!r}")
+    return [matches[0] for matches in found]
 
 
 def row_in_order(row: Any, wanted: Names, name: str) -> Any:
@@ -59,9 +80,10 @@ def row_in_order(row: Any, wanted: Names, name: str) -> Any:
     if not (wanted and fields):
         return row
     # pandas renames a field whose label is no identifier, so a row in order may lack some names.
-    known = set(wanted).intersection(fields)
-    in_place = {field for field, label in zip(fields, wanted, strict=False) if field == label}
-    if len(known) < len(wanted) and known == in_place:
+    has, needs = ([name_key(name) for name in names] for names in (fields, wanted))
+    known = set(needs).intersection(has)
+    in_place = {field for field, label in zip(has, needs, strict=False) if field == label}
+    if len(known) < len(set(needs)) and known == in_place:
         return row
     return [row[index] for index in places(fields, wanted, name) or range(len(row))]
 
@@ -73,6 +95,13 @@ def _require_unshuffled(names: tuple[str, ...], name: str) -> None:
             f"the columns of {name} are labelled 0, 1, 2, ... out of order, and there are no "
             "names to match them to: sort them, or pass an array to take them as they stand"
         )
+
+
+def _grouped(keys: Iterable[str]) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for index, key in enumerate(keys):
+        groups[key].append(index)
+    return groups
 
 
 def _counting(count: int) -> tuple[str, ...]:

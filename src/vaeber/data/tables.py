@@ -176,8 +176,8 @@ def _from_container(value: Any, name: str, columns: Names, first_row: int) -> Ta
         return None
     names = names_of(labels, columns)
     if names != columns and (found := places(labels, columns, name)) is not None:
-        names = tuple(columns or ())
-        value = value.iloc[:, found] if to_numpy is _pandas_rows else value.select(list(names))
+        names, own = tuple(columns or ()), [labels[index] for index in found]
+        value = value.iloc[:, found] if to_numpy is _pandas_rows else value.select(own)
     types = value.schema.types if to_numpy is _arrow_rows else value.dtypes
 
     def take(rows: slice) -> Array:

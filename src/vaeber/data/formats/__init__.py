@@ -46,7 +46,7 @@ def open_source(
     if is_parquet:
         from vaeber.data.formats.parquet import ParquetSource
 
-        return ParquetSource(path, options, keys or {})
+        return ParquetSource(path, options, keys or {}, features)
     from vaeber.data.formats.delimited import DelimitedSource
 
     return DelimitedSource(path, zipped, options, features)

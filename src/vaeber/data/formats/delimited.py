@@ -1,4 +1,4 @@
-"""CSV and TSV. DuckDB finds the delimiter, and PyArrow splits the file into cells of text."""
+"""Tables as text. DuckDB finds the delimiter, and PyArrow splits the file into cells."""
 
 import csv
 import io
@@ -17,15 +17,18 @@ import pyarrow.csv
 from vaeber.data import Array
 from vaeber.data.extras import require
 from vaeber.data.files import arrow_file
-from vaeber.data.formats.layout import Record, find_layout
+from vaeber.data.formats import aligned
+from vaeber.data.formats.layout import Record, find_layout, uneven_row
 from vaeber.data.formats.numbers import NumberReader, is_number
-from vaeber.data.formats.options import ReadOptions
+from vaeber.data.formats.options import SPACES, ReadOptions
 from vaeber.data.formats.source import Source, cell, place_name
 
 _BLOCK_BYTES = 2**22
 _LONG_LINE = f"a line passes the limit of {_BLOCK_BYTES:,} bytes"
 _HEAD_LINES = 200
-_DECIMAL_COMMA = re.compile(r"(?mi)((?:^|[;\t|]) *[+-]?\d+),(?=\d+(?:e[+-]?\d+)? *(?:[;\t|]|$))")
+_DECIMAL_COMMA = re.compile(
+    r"(?mi)((?:^|[;\t|]) *[+-]?\d+(?:[^\w,;|\t\r\n]\d{3})*),(?=\d+(?:e[+-]?\d+)? *(?:[;\t|]|$))"
+)
 _TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.I)
 _SNIFF = """
     SELECT Delimiter, len(Columns) FROM sniff_csv(?, all_varchar = true, header = false,
@@ -40,14 +43,15 @@ class DelimitedSource(Source):
         self.path, self._zipped, self._options = path, zipped, options
         lines = self._head()
         self._delimiter = options.delimiter or _sniff_delimiter(lines)
-        records = _records(lines, self._delimiter, options.skip_rows)
+        records = _records(lines, self._delimiter, options)
         if not records:
             raise ValueError("it holds no rows")
         self._layout = find_layout(records, self._delimiter, options, features)
         super().__init__(path, None, self._layout.names or self._layout.columns)
+        self.units = self._layout.units
 
     def read(self, features: list[int], ids: list[int], most: int) -> Iterator[tuple[Array, Any]]:
-        numbers = NumberReader(self._options.decimal, self._delimiter)
+        numbers = NumberReader(self._options, self._delimiter)
         labels = [self.labels[index] for index in features]
         others = sorted(set(range(self._layout.fields)) - set(features))
         first_row, last_cells = 0, []
@@ -73,22 +77,28 @@ class DelimitedSource(Source):
         """The first lines after `skip_rows`."""
         lines: list[str] = []
         size = quotes = 0
+        for line in self._lines(self._options.skip_rows):
+            lines.append(line)
+            size, quotes = size + len(line), quotes + line.count('"')
+            enough = len(lines) >= _HEAD_LINES or (size > 2**18 and len(lines) > 10)
+            if enough and (quotes % 2 == 0 or size > _BLOCK_BYTES):  # not within a cell
+                break
+        return lines
+
+    def _lines(self, skipped: int) -> Iterator[str]:
         with io.TextIOWrapper(self._open(), self._options.encoding) as file:
-            every_line = iter(lambda: file.readline(_BLOCK_BYTES), "")
-            for line in islice(every_line, self._options.skip_rows, None):
+            for line in islice(iter(lambda: file.readline(_BLOCK_BYTES), ""), skipped, None):
                 if len(line) == _BLOCK_BYTES:
                     raise ValueError(_LONG_LINE)
                 if "\0" in line:
                     raise UnicodeError
-                lines.append(line.removeprefix("\ufeff"))
-                size, quotes = size + len(line), quotes + line.count('"')
-                enough = len(lines) >= _HEAD_LINES or (size > 2**18 and len(lines) > 10)
-                if enough and (quotes % 2 == 0 or size > _BLOCK_BYTES):  # not within a cell
-                    break
-        return lines
+                yield line.removeprefix("\ufeff")
 
     def _batches(self) -> Iterator[Any]:
         fields, uneven = self._layout.fields, []
+        if self._delimiter == SPACES:
+            yield from aligned.batches(self._lines(self._layout.lines_above), fields)
+            return
 
         def on_uneven_row(row: Any) -> str:
             if not row.text.replace(self._delimiter, "").strip():
@@ -119,12 +129,9 @@ class DelimitedSource(Source):
             if "invalid UTF8" in str(error):
                 raise UnicodeError from None
             if uneven:
-                row = uneven[0]
-                raise ValueError(
-                    f"row {row.number - 1 - self._layout.lines_above} (counting from 0) has "
-                    f"{row.actual_columns} fields between {self._delimiter!r} marks instead of "
-                    f"{fields}: {row.text!r:.60}"
-                ) from None
+                row, marks = uneven[0], f"{self._delimiter!r} marks"
+                index = row.number - 1 - self._layout.lines_above
+                raise uneven_row(index, row.actual_columns, marks, fields, row.text) from None
             if "straddl" in str(error):
                 raise ValueError(f"a quote is never closed, or {_LONG_LINE}") from None
             raise
@@ -176,15 +183,22 @@ def _sniff_delimiter(lines: list[str]) -> str:
         except duckdb.Error:
             problem = "its delimiter is unclear: look for a stray quote, or pass `delimiter`"
             raise ValueError(problem) from None
+    if (columns == 1 or delimiter == "\t") and aligned.suits(lines):
+        return SPACES
     return str(delimiter) if columns > 1 else ","
 
 
-def _records(lines: list[str], delimiter: str, lines_above: int) -> list[Record]:
+def _records(lines: list[str], delimiter: str, options: ReadOptions) -> list[Record]:
     # This limit belongs to the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), _BLOCK_BYTES))
-    reader = csv.reader(lines, delimiter=delimiter)
+    reader = (
+        aligned.reader(lines) if delimiter == SPACES else csv.reader(lines, delimiter=delimiter)
+    )
     try:
-        records = [Record(cells, lines_above + reader.line_num) for cells in reader]
+        records = [
+            Record(cells, options.skip_rows + reader.line_num, options.na_values)
+            for cells in reader
+        ]
     except csv.Error as error:
-        raise ValueError(f"line {lines_above + reader.line_num}: {error}") from None
+        raise ValueError(f"line {options.skip_rows + reader.line_num}: {error}") from None
     return [record for record in records if record.filled]

@@ -5,22 +5,29 @@ DuckDB's sniffer makes no such promise: it takes all rows above a ragged one for
 """
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
-from vaeber.data.formats.numbers import is_missing, is_number, is_text
+from vaeber.data.formats.numbers import is_missing, is_number
 from vaeber.data.formats.options import ReadOptions
-from vaeber.data.formats.source import name_key, place_name
+from vaeber.data.formats.source import place_name
+from vaeber.data.labels import name_key
 
 _NEGLIGIBLE_CHANCE = 1e-6
+_YEAR = re.compile(r"(1[89]|2[01])\d\d", re.A)
 
 
 class Record(NamedTuple):
     cells: list[str]
     line: int
     """The line on which it ends, counting from 1."""
+    na_values: Sequence[str]
+
+    def is_text(self, cell: str) -> bool:
+        return not is_number(cell) and not is_missing(cell, self.na_values)
 
     @property
     def filled(self) -> list[str]:
@@ -34,6 +41,8 @@ class Layout(NamedTuple):
     columns: int
     """The fields less those that trailing separators make."""
     names: list[str] | None
+    units: Sequence[str] = ()
+    """The cells of a row under the header that is passed over."""
 
 
 def find_layout(
@@ -50,7 +59,9 @@ def find_layout(
             if len(titles) < len(records):
                 above, records = max([above, *(t.line for t in titles)]), records[len(titles) :]
             header = _likely_header(records, fields, options)
-    rows = [record.cells for record in records if header is None or record.line > header.line]
+    below = [record for record in records if header is None or record.line > header.line]
+    units = below.pop(0) if header and _starts_with_units(below) else None
+    rows = [record.cells for record in below]
     columns = min(fields, max(map(_used, rows), default=fields))
     if header is None:
         return Layout(above, fields, columns, None)
@@ -65,7 +76,8 @@ def find_layout(
         if not _could_name_rows([cells[0].strip() for cells in rows]):
             raise ValueError(
                 f"line {header.line} has {width} fields and the rows have {fields}, but their "
-                "first holds no row names: add the missing name to the header"
+                "first holds no row names: add the missing name to the header, or give the "
+                "`delimiter`"
             )
         names.insert(0, "")  # R's write.table gives the row names no field in the header
     elif width < columns:
@@ -74,7 +86,26 @@ def find_layout(
             f"pass `skip_rows={header.line}` if it is no header, or give the `delimiter`"
         )
     columns = max(len(names), columns)
-    return Layout(header.line, max(fields, columns), columns, names + [""] * (columns - len(names)))
+    names += [""] * (columns - len(names))
+    above, skipped = (units.line, units.filled) if units else (header.line, [])
+    return Layout(above, max(fields, columns), columns, names, skipped)
+
+
+def uneven_row(row: int, found: int, marks: str, fields: int, text: str) -> ValueError:
+    return ValueError(
+        f"row {row} (counting from 0) has {found} fields between {marks} instead of {fields}: "
+        f"{text!r:.60}"
+    )
+
+
+def _starts_with_units(rows: list[Record]) -> bool:
+    """Whether the first has no number, and text over at least half of the columns of numbers."""
+    if not rows or any(map(is_number, rows[0].cells)):
+        return False
+    numeric = {at for row in rows for at, cell in enumerate(row.cells) if is_number(cell)}
+    numeric -= {at for row in rows[1:] for at, cell in enumerate(row.cells) if row.is_text(cell)}
+    worded = {at for at, cell in enumerate(rows[0].cells) if rows[0].is_text(cell)}
+    return 2 * len(numeric & worded) >= len(numeric) > 0
 
 
 def _named_header(records: list[Record], fields: int, wanted: set[str], sure: Any) -> Record | None:
@@ -89,7 +120,7 @@ def _named_header(records: list[Record], fields: int, wanted: set[str], sure: An
 
 def _could_be_chance(names: set[str], rows: list[Record]) -> bool:
     """Whether a row like these might well hold all the names, as ratings can hold 1, 2 and 3."""
-    if any(map(is_text, names)):
+    if not all(is_number(name) or is_missing(name) for name in names):
         return False
     counts = Counter(name_key(cell) for row in rows for cell in row.cells)
     total = max(1, counts.total())
@@ -105,12 +136,17 @@ def _likely_header(records: list[Record], fields: int, options: ReadOptions) -> 
     top = max(candidates, key=lambda record: sum(not is_missing(cell) for cell in record.cells))
     if options.header:
         return top
-    text = {place_name(index): cell for index, cell in enumerate(top.cells) if is_text(cell)}
+    text = {place_name(index): cell for index, cell in enumerate(top.cells) if top.is_text(cell)}
     if text.keys() <= {*options.ids, *options.ignore}:
-        count = len(top.filled)
-        if top.filled != list(map(str, range(count))) or count < max(2, fields - 1):
+        numbers = list(filter(is_number, top.filled))
+        if len(numbers) < max(2, fields - max(1, len(text))):
             return None
-        doubt = "counts 0, 1, ..., as a header from pandas does"
+        if top.filled == list(map(str, range(len(numbers)))):
+            doubt = "counts 0, 1, ..., as a header from pandas does"
+        elif _are_years(numbers):
+            doubt = "holds a run of years"
+        else:
+            return None
     elif any(map(is_number, top.filled)):
         doubt = f"mixes numbers with the text {next(iter(text.values()))!r:.40}"
     elif len(top.cells) >= fields and _is_sparse(top, records[first_data:]):
@@ -118,6 +154,14 @@ def _likely_header(records: list[Record], fields: int, options: ReadOptions) -> 
     else:
         return top
     raise _header_or_data(top, doubt)
+
+
+def _are_years(cells: list[str]) -> bool:
+    """In equal steps. Any two years are that, so they must be neighbours."""
+    if not all(map(_YEAR.fullmatch, cells)):
+        return False
+    step, *others = {int(b) - int(a) for a, b in pairwise(cells)}
+    return not others and step != 0 and (len(cells) > 2 or abs(step) == 1)
 
 
 def _header_or_data(record: Record, doubt: str) -> ValueError:
@@ -130,7 +174,7 @@ def _header_or_data(record: Record, doubt: str) -> ValueError:
 def _is_title(record: Record, fields: int) -> bool:
     """One cell of words at the left, where a header or a row would have more."""
     first = record.cells[0].strip()
-    if record.filled != [first] or not is_text(first) or not any(map(str.isalpha, first)):
+    if record.filled != [first] or not record.is_text(first) or not any(map(str.isalpha, first)):
         return False
     return first.startswith(("# ", "sep=")) or (fields > 2 and len(record.cells) == 1)
 
@@ -142,7 +186,7 @@ def _first_data(records: list[Record], fields: int) -> int:
 def _could_be_data(record: Record, fields: int) -> bool:
     """False for text alone, and for a short note such as "Rows,6"."""
     filled = record.filled
-    if not any(map(is_text, filled)):
+    if not any(map(record.is_text, filled)):
         return True
     return any(map(is_number, filled)) and 2 * len(filled) > fields and len(record.cells) >= fields
 

@@ -9,33 +9,46 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vaeber.data import Floats
+from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import cell
 
 _COULD_BE_THOUSANDS = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"
-MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
+_SPREADSHEET_ERRORS = (
+    "#div/0!",
+    "#value!",
+    "#ref!",
+    "#name?",
+    "#num!",
+    "#null!",
+    "#spill!",
+    "#calc!",
+)
+MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", *_SPREADSHEET_ERRORS)
 TRUTH_VALUES = {"true": "1", "false": "0"}
-_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)|true|false", re.A)
+# Each thousands separator, with the other ways to type it.
+_SEPARATORS = {",": ",", ".": ".", " ": " \xa0\u202f", "'": "'\u2019"}
+_GROUPED = r"[1-9]\d{{0,2}}(?:[{0}]\d\d)*(?:[{0}]\d{{3}})+(?:[{1}]\d+)?"  # pairs are India's
+_ANY_GROUPED = _GROUPED.format("".join(_SEPARATORS.values()), ".,")
+_NUMBER = re.compile(
+    rf"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|{_ANY_GROUPED}|inf|infinity)|true|false", re.A
+)
 
 
 def is_number(cell: str) -> bool:
-    """Under either decimal mark."""
+    """Under either decimal mark, and any thousands separator."""
     return len(cell) < 400 and _NUMBER.fullmatch(cell.strip().lower()) is not None
 
 
-def is_missing(cell: str) -> bool:
-    return cell.strip().lower() in MISSING
-
-
-def is_text(cell: str) -> bool:
-    """Neither a number nor a missing value."""
-    return not is_number(cell) and not is_missing(cell)
+def is_missing(cell: str, others: Sequence[str] = ()) -> bool:
+    return cell.strip().lower() in (*MISSING, *others)
 
 
 class NumberReader:
     """Reads one file's cells. The first that hold a decimal mark settle it for the whole file."""
 
-    def __init__(self, decimal: str | None, delimiter: str = ",") -> None:
-        self._decimal = decimal
+    def __init__(self, options: ReadOptions, delimiter: str = ",") -> None:
+        self._thousands, self._na_values = options.thousands, options.na_values
+        self._decimal = options.decimal or {",": ".", ".": ","}.get(self._thousands or "")
         # Semicolons come from places where a point can group thousands.
         self._usual = None if delimiter == ";" else "."
 
@@ -47,15 +60,17 @@ class NumberReader:
             place = cell(first_row + index % n, labels[index // n])
             return f"{place} holds {cells[index].as_py()!r:.40}"
 
-        if self._decimal is None and (doubtful := self._settle_decimal(cells)) is not None:
+        text = _tidy(cells, self._na_values) if self._na_values else cells
+        text = self._ungrouped(text) if self._thousands else text
+        if self._decimal is None and (doubtful := self._settle_decimal(text)) is not None:
+            mark = "," if "," in text[doubtful].as_py() else "."
             raise ValueError(
                 f"{quote(doubtful)}, where the mark could be a decimal mark or group thousands: "
-                "pass `decimal='.'` or `decimal=','` to say which is the decimal mark"
+                f"pass `decimal={mark!r}` or `thousands={mark!r}`"
             )
         # Under decimal commas a point must not pass, so it becomes something no number holds.
-        text = cells
         if self._decimal == ",":
-            text = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
+            text = pc.replace_substring(pc.replace_substring(text, ".", "_"), ",", ".")
         numbers = _cast(text)
         if numbers is None:
             text = _tidy(text)
@@ -64,6 +79,15 @@ class NumberReader:
             index = _first_failure(text, n)
             raise ValueError(f"{quote(index)}, {self._advice(cells[index].as_py(), index % n)}")
         return np.asarray(numbers.to_numpy(zero_copy_only=False)).reshape(len(columns), n).T
+
+    def _ungrouped(self, text: Any) -> Any:
+        """A separator that parts no thousands stays, so that "1,5" is never 15."""
+        marks = _SEPARATORS[self._thousands or ""]
+        grouped = _GROUPED.format(marks, ".,".replace(marks, ""))
+        bare = text
+        for mark in marks:
+            bare = pc.replace_substring(bare, mark, "")
+        return pc.if_else(pc.match_substring_regex(text, rf"^\s*[+-]?{grouped}\s*$"), bare, text)
 
     def _settle_decimal(self, cells: Any) -> int | None:
         """Sets the decimal mark if the cells show it. Gives a cell that leaves it in doubt."""
@@ -83,15 +107,20 @@ class NumberReader:
         return None
 
     def _advice(self, text: str, row: int) -> str:
-        if is_number(text.replace(",", "").replace(".", "").replace("\xa0", "")):
+        if re.fullmatch(f"[+-]?{_ANY_GROUPED}", text.strip()) and not self._thousands:
+            first = re.sub(r"[\d+-]", "", text.strip())[0]
+            mark = next(mark for mark, forms in _SEPARATORS.items() if first in forms)
+            return f"which looks grouped in thousands: correct it, or pass `thousands={mark!r}`"
+        if is_number(text):
             return (
                 f"which is no number with {self._decimal or '.'!r} as its decimal mark: "
-                "remove any thousands separators, or pass `decimal`"
+                "correct it, or pass `decimal`"
             )
         if row > 2:
-            return "which is not a number: correct it, or leave it empty if it is missing"
+            return "which is not a number: correct it, or list it in `na_values` if it is missing"
         return (
-            "which is not a number: correct it, name a text column with `ids` or `ignore`, "
+            "which is not a number: correct it, list it in `na_values` if it is missing, "
+            "name a text column with `ids` or `ignore`, "
             "or describe an unusual layout with `skip_rows` or `delimiter`"
         )
 
@@ -103,9 +132,9 @@ def _cast(text: Any) -> Any:
         return None
 
 
-def _tidy(text: Any) -> Any:
-    text = pc.ascii_lower(pc.utf8_trim_whitespace(text))
-    text = pc.if_else(pc.is_in(text, pa.array(MISSING)), "nan", text)
+def _tidy(text: Any, missing: Sequence[str] = MISSING) -> Any:
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
+    text = pc.if_else(pc.is_in(text, pa.array(missing)), "nan", text)
     for word, digit in TRUTH_VALUES.items():
         text = pc.if_else(pc.equal(text, word), digit, text)
     return text

@@ -22,6 +22,7 @@ class Source(ABC):
         labels: A name for each column: the file's if `named`, else "column0", "column1", ...
         row_names: Columns that label the rows and are never features.
         row_shape: Of an array's rows.
+        units: The cells of a row under the header that is passed over.
         empty_rows_skipped: By the last `read`.
     """
 
@@ -37,6 +38,7 @@ class Source(ABC):
         if self.row_names:
             self.labels[min(self.row_names)] = ROW_NAME
         self.empty_rows_skipped, self.row_shape = 0, tuple[int, ...]()
+        self.units: Sequence[str] = ()
 
     def check_ids(self, ids: list[int]) -> None:  # noqa: B027
         """Raises for a column that no output could hold."""
@@ -49,11 +51,6 @@ class Source(ABC):
 def place_name(index: int) -> str:
     """The name of a column that has none."""
     return f"column{index}"
-
-
-def name_key(name: str) -> str:
-    """What two spellings of one column name share. numpy.savetxt puts "# " before the first."""
-    return name.removeprefix("# ").strip().casefold()
 
 
 def cell(row: int, label: str) -> str:
