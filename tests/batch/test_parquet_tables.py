@@ -1,5 +1,6 @@
 """Parquet as other programs write it: folders of parts, checksums, and ids of every type."""
 
+from decimal import Decimal
 from pathlib import Path
 from uuid import UUID
 
@@ -8,7 +9,9 @@ import pytest
 from jobs import NAMES, columns_of, read, small_model, write_table
 
 from vaeber.batch import ReadOptions, score_files
+from vaeber.batch.inputs import Inputs
 from vaeber.batch.job import Job
+from vaeber.cli.fit import complete_rows
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -133,6 +136,28 @@ def test_lists_of_one_length_are_features(kind):
     pq.write_table(pq.read_table("v.parquet")[:0], "empty.parquet")
     model = small_model(["a", "v[1]", "v[0]"])
     assert read(["empty.parquet", "v.parquet"], model)[-1].tolist() == [102, 5, 4]
+    with pytest.raises(ValueError, match="lists of 2 values, not of 1"):
+        read("v.parquet", small_model(["a", "b", "v[0]"]))
+
+
+def test_the_flags_for_text_respect_a_columns_type():
+    exact = pa.array([Decimal("1.234"), None], pa.decimal128(8, 3))
+    pq.write_table(
+        pa.table([exact, np.float32([-99.9, 1]), [10**9, 999999999]], NAMES), "t.parquet"
+    )
+    rows = read("t.parquet", thousands=".", na_values=[-99.9, 999999999])
+    np.testing.assert_array_equal(rows, [[1.234, np.nan, 1e9], [np.nan, 1, np.nan]])
+
+
+@pytest.mark.parametrize("row", [0, 9])
+def test_fit_copies_blocks_of_unlike_types(row, monkeypatch):
+    monkeypatch.setattr("vaeber.batch.inputs._BLOCK_CELLS", 4)
+    flags = [None if at == row else at % 3 == 0 for at in range(10)]
+    pq.write_table(pa.table({"flag": flags}), "f.parquet")
+    np.save("f.npy", np.int16([[-9 if flag is None else flag] for flag in flags]))
+    for inputs in Inputs("f.parquet", ReadOptions()), Inputs("f.npy", ReadOptions(na_values=-9)):
+        with complete_rows(inputs, Path()) as (rows, missing):
+            assert (rows[:, 0].tolist(), missing) == ([f for f in flags if f is not None], 1)
 
 
 @pytest.mark.parametrize(

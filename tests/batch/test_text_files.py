@@ -93,6 +93,10 @@ SAME = {
     "aligned, with units": ALIGNED.replace("age\n", "age\n  m  kg  years\n\n"),
     "aligned by spaces and tabs": ALIGNED.replace("\n  ", "\n\t"),
     "numpy.savetxt with spaces": "# " + CLEAN.replace(",", " "),
+    "aligned, under a comment": "# my results\n" + ALIGNED,
+    "aligned, under a comment, no header": "# my results\n" + BODY.replace(",", " "),
+    "R write.table with spaces": '"height" "weight" "age"\n' + numbered("").replace(",", " "),
+    "units with a digit": HEADER + "1/s,10^9/L,\n" + BODY,
     "pandas to_string": numbered(HEADER).replace(",", "   "),
     "gzip": gzip.compress(CLEAN.encode()),
 }
@@ -148,6 +152,10 @@ def test_counting_first_row_can_be_data_or_the_names_of_the_model(parse):
         (ALIGNED + "  1    3\n", "row 3 .* has 2 fields between spaces"),
         (ALIGNED + '1 2 "3\n4" 5 6\n', "row 3 .* opens a quote"),
         (HEADER + "tall,,\n" + BODY, "row 0 .* holds 'tall'"),
+        (HEADER + "<0.5,<0.1,x\n" + BODY, "row 0 .* holds '<0.5'"),
+        (HEADER + "m kg\n" + BODY, "row 0 .* has 1 fields"),
+        ("mass    len\n3 750   39.1\n4 800   39.5\n", "may hold a space"),
+        ("   Model Year   mpg\n0          70  18.5\n1          71  15.5\n", "may hold a space"),
         (HEADER + "m,kg,1\n" + BODY, "row 0 .* holds 'm'"),
         ("a\n1 234\n2 345\n", "--thousands ' '"),
         (european(CLEAN) + "1.234;2;3\n", "'1.234'.*--thousands ."),
@@ -212,6 +220,19 @@ def test_aligned_text_with_decimal_commas(parse):
 def test_spaces_within_cells_part_nothing(parse):
     assert parse("room\ta\nRoom 1\t5\nRoom 2\t6\n", ignore="room").tolist() == [[5], [6]]
     np.testing.assert_array_equal(parse("1  3\n4 5 6\n", delimiter=" "), [[1, NAN, 3], [4, 5, 6]])
+
+
+def test_rows_without_values_stay_rows(parse):
+    np.testing.assert_array_equal(parse("id\tx\nRoom 1\t\nRoom 2\t\n", ids="id"), [[NAN]] * 2)
+    np.testing.assert_array_equal(parse("id,x\nctrl,NA\n1,2.5\n", ids="id"), [[NAN], [2.5]])
+    np.testing.assert_array_equal(parse("Sensor 1\nNA\n2.5\n"), [[NAN], [2.5]])
+
+
+def test_commas_within_the_numbers_of_one_column(parse):
+    assert parse("1,234.5\n2,345\n17\n", thousands=",").tolist() == [[1234.5], [2345], [17]]
+    assert parse("mass\n1.234,5\n2.345,5\n", thousands=".").tolist() == [[1234.5], [2345.5]]
+    with pytest.raises(ValueError, match="has 2 fields and the rows have 3"):
+        parse("mass,len\n1,234,5.5\n2,345,6.5\n", thousands=",")
 
 
 def test_skipped_units_are_reported():

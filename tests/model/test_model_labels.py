@@ -139,3 +139,12 @@ def test_a_name_matches_in_any_letter_case_and_with_spaces(library):
     assert model.elbo(forms[library]()).elbo_per_point == scores(model, X[:1])
     with pytest.raises(ValueError, match="more than one column named 'model_year'"):
         model.elbo(frame.assign(MODEL_YEAR=1))
+
+
+def test_the_placeholders_of_itertuples_are_no_names():
+    model, frame = replace(NAMELESS, feature_names=list("210")), FRAME.set_axis(list("210"), axis=1)
+    assert model.elbo(list(frame.itertuples(index=False))).elbo_per_point == scores(model, X)
+
+
+def test_compare_matches_spellings():
+    assert vaeber.compare(NAMED, replace(NAMED, feature_names=list("ABC")), FRAME).difference == 0

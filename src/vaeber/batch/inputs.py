@@ -81,8 +81,9 @@ class Inputs:
                 files = data_files(given)
             for path, keys in files:
                 self.stamps.append(stamp(path))
+                known = (*self.names, *self.covariates) if self.names else ()
                 with naming(path):
-                    source = open_source(path, options, self.names or (), keys)
+                    source = open_source(path, options, known, keys)
                     self._selections.append(self._select(source))
         self.sources = [selection.source for selection in self._selections]
         first, features, _ = self._selections[0]
@@ -223,10 +224,14 @@ def _find(finder: Finder, name: str) -> int:
 
 
 def _blanked(x: Array, numbers: list[float]) -> Array:
-    """With NaN for these numbers, as the rows' own type would round them."""
+    """With NaN for these numbers. A column may have been float32, which rounds most of them."""
+    if x.dtype == bool:
+        return x
+    x = x.astype(x.dtype if x.dtype.kind == "f" else float)
     with np.errstate(over="ignore"):
-        hits = np.isin(x, np.array(numbers, x.dtype if x.dtype.kind == "f" else float))
-    return np.where(hits, np.nan, x) if x.dtype != bool and hits.any() else x
+        inexact = [np.float32(n) for n in numbers if not (n.is_integer() and abs(n) < 2**53)]
+        x[np.isin(x, np.array([*numbers, *inexact], float).astype(x.dtype))] = np.nan
+    return x
 
 
 @contextmanager

@@ -117,7 +117,7 @@ def complete_rows(inputs: Inputs, folder: Path) -> Iterator[tuple[Array, int]]:
     dtype = np.dtype(np.uint8 if binary else np.float64)
     with tempfile.TemporaryFile(dir=folder) as file:
         for block in inputs.blocks():
-            if len(inputs.sources) == 1 and not binary:
+            if len(inputs.sources) == 1 and not binary and not kept:
                 dtype = block.x.dtype
             rows = np.ascontiguousarray(block.x[np.isfinite(block.x).all(axis=1)], dtype)
             file.write(rows.ravel().data)

@@ -12,7 +12,7 @@ from vaeber.data.arrays import is_instance
 
 def name_key(name: str) -> str:
     """What two spellings of one column name share. numpy.savetxt puts "# " before the first."""
-    return " ".join(name.removeprefix("# ").replace("_", " ").casefold().split())
+    return "_".join(name.removeprefix("# ").casefold().split())
 
 
 class Finder:

@@ -1,6 +1,7 @@
 """The paired difference of two models on the same rows and the same noise."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from vaeber.backends.protocol import Estimator, Points, Scores
 from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
+from vaeber.data.labels import Finder
 from vaeber.data.result import Mean
 from vaeber.data.tables import Tables
 from vaeber.estimate.bound import bound_task
@@ -174,8 +176,15 @@ def _require_comparable(a: Graph, b: Graph) -> None:
             f"the models differ in their input steps ({ways}), so they score different values: "
             "if the same steps suit both, give them to both"
         )
-    if a.feature_names and b.feature_names and (odd := {*a.feature_names} - {*b.feature_names}):
+    if a.feature_names and b.feature_names:
+        _places_in(b.feature_names, a.feature_names)
+
+
+def _places_in(theirs: Sequence[str], names: Sequence[str]) -> list[int]:
+    found = list(map(Finder(theirs), names))
+    if odd := [name for name, places in zip(names, found, strict=True) if len(places) != 1]:
         raise ValueError(f"a has the feature {min(odd)!r}, but b does not")
+    return [places[0] for places in found]
 
 
 def _shared_tables(a: Graph, b: Graph, x: Any, covariates: Any) -> Tables:
@@ -214,8 +223,7 @@ def _in_order_of(a: Graph, b: Graph) -> tuple[Graph, Any]:
     """
     if not (a.feature_names and b.feature_names) or a.feature_names == b.feature_names:
         return b, slice(b.n_columns)
-    position = {name: index for index, name in enumerate(b.feature_names)}
-    order = [position[name] for name in a.feature_names]
+    order = _places_in(b.feature_names, a.feature_names)
     if (
         len(b.terms) > 1
         or b.terms[0].family not in (Bernoulli, Gaussian)

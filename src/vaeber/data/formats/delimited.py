@@ -42,7 +42,7 @@ class DelimitedSource(Source):
     ) -> None:
         self.path, self._zipped, self._options = path, zipped, options
         lines = self._head()
-        self._delimiter = options.delimiter or _sniff_delimiter(lines)
+        self._delimiter = options.delimiter or _sniff_delimiter(lines, options.thousands)
         records = _records(lines, self._delimiter, options)
         if not records:
             raise ValueError("it holds no rows")
@@ -172,7 +172,7 @@ class DelimitedSource(Source):
                     raise ValueError(f"{place} opens a quote that swallows the rows below it")
 
 
-def _sniff_delimiter(lines: list[str]) -> str:
+def _sniff_delimiter(lines: list[str], thousands: str | None) -> str:
     duckdb = require("duckdb", "tables")
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as database:
         # The sniffer would take the commas of "1,5;2,5" for delimiters.
@@ -181,11 +181,15 @@ def _sniff_delimiter(lines: list[str]) -> str:
         try:
             delimiter, columns = database.execute(_SNIFF, [str(sample)]).fetchone()
         except duckdb.Error:
-            problem = "its delimiter is unclear: look for a stray quote, or pass `delimiter`"
-            raise ValueError(problem) from None
-    if (columns == 1 or delimiter == "\t") and aligned.suits(lines):
+            delimiter, columns = None, 0
+    if (columns < 2 or delimiter == "\t") and thousands != " " and aligned.suits(lines):
         return SPACES
-    return str(delimiter) if columns > 1 else ","
+    if not columns:
+        raise ValueError("its delimiter is unclear: look for a stray quote, or pass `delimiter`")
+    delimiter = str(delimiter) if columns > 1 else ","
+    if thousands and delimiter == "," and all(is_number(line) for line in lines if "," in line):
+        return "|"  # one column, whose commas belong to its numbers
+    return delimiter
 
 
 def _records(lines: list[str], delimiter: str, options: ReadOptions) -> list[Record]:
@@ -201,4 +205,5 @@ def _records(lines: list[str], delimiter: str, options: ReadOptions) -> list[Rec
         ]
     except csv.Error as error:
         raise ValueError(f"line {options.skip_rows + reader.line_num}: {error}") from None
-    return [record for record in records if record.filled]
+    records = [record for record in records if record.filled]
+    return aligned.without_comments(records) if delimiter == SPACES else records

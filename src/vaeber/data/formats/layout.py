@@ -17,6 +17,7 @@ from vaeber.data.formats.source import place_name
 from vaeber.data.labels import name_key
 
 _NEGLIGIBLE_CHANCE = 1e-6
+_MEASURED = re.compile(r"\W*\d[^/]*")  # as "<0.5" is, and "1/s" is not
 _YEAR = re.compile(r"(1[89]|2[01])\d\d", re.A)
 
 
@@ -60,7 +61,8 @@ def find_layout(
                 above, records = max([above, *(t.line for t in titles)]), records[len(titles) :]
             header = _likely_header(records, fields, options)
     below = [record for record in records if header is None or record.line > header.line]
-    units = below.pop(0) if header and _starts_with_units(below) else None
+    has_units = header and _starts_with_units(below, _feature_places(header, options, features))
+    units = below.pop(0) if has_units else None
     rows = [record.cells for record in below]
     columns = min(fields, max(map(_used, rows), default=fields))
     if header is None:
@@ -73,7 +75,7 @@ def find_layout(
             f"`skip_rows={header.line}` if it is a title, or `delimiter=';'` for decimal commas"
         )
     if width == fields - 1 and columns == fields:
-        if not _could_name_rows([cells[0].strip() for cells in rows]):
+        if delimiter == options.thousands or not _could_name_rows([r[0].strip() for r in rows]):
             raise ValueError(
                 f"line {header.line} has {width} fields and the rows have {fields}, but their "
                 "first holds no row names: add the missing name to the header, or give the "
@@ -98,11 +100,19 @@ def uneven_row(row: int, found: int, marks: str, fields: int, text: str) -> Valu
     )
 
 
-def _starts_with_units(rows: list[Record]) -> bool:
-    """Whether the first has no number, and text over at least half of the columns of numbers."""
-    if not rows or any(map(is_number, rows[0].cells)):
+def _feature_places(header: Record, options: ReadOptions, features: Sequence[str]) -> set[int]:
+    wanted, others = (set(map(name_key, n)) for n in (features, [*options.ids, *options.ignore]))
+    keys = enumerate(map(name_key, header.cells))
+    return {at for at, key in keys if (key in wanted if wanted else key and key not in others)}
+
+
+def _starts_with_units(rows: list[Record], features: set[int]) -> bool:
+    """Whether the first has no number, and words over at least half of the numeric features."""
+    if len(rows) < 2 or len(rows[0].cells) != len(rows[1].cells):
         return False
-    numeric = {at for row in rows for at, cell in enumerate(row.cells) if is_number(cell)}
+    if any(is_number(cell) or _MEASURED.fullmatch(cell) for cell in rows[0].cells):
+        return False
+    numeric = features & {at for row in rows for at, c in enumerate(row.cells) if is_number(c)}
     numeric -= {at for row in rows[1:] for at, cell in enumerate(row.cells) if row.is_text(cell)}
     worded = {at for at, cell in enumerate(rows[0].cells) if rows[0].is_text(cell)}
     return 2 * len(numeric & worded) >= len(numeric) > 0

@@ -110,7 +110,8 @@ class NumberReader:
         if re.fullmatch(f"[+-]?{_ANY_GROUPED}", text.strip()) and not self._thousands:
             first = re.sub(r"[\d+-]", "", text.strip())[0]
             mark = next(mark for mark, forms in _SEPARATORS.items() if first in forms)
-            return f"which looks grouped in thousands: correct it, or pass `thousands={mark!r}`"
+            other = ", or `delimiter='spaces'` if it is several numbers" * (first == " ")
+            return f"which looks grouped: correct it, or pass `thousands={mark!r}`{other}"
         if is_number(text):
             return (
                 f"which is no number with {self._decimal or '.'!r} as its decimal mark: "

@@ -73,8 +73,8 @@ class ReadOptions:
             checks.choice(self.decimal, "decimal", (".", ","))
         if self.thousands is not None:
             checks.choice(self.thousands, "thousands", THOUSANDS)
-            if self.thousands == self.decimal:
-                raise ValueError("`thousands` and `decimal` must differ")
+            if self.thousands in (self.decimal, " " * (mark == SPACES)):
+                raise ValueError("`thousands` must differ from `decimal`, and from aligning spaces")
         if self.empty_rows is not None:
             checks.choice(self.empty_rows, "empty_rows", ("keep", "skip"))
         try:

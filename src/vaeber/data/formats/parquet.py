@@ -1,5 +1,6 @@
 """Parquet files, read a batch at a time by PyArrow."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -40,7 +41,7 @@ class ParquetSource(Source):
             for key in self._keys:
                 self._schema = self._schema.append(pa.field(key, pa.string()))
             self._widths = {
-                field.name: _width(file, field, features)
+                field.name: _width(file, field, features and [*features, *options.ignore])
                 for field in self._schema
                 if name_key(field.name) not in whole
             }
@@ -106,7 +107,9 @@ def _width(file: Any, field: Any, features: Sequence[str]) -> int:
     kind = field.type
     if not (any(t(kind) for t in _LISTS) and any(t(kind.value_type) for t in _NUMERIC)):
         return 0
-    named = sum(name_key(name).startswith(name_key(f"{field.name}[")) for name in features)
+    element = re.compile(re.escape(name_key(field.name)) + r"\[(\d+)\]")
+    places = (int(found[1]) for name in features if (found := element.fullmatch(name_key(name))))
+    named = 1 + max(places, default=-1)
     if features and not named:
         return 0
     lengths = {kind.list_size} if pa.types.is_fixed_size_list(kind) else set()
@@ -114,6 +117,8 @@ def _width(file: Any, field: Any, features: Sequence[str]) -> int:
         if lengths := set(pc.list_value_length(batch.column(0)).drop_null().to_pylist()):
             break
     length, *others = lengths or [named]
+    if features and length > named:
+        raise ValueError(f"column {field.name!r} has lists of {length} values, not of {named}")
     return 0 if others else min(int(length), MAX_COLUMNS + 1)
 
 
@@ -129,7 +134,9 @@ def _spread(column: Any, name: str, width: int, first_row: int) -> Array:
 
 
 def _values(column: Any, name: str, numbers: NumberReader, first_row: int) -> Array:
-    if any(test(column.type) for test in _TEXT):  # through text, decimals round correctly
+    if pa.types.is_decimal(column.type):  # through text, they round correctly
+        return np.asarray(column.cast(pa.string()).cast(pa.float64()))
+    if any(test(column.type) for test in _TEXT):
         return numbers.read([column.cast(pa.string())], [name], first_row)[:, 0]
     if column.type != pa.float32():
         column = column.cast(pa.float64(), safe=False)
