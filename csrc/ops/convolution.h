@@ -9,7 +9,8 @@
 /* The outputs of a row that are computed, and then pass through the functions, while in cache. */
 enum { CHUNK_CELLS = 2048 };
 
-/* `depth` inputs from `input` on, times as many rows of the weights. */
+/* `depth` inputs from `input` on, times as many rows of the weights. In a depthwise convolution,
+ * which the stage's attribute marks, each of those inputs is a whole pixel. */
 typedef struct {
     int32_t input, weight, depth;
 } segment;
@@ -18,7 +19,7 @@ typedef struct {
     const layer *layer;
     const real *from;
     real *to;
-    bool add;
+    bool add, depthwise;
     tape tape;
     const vb_stage *stage; /* NULL to apply no functions */
     int64_t chunk;         /* in pixels */
@@ -29,11 +30,24 @@ typedef struct {
     const segment *segments, *end;
     const real *from, *weights, *bias;
     real *to;
-    int64_t stride, count;
+    int64_t stride, count, channels;
     bool add;
 } pixel_product;
 
-INLINE void convolve_tile(int rows, int vectors, pixel_product p) {
+/* Each channel times its own weight. */
+INLINE void tile_add_depthwise(tile sums, int rows, int vectors, product p) {
+    for (int64_t k = 0; k < p.depth; k++) {
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            vec weight = load(p.b + k * p.b_step + v * LANES);
+            UNROLLED for (int i = 0; i < rows; i++) {
+                vec cells = load(p.a + i * p.a_row + k * p.a_step + v * LANES);
+                sums[i][v] = fmadd(cells, weight, sums[i][v]);
+            }
+        }
+    }
+}
+
+INLINE void convolve_tile(int rows, int vectors, bool depthwise, pixel_product p) {
     const int64_t last = p.count - (vectors - 1) * LANES;
     tile sums;
     UNROLLED for (int i = 0; i < rows; i++) {
@@ -43,8 +57,13 @@ INLINE void convolve_tile(int rows, int vectors, pixel_product p) {
     }
     for (const segment *s = p.segments; s < p.end; s++) {
         const real *weights = p.weights + (int64_t)s->weight * vectors * LANES;
-        product part = {p.from + s->input, p.stride, 1, weights, vectors * LANES, s->depth};
-        tile_add(sums, rows, vectors, part, NULL, NULL);
+        const int64_t step = depthwise ? p.channels : 1;
+        product part = {p.from + s->input, p.stride, step, weights, vectors * LANES, s->depth};
+        if (depthwise) {
+            tile_add_depthwise(sums, rows, vectors, part);
+        } else {
+            tile_add(sums, rows, vectors, part, NULL, NULL);
+        }
     }
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int v = 0; v < vectors; v++) {
@@ -55,24 +74,24 @@ INLINE void convolve_tile(int rows, int vectors, pixel_product p) {
 }
 
 /* Pixels first .. end - 1 of a panel, in some rows. */
-INLINE void convolve_pixels(int rows, int vectors, pixel_product p, const layer *l, int64_t first,
-                            int64_t end) {
+INLINE void convolve_pixels(int rows, int vectors, bool depthwise, pixel_product p, const layer *l,
+                            int64_t first, int64_t end) {
     const int32_t *starts = l->table + 1;
     const segment *segments = (const segment *)(starts + l->table[0] + 1);
-    p.to += first * l->weights.columns;
-    for (int64_t pixel = first; pixel < end; pixel++, p.to += l->weights.columns) {
+    p.to += first * p.channels;
+    for (int64_t pixel = first; pixel < end; pixel++, p.to += p.channels) {
         p.segments = segments + starts[pixel];
         p.end = segments + starts[pixel + 1];
-        convolve_tile(rows, vectors, p);
+        convolve_tile(rows, vectors, depthwise, p);
     }
 }
 
-static void convolve_panel(int64_t rows, pixel_product p, const layer *l, int64_t first,
-                           int64_t end) {
+INLINE void convolve_panel(int64_t rows, bool depthwise, pixel_product p, const layer *l,
+                           int64_t first, int64_t end) {
     UNROLLED for (int vectors = 1; vectors <= TILE_VECTORS; vectors++) {
         UNROLLED for (int height = 1; height <= TILE_ROWS; height++) {
             if (padded(p.count) == vectors * LANES && smaller(rows, TILE_ROWS) == height) {
-                convolve_pixels(height, vectors, p, l, first, end);
+                convolve_pixels(height, vectors, depthwise, p, l, first, end);
             }
         }
     }
@@ -86,14 +105,19 @@ static void convolve_chunk(void *context, int64_t chunk, int thread) {
     const int64_t first = chunk * job->chunk, end = smaller(first + job->chunk, l->table[0]);
     for (int64_t column = 0; column < channels; column += PANEL) {
         for (int64_t row = 0; row < job->tape.rows; row += TILE_ROWS) {
-            pixel_product p = {.from = job->from + row * stride,
+            pixel_product p = {.from = job->from + row * stride + column * job->depthwise,
                                .weights = packed_cell(l->weights, 0, column),
                                .bias = l->bias + column,
                                .to = job->to + row * stride + column,
                                .stride = stride,
                                .count = smaller(PANEL, channels - column),
+                               .channels = channels,
                                .add = job->add};
-            convolve_panel(job->tape.rows - row, p, l, first, end);
+            if (job->depthwise) {
+                convolve_panel(job->tape.rows - row, true, p, l, first, end);
+            } else {
+                convolve_panel(job->tape.rows - row, false, p, l, first, end);
+            }
         }
     }
     if (job->stage) {
@@ -114,13 +138,14 @@ static void convolve(convolution job) {
 }
 
 WHOLE_FORWARD(convolution) {
-    convolve((convolution){l, t.value + s->inputs[0].column, t.value + s->column, false, t, s, 0});
+    const real *from = t.value + s->inputs[0].column;
+    convolve((convolution){l, from, t.value + s->column, false, s->op.attributes[0] != 0, t, s, 0});
 }
 
 BACKWARD(convolution) {
-    bool add = s->inputs[0].delta == VB_ADD;
+    bool add = s->inputs[0].delta == VB_ADD, depthwise = s->op.attributes[0] != 0;
     real *to = t.delta + s->inputs[0].column;
-    convolve((convolution){l + 1, t.delta + s->column, to, add, t, NULL, 0});
+    convolve((convolution){l + 1, t.delta + s->column, to, add, depthwise, t, NULL, 0});
 }
 
 #endif

@@ -104,7 +104,8 @@ class Lowering(NamedTuple):
         _, depth, channels = weight.shape
         wide, used = self._padded(len(weight) * channels), np.count_nonzero(links >= 0)
         work = count * wide * depth + 2 * used * self._padded(channels)
-        if work >= used * self._padded(channels) * depth or wide > _MOST_GROWTH * depth:
+        plain = work >= used * self._padded(channels) * depth or wide > _MOST_GROWTH * depth
+        if plain or _is_depthwise(weight):
             yield self._product(kernel, links, count, weight, bias)
             return
         matrix = np.zeros((1, depth, wide), weight.dtype)
@@ -119,12 +120,23 @@ class Lowering(NamedTuple):
         self, kernel: Kernel, links: Array, count: int, weight: Array, bias: Array
     ) -> Kernel:
         def layer(links: Array, weight: Array, bias: Array) -> Layer:
-            matrix = weight.reshape(-1, len(bias))
-            return Layer((matrix, bias), table=tables.convolution_table(links, weight.shape[1]))
+            rows = weight.diagonal(0, 1, 2)[:, None] if depthwise else weight
+            table = tables.convolution_table(links, weight.shape[1], rows.shape[1])
+            return Layer((rows.reshape(-1, len(bias)), bias), table=table)
 
+        depthwise = _is_depthwise(weight)
         layers = [layer(links, weight, bias)]
         if self.backward:
             layers.append(
                 layer(tables.reversed_taps(links, count), weight.mT, np.zeros(weight.shape[1]))
             )
-        return kernel._replace(op="convolution", layers=tuple(layers))
+        cost = kernel.cost // len(bias) if depthwise else kernel.cost
+        return kernel._replace(
+            op="convolution", attributes=(depthwise,), layers=tuple(layers), cost=cost
+        )
+
+
+def _is_depthwise(weight: Array) -> bool:
+    """Whether each channel, of taps x inputs x outputs, reads only itself."""
+    square = weight.shape[1] == weight.shape[2] > 1
+    return square and bool(np.count_nonzero(weight) == np.count_nonzero(weight.diagonal(0, 1, 2)))

@@ -14,15 +14,15 @@ def _joined(*parts: Any) -> Array:
     return table.astype(np.int32)
 
 
-def convolution_table(taps: Array, channels: int) -> Array:
-    """From the input pixel of each output pixel and tap, where a pixel has so many channels."""
+def convolution_table(taps: Array, channels: int, depth: int) -> Array:
+    """From the input pixel of each output pixel and tap. A tap has `depth` rows of weights."""
     pixel, tap = np.nonzero(taps >= 0)
     source = taps[pixel, tap]
     goes_on = (np.diff(pixel) == 0) & (np.diff(tap) == 1) & (np.diff(source) == 1)
     first = np.flatnonzero(np.r_[True, ~goes_on][: len(pixel)])
     segments = np.column_stack([source[first], tap[first], np.diff(first, append=len(pixel))])
     starts = np.searchsorted(pixel[first], np.arange(len(taps) + 1))
-    return _joined(len(taps), starts, segments.ravel() * channels)
+    return _joined(len(taps), starts, segments * [channels, depth, depth])
 
 
 def reversed_taps(taps: Array, pixels: int) -> Array:
