@@ -117,6 +117,16 @@ def test_files_and_frames_keep_the_type_that_the_steps_depend_on(rows):
     )
 
 
+@pytest.mark.parametrize("scale", [2, 255])
+def test_booleans_stay_prepared_beside_a_null(scale):
+    model, frame = random_model(3, input_steps=InputSteps(scale)), pd.DataFrame(PIXELS > 127)
+    expected, frame = model.elbo(frame[1:]).elbo, frame.astype("boolean").set_axis(NAMES, axis=1)
+    frame.iloc[0, 0] = None
+    frame.to_parquet("x.parquet")
+    assert model.elbo(frame, nan_policy="omit").elbo == pytest.approx(expected, rel=1e-12)
+    assert score_files(model, "x.parquet").elbo == pytest.approx(expected, rel=1e-12)
+
+
 def test_only_a_whole_input_of_small_values_is_refused():
     model = random_model(3, input_steps=InputSteps(255))
     dim, bare = np.eye(3), model.with_input_steps(None)

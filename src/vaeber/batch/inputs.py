@@ -130,6 +130,7 @@ class Inputs:
     def _read(self, selection: _Selection, expected: Stamp, most: int) -> Iterator[Block]:
         source, features, ids = selection
         prepare, missing = self._preparer(), self.options.na_numbers
+        prepare = Preparer(InputSteps()) if source.are_boolean(features) else prepare
         edited = self.steps or self.options.ignore or self.options.covariates or missing
         verbatim = expected if isinstance(source, NpySource) and not edited else None
         size, first_row = max(1, min(most, _BLOCK_CELLS // len(source.labels))), 0

@@ -30,6 +30,8 @@ class Table:
     array: Array | None = None
     """The whole matrix, where it needs no conversion."""
     names: tuple[str, ...] | None = None
+    boolean: bool = False
+    """Its columns are, though a block with a null comes as floats."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -184,11 +186,15 @@ def _from_container(value: Any, name: str, columns: Names, first_row: int) -> Ta
         cells = real_array(to_numpy(value, rows, name), name, first_row + rows.start)
         return in_own_type(widen(cells), types)
 
-    return Table(name, len(value), value.shape[1], take, names=names)
+    return Table(name, len(value), value.shape[1], take, names=names, boolean=are_boolean(types))
 
 
 def is_sparse(value: Any) -> bool:
     return is_instance(value, "scipy.sparse", "spmatrix", "sparray")
+
+
+def are_boolean(types: Iterable[Any]) -> bool:
+    return all(_KEPT_TYPES["?"].search(str(kind)) for kind in types)
 
 
 def in_own_type(rows: Array, types: Iterable[Any]) -> Array:

@@ -118,7 +118,7 @@ def tables_with_covariates(model: Graph, x: Any, name: str) -> Tables:
 
 def _prepared(raw: Tables, prepare: Preparer) -> Tables:
     for first_row, table in raw:
-        yield first_row, table.mapped(prepare)
+        yield first_row, table if table.boolean else table.mapped(prepare)
     prepare.finish()
 
 

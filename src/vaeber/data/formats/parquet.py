@@ -20,7 +20,7 @@ from vaeber.data.formats.numbers import NumberReader
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import MAX_COLUMNS, Source, cell
 from vaeber.data.labels import name_key
-from vaeber.data.tables import in_own_type
+from vaeber.data.tables import are_boolean, in_own_type
 
 _SAMPLE_ROWS = 64
 _NUMERIC = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_null)
@@ -60,6 +60,9 @@ class ParquetSource(Source):
         for _, columns in islice(self.read([], ids, _SAMPLE_ROWS), 1 if ids else 0):
             for index, column in zip(ids, columns, strict=True):
                 _as_text(column, self.labels[index])
+
+    def are_boolean(self, features: list[int]) -> bool:
+        return are_boolean(self._columns[index][0].type for index in features)
 
     def read(self, features: list[int], ids: list[int], most: int) -> Iterator[tuple[Array, Any]]:
         columns = [self._columns[index] for index in features]

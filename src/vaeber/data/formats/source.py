@@ -43,6 +43,10 @@ class Source(ABC):
     def check_ids(self, ids: list[int]) -> None:  # noqa: B027
         """Raises for a column that no output could hold."""
 
+    def are_boolean(self, features: list[int]) -> bool:
+        """Whether they are by type, though a block with a null comes as floats."""
+        return False
+
     @abstractmethod
     def read(self, features: list[int], ids: list[int], most: int) -> Iterator[tuple[Array, Any]]:
         """At most `most` rows at a time: a matrix of `features`, and Arrow arrays of `ids`."""
