@@ -24,6 +24,7 @@
  *   frame    m orthogonal directions, with a point either way along each
  *   term     a family of likelihoods on a range of x's columns
  *   context  what the decoder reads of a row: its covariates, and perhaps the total of its x
+ *   gap      a cell of x that the likelihood skips
  */
 #ifndef VAEBER_H
 #define VAEBER_H
@@ -160,9 +161,11 @@ typedef struct {
     int64_t inputs, outputs, transposed, constants, table;
 } vb_layer;
 
-/* A loaded row holds x, its context, and what else the terms need. A range is some of its first
- * cells, with their limits, and the flag that a fraction in them raises. Unless `to` is -1, it
- * gives the cells from there on: its sum, or with `classes` that many zeros and ones for each. */
+/* A loaded row holds x, its context, what else the encoder and the terms need, and VB_ROW_NOTES
+ * cells for the core. A range is some of its first cells, with their limits, and the flag that a
+ * fraction in them raises. Unless `to` is -1, it gives the cells from there on: for each of its own
+ * `classes` zeros and ones, or else what one of these names. */
+enum { VB_SUM = 0, VB_IS_GAP = -1, VB_ROW_NOTES = 2 };
 typedef struct {
     int64_t first, count, fraction, classes, to;
     double low, high;
@@ -180,6 +183,12 @@ typedef struct {
     int64_t n_layers, n_ranges, n_terms, n_constants, n_table;
 } vb_sizes;
 
+/* A column of x as src/vaeber/model/column_steps.py describes it. */
+enum { VB_PENALTY = 1000 };
+typedef struct {
+    double source, low, high, whole, logged, offset;
+} vb_column;
+
 typedef struct {
     const vb_sizes *sizes;
     const vb_stage *stages;
@@ -191,7 +200,9 @@ typedef struct {
     const int32_t *tables;
     const void *fixed;             /* d for each output but the first */
     const double *shift, *divisor; /* d + covariates; NULL without a scaler */
+    const vb_column *columns;      /* d, or NULL */
     double log_constant;
+    const double *cell_constants; /* each column's share of that */
     int64_t components;
     const void *prior_mean, *prior_logvar; /* components x m */
     const double *prior_log_norm;
@@ -203,7 +214,7 @@ typedef struct {
 typedef enum { VB_PARAMETERS, VB_FIRST_MOMENT, VB_SECOND_MOMENT, VB_SLOTS } vb_slot;
 typedef enum { VB_ESTIMATOR_A, VB_ESTIMATOR_B, VB_IMPORTANCE } vb_estimator;
 typedef enum { VB_RANDOM, VB_SOBOL, VB_CUBATURE } vb_noise;
-enum { VB_MISSING = 1, VB_OUTSIDE = 2, VB_FRACTIONAL = 4, VB_OVERFLOW = 8 };
+enum { VB_MISSING = 1, VB_OUTSIDE = 2, VB_FRACTIONAL = 4, VB_OVERFLOW = 8, VB_IMPOSSIBLE = 16 };
 
 typedef struct {
     vb_estimator estimator;
@@ -222,7 +233,7 @@ typedef struct {
 } vb_mixture;
 
 typedef struct {
-    const void *mu, *logvar;   /* n x m */
+    const void *mu, *logvar;   /* n x m. A row with gaps is scored unless its mu is NaN. */
     const vb_mixture *mixture; /* NULL to draw from those */
 } vb_proposal;
 
@@ -289,7 +300,8 @@ typedef struct {
     void (*read)(const vb_network *, vb_slot, void *flat);
     /* Both write a contiguous matrix for each of the program's outputs, one after another. Here
      * each z is followed by its context, and everywhere each x by its covariates. */
-    vb_status (*encode)(const vb_call *, const vb_network *, const vb_matrix *x, void *outputs);
+    vb_status (*encode)(const vb_call *, const vb_network *, const vb_matrix *x, bool marginal,
+                        void *outputs);
     vb_status (*decode)(const vb_call *, const vb_network *, const void *z, int64_t n,
                         void *outputs);
     vb_status (*score)(const vb_call *, const vb_network *, const vb_matrix *x, const vb_proposal *,

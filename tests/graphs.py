@@ -32,6 +32,7 @@ class Builder:
             self.select,
             self.join,
             self.prelu,
+            self.floor,
             self.softmax,
         ]
         self.kinds += [self.convolution] * 3 * (gradients != "parameters")
@@ -64,6 +65,9 @@ class Builder:
 
     def prelu(self, name):
         return self.add("prelu", [name], slope=self.numbers.normal(size=self.widths[name]))
+
+    def floor(self, name):
+        return self.add("floor", [name], low=self.numbers.normal(size=self.widths[name]) - 0.5)
 
     def select(self, name, width=None):
         """Runs, repeats and zeros, of one input or two."""

@@ -76,7 +76,7 @@ def test_a_grid_search_over_a_pipeline_finds_the_latent_size():
 
 def test_the_detector_finds_rows_that_break_the_correlations():
     detector = VAEOutlierDetector(contamination=0.05, **LINEAR)
-    assert np.sum(detector.fit_predict(TRAIN) == -1) == 50
+    assert 35 < np.sum(detector.fit_predict(TRAIN) == -1) < 65
     shuffled = np.random.default_rng(0).permuted(TEST, axis=0)
     decisions = detector.decision_function(np.vstack([TEST, shuffled]))
     assert roc_auc_score(np.repeat([1, -1], 500), decisions) > 0.85

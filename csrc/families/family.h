@@ -82,7 +82,12 @@ typedef struct {
     const real *x, *outputs[VB_MAX_OUTPUTS];
     int64_t strides[VB_MAX_OUTPUTS], count;
     real total; /* of the term's cells, for a family that asks for it */
+    bool gaps;  /* whether x may hold NaN, for a cell that counts for nothing */
 } strip;
+
+INLINE bits observed_lanes(const strip *s, int64_t j) {
+    return first_lanes(s->count - j) & WHERE(load(s->x + j) == load(s->x + j));
+}
 
 INLINE known known_at(family f, const strip *s, int64_t draw, int64_t j) {
     const int last = f.n_outputs - 1;
@@ -136,16 +141,18 @@ INLINE void run_cells(family f, const strip *s, const known *cache, int64_t draw
 INLINE lane_totals sum_strip(family f, const strip *s, const known *cache, int64_t draw,
                              real *const *deltas) {
     running_sum sum = {0};
+    const int64_t fewest_unmasked = s->gaps ? INT64_MAX : LANES;
     for (int64_t j = 0, left = s->count; left > 0; j += LANES, left -= LANES) {
         vec derivatives[VB_MAX_OUTPUTS], fisher[VB_MAX_OUTPUTS];
         running_sum before = sum;
         run_cells(f, s, cache, draw, j, &sum, derivatives, fisher);
-        if (__builtin_expect(left < LANES, 0)) {
-            sum.linear = choose(first_lanes(left), sum.linear, before.linear);
-            sum.excess = choose(first_lanes(left), sum.excess, before.excess);
-            sum.surplus = choose(first_lanes(left), sum.surplus, before.surplus);
+        if (__builtin_expect(left < fewest_unmasked, 0)) {
+            const bits observed = observed_lanes(s, j);
+            sum.linear = choose(observed, sum.linear, before.linear);
+            sum.excess = choose(observed, sum.excess, before.excess);
+            sum.surplus = choose(observed, sum.surplus, before.surplus);
             UNROLLED for (int k = 0; k < f.n_outputs; k++) {
-                derivatives[k] = keep_first(derivatives[k], left, 0);
+                derivatives[k] = choose(observed, derivatives[k], splat(0));
             }
         }
         UNROLLED for (int k = 0; k < f.n_outputs; k++) {
@@ -186,7 +193,8 @@ INLINE void mean_fisher(family f, const strip *s, int64_t draws, real *means) {
             }
         }
         UNROLLED for (int i = 0; i < f.n_outputs; i++) {
-            store(means + i * STRIP_WIDTH + j, sums[i] / (real)draws);
+            store(means + i * STRIP_WIDTH + j,
+                  choose(observed_lanes(s, j), sums[i] / (real)draws, splat(0)));
         }
     }
 }

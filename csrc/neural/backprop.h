@@ -31,6 +31,7 @@ typedef struct {
     tape encoder, decoder;
     int64_t *rows; /* of x, and as many again for the shuffle */
     real *eps;
+    real *with_gaps; /* the loaded rows that have any, since the encoder's tape hides them */
     uint32_t *words, *latest;
     double *log_w;
     real *shares; /* of each draw in the gradient */
@@ -44,6 +45,7 @@ static void carve_batch_block(vb_arena *arena, batch_block *p) {
     const batch *b = p->batch;
     int64_t m = b->net->m, pairs = b->block * draws_per_row(&b->objective);
     p->rows = vb_carve(arena, 2, b->block, sizeof(int64_t));
+    p->with_gaps = vb_carve(arena, b->block, b->net->row_cells, sizeof(real));
     p->eps = vb_carve(arena, 1, padded(pairs * m), sizeof(real));
     p->words = vb_carve(arena, 1, pairs * m + LANES, sizeof(uint32_t));
     p->latest = vb_carve(arena, b->objective.rule.replicates, padded(m), sizeof(uint32_t));
@@ -89,12 +91,22 @@ static void gather(const batch_block *p) {
         if (objective->binarize) {
             binarize(x, b->net->d, key);
         }
+        if (has_gaps(b->net, x)) {
+            copy_rows(p->with_gaps + i * b->net->row_cells, 0, x, 0, 1, b->net->row_cells - LANES);
+            hide_gaps(b->net, x);
+        }
         load_context(b->net, x, p->decoder, i * p->draws, p->draws);
         if (objective->kind == VB_BOUND) {
             draw_words(b->net, &objective->rule, m, key, 0, p->draws, p->latest,
                        p->words + i * p->draws * m);
         }
     }
+}
+
+/* A loaded row as the likelihood takes it. */
+static const real *observed_row(const batch_block *p, int64_t row) {
+    const real *x = p->encoder.value + row * p->encoder.stride;
+    return has_gaps(p->batch->net, x) ? p->with_gaps + row * p->batch->net->row_cells : x;
 }
 
 /* Multiplies the deltas of a program's outputs, in one row of its tape. */
@@ -133,7 +145,7 @@ static void weigh_draws(const batch_block *p, int64_t row) {
         kl += lane_sum(latent_kl(net, q.mu, q.logvar, j));
     }
     log_sum weights = NO_TERMS;
-    const real *x = p->encoder.value + row * p->encoder.stride;
+    const real *x = observed_row(p, row);
     for (int64_t i = first; i < first + p->draws; i++) {
         double log_p = likelihood_gradient(net, x, p->decoder, i);
         if (estimator != VB_ESTIMATOR_B) {
@@ -223,8 +235,7 @@ static void backprop_decoder(const batch_block *p) {
     load_latents(p->decoder, given_latents(p), net->m, net->m);
     forward(net, &net->programs[VB_DECODE_KEPT], p->decoder);
     for (int64_t row = 0; row < p->decoder.rows; row++) {
-        const real *x = p->encoder.value + row * p->encoder.stride;
-        double log_p = likelihood_gradient(net, x, p->decoder, row);
+        double log_p = likelihood_gradient(net, observed_row(p, row), p->decoder, row);
         b->values[p->first + row] = b->reported[p->first + row] = log_p;
         weigh_outputs(&net->programs[VB_DECODE_KEPT], p->decoder, row, (real)row_weight(p, row));
     }

@@ -16,6 +16,7 @@ typedef struct {
     real *results; /* a matrix for each of the program's outputs, or the gradient in z */
     double *log_p; /* NULL unless the program also runs backwards */
     int64_t chains, block;
+    bool marginal; /* whether a row with a missing cell is encoded */
     vb_team *helpers;
     vb_scratch scratch;
 } coder_job;
@@ -66,8 +67,9 @@ static void encode_task(void *context, int64_t task, int thread) {
     vb_arena arena = vb_scratch_of(job->scratch, thread);
     coder_block b = carve_coder(&arena, job, task);
     for (int64_t i = 0; i < b.tape.rows; i++) {
-        b.missing[i] =
-            load_row(job->net, job->x, b.first + i, false, b.tape.value + i * b.tape.stride).flags;
+        real *x = b.tape.value + i * b.tape.stride;
+        b.missing[i] = load_row(job->net, job->x, b.first + i, false, x).flags && !job->marginal;
+        hide_gaps(job->net, x);
     }
     forward(job->net, job->program, b.tape);
     copy_outputs(job, b);
@@ -80,8 +82,9 @@ static void encode_task(void *context, int64_t task, int thread) {
 }
 
 static vb_status encode(const vb_call *call, const vb_network *net, const vb_matrix *x,
-                        void *outputs) {
-    coder_job job = {net, &net->programs[VB_ENCODE], x->rows, x, .results = outputs};
+                        bool marginal, void *outputs) {
+    coder_job job = {net, &net->programs[VB_ENCODE], x->rows,
+                     x,   .results = outputs,        .marginal = marginal};
     return run_coder(call, &job, encode_task);
 }
 

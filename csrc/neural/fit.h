@@ -109,7 +109,7 @@ static void place_frame(const vb_network *net, fit_block b, const real *centre) 
             vec c = load_some(centre + j, m - j);
             store(z + j, fmadd(load(b.work + l % m * stride + j), along, c));
         }
-        b.log_p[l] = net->log_constant + log_prior(net, z);
+        b.log_p[l] = row_constant(net, b.x) + log_prior(net, z);
     }
     load_context(net, b.x, b.tape, 0, b.tape.rows);
     prior_precision(net, b.tape.value + 2 * m * b.tape.stride, b.weights);

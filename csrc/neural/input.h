@@ -62,7 +62,8 @@ static uint8_t support_flags(const vb_network *net, const real *row) {
             const real whole = (real)(INT64_C(1) << MANTISSA_BITS);
             vec v = load(row + range->first + j), size = at_most(magnitude(v), whole);
             outside |= first_lanes(count - j) & (WHERE(v < low) | WHERE(v > high));
-            fractional |= first_lanes(count - j) & WHERE(size + whole - whole != size);
+            fractional |=
+                first_lanes(count - j) & WHERE(size + whole - whole != size) & WHERE(v == v);
         }
         flags |= (any(outside) ? VB_OUTSIDE : 0) | (any(fractional) ? range->fraction : 0);
     }
@@ -86,49 +87,105 @@ static double total_of(const real *cells, int64_t count) {
 
 static void derive_cells(const vb_range *range, real *row) {
     const real *from = row + range->first;
-    if (!range->classes) {
-        row[range->to] = (real)total_of(from, range->count);
+    real *to = row + range->to;
+    if (range->classes == VB_SUM) {
+        *to = (real)total_of(from, range->count);
         return;
     }
     for (int64_t j = 0; j < range->count; j++) {
+        if (range->classes == VB_IS_GAP) {
+            to[j] = isnan(from[j]) != 0;
+        }
+        const real other = isnan(from[j]) ? NAN : 0;
         for (int64_t k = 0; k < range->classes; k++) {
-            row[range->to + j * range->classes + k] = from[j] == (real)k;
+            to[j * range->classes + k] = from[j] == (real)k ? 1 : other;
         }
     }
 }
 
-/* Writes the loaded row, with x standardised. Without `inspect`, only VB_MISSING is looked for. */
+/* What the loading of a row has found so far. */
+typedef struct {
+    double constant; /* less the network's */
+    bool missing, gaps, impossible;
+} findings;
+
+/* Some cells after the columns' steps, with NaN for one that its column cannot hold. */
+static const double *stepped_cells(const vb_network *net, const vb_matrix *x, int64_t row,
+                                   int64_t first, int64_t count, double *to, findings *found) {
+    for (int64_t j = 0; j < count; j++) {
+        const vb_column *c = first + j < net->d ? net->columns + first + j : NULL;
+        double cell = *read_cells(x, row, c ? (int64_t)c->source : first + j, 1, to + j);
+        if (!isfinite(cell)) {
+            found->missing = true;
+        } else if (c && (cell < c->low || cell > c->high || (c->whole && cell != rint(cell)))) {
+            cell = NAN;
+            found->constant -= VB_PENALTY;
+            found->impossible = true;
+        } else if (c) {
+            cell = c->logged ? log(cell + c->offset) : cell + c->offset;
+            found->constant -= c->logged ? cell : 0;
+        }
+        to[j] = cell;
+    }
+    return to;
+}
+
+/* Writes the loaded row, with x standardised and NaN in its gaps. Without `inspect`, only
+ * VB_MISSING is looked for. */
 static row_facts load_row(const vb_network *net, const vb_matrix *x, int64_t row, bool inspect,
                           real *restrict to) {
     row_facts facts = {0};
-    uint64_t missing = 0;
+    findings found = {0};
     store(to + padded(x->columns) - LANES, splat(0));
     for (int64_t first = 0; first < x->columns; first += INPUT_RUN) {
         double widened[INPUT_RUN], scaled[INPUT_RUN];
         int64_t count = smaller(INPUT_RUN, x->columns - first);
-        const double *cells = read_cells(x, row, first, count, widened);
+        const double *given = net->columns
+                                  ? stepped_cells(net, x, row, first, count, widened, &found)
+                                  : read_cells(x, row, first, count, widened);
+        const double *cells = given;
+        uint64_t gaps = 0;
         for (int64_t j = 0; j < count; j++) {
-            missing |= !(fabs(cells[j]) <= DBL_MAX);
+            gaps |= !(fabs(given[j]) <= DBL_MAX);
         }
         if (net->divisor) {
             const double *shift = net->shift + first, *divisor = net->divisor + first;
             for (int64_t j = 0; j < count; j++) {
-                scaled[j] = (cells[j] - shift[j]) / divisor[j];
+                scaled[j] = (given[j] - shift[j]) / divisor[j];
             }
             cells = scaled;
         }
-        facts.digest += inspect ? digest_of(cells, first, count) : 0;
         for (int64_t j = 0; j < count; j++) {
             to[first + j] = (real)cells[j];
         }
+        for (int64_t j = 0; gaps && j < count; j++) {
+            scaled[j] = isfinite(given[j]) ? cells[j] : FLT_MAX; /* one spelling for the digest */
+            if (!isfinite(given[j])) {
+                to[first + j] = NAN;
+                found.constant -= first + j < net->d ? net->cell_constants[first + j] : 0;
+            }
+        }
+        found.gaps |= gaps != 0;
+        facts.digest += inspect ? digest_of(gaps ? scaled : cells, first, count) : 0;
     }
     for (const vb_range *range = net->ranges; range < net->ranges + net->n_ranges; range++) {
         if (range->to >= 0) {
             derive_cells(range, to);
         }
     }
-    facts.flags = missing ? VB_MISSING : inspect ? support_flags(net, to) : 0;
+    to[net->notes] = (real)found.constant;
+    to[net->notes + 1] = found.gaps;
+    facts.flags = inspect ? support_flags(net, to) : 0;
+    facts.flags |= inspect && found.impossible && facts.flags != VB_OUTSIDE ? VB_IMPOSSIBLE : 0;
+    facts.flags |= (net->columns ? found.missing : found.gaps) ? VB_MISSING : 0;
     return facts;
+}
+
+/* The encoder sees zeros in a loaded row's gaps. */
+static void hide_gaps(const vb_network *net, real *row) {
+    for (int64_t j = 0; has_gaps(net, row) && j < net->notes; j++) {
+        row[j] = isnan(row[j]) ? 0 : row[j];
+    }
 }
 
 /* Puts a z in each row of the tape, padded with zeros. They are `apart` cells apart. */

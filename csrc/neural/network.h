@@ -18,6 +18,7 @@ typedef struct {
 struct vb_network {
     int64_t d, covariates, context, m, block;
     int64_t row_cells; /* room for a loaded row, where a vector may start at any column */
+    int64_t notes;     /* the column of its notes */
     program programs[VB_PROGRAMS];
     layer *layers;
     const vb_range *ranges;
@@ -26,7 +27,8 @@ struct vb_network {
     /* An optimiser's moment of a parameter lies `slot` times this far after the parameter. */
     int64_t slot_size;
     real *fixed;
-    double *shift, *divisor;
+    vb_column *columns;
+    double *shift, *divisor, *cell_constants;
     double log_constant;
     int64_t components;
     real *prior_mean, *prior_logvar, *prior_precision; /* components x padded(m) */
@@ -36,6 +38,15 @@ struct vb_network {
     uint32_t *sobol_steps;
     int64_t sobol_stride;
 };
+
+/* The part of a loaded row's log p(x | z) that its terms leave out. */
+INLINE double row_constant(const vb_network *net, const real *row) {
+    return net->log_constant + row[net->notes];
+}
+
+INLINE bool has_gaps(const vb_network *net, const real *row) {
+    return row[net->notes + 1] != 0;
+}
 
 /* A copy of rows x columns items, with rows `stride` items apart; NULL for NULL. */
 static void *carve_copy(vb_arena *arena, const void *from, int64_t rows, int64_t columns,
@@ -97,6 +108,7 @@ static vb_network carve_network(vb_arena *arena, const vb_plan *plan, int64_t sl
                       sizes->block,
                       .row_cells = padded(sizes->row_width) + LANES,
                       .slot_size = slot_size};
+    net.notes = sizes->row_width - VB_ROW_NOTES;
     net.n_layers = sizes->n_layers;
     net.n_ranges = sizes->n_ranges;
     net.n_terms = sizes->n_terms;
@@ -112,6 +124,8 @@ static vb_network carve_network(vb_arena *arena, const vb_plan *plan, int64_t sl
     net.fixed = carve_copy(arena, plan->fixed, VB_MAX_OUTPUTS - 1, d, d + LANES, sizeof(real));
     net.shift = carve_copy(arena, plan->shift, 1, columns, columns, sizeof(double));
     net.divisor = carve_copy(arena, plan->divisor, 1, columns, columns, sizeof(double));
+    net.columns = carve_copy(arena, plan->columns, d, 1, 1, sizeof(vb_column));
+    net.cell_constants = carve_copy(arena, plan->cell_constants, 1, d, d, sizeof(double));
     net.prior_mean = carve_copy(arena, plan->prior_mean, k, m, padded(m), sizeof(real));
     net.prior_logvar = carve_copy(arena, plan->prior_logvar, k, m, padded(m), sizeof(real));
     net.prior_precision = vb_carve(arena, k, padded(m), sizeof(real));

@@ -49,7 +49,8 @@ static void binarize(real *p, int64_t count, uint64_t key) {
     uint64_t stream = mix64(key);
     for (int64_t j = 0; j < count; j += LANES) {
         vec uniform = as_reals(random_words(stream, j) >> 8) * 0x1p-24f, chance = load(p + j);
-        store_some(p + j, choose(WHERE(uniform < chance), splat(1), splat(0)), count - j);
+        vec drawn = choose(WHERE(uniform < chance), splat(1), splat(0));
+        store_some(p + j, choose(WHERE(chance == chance), drawn, chance), count - j);
     }
 }
 

@@ -77,7 +77,8 @@ INLINE row_pairs next_row_pairs(const wave *w, row_pairs s, int64_t pairs) {
     return (row_pairs){s.row + 1, 0, offset, smaller(pairs - offset, w->n_draws)};
 }
 
-/* Loads the block's rows, and draws their standard normal points. */
+/* Loads the block's rows, starts each pair's log p(x | z), and draws their standard normal points.
+ */
 static void draw_points(const wave *w, pair_block b, int64_t first_pair) {
     const vb_network *net = w->net;
     const int64_t width = point_width(w), pairs = b.tape.rows;
@@ -89,6 +90,10 @@ static void draw_points(const wave *w, pair_block b, int64_t first_pair) {
             w->facts[s.row] = facts;
         }
         load_context(net, x, b.tape, s.offset, s.count);
+        const double constant = row_constant(net, x);
+        for (int64_t l = 0; l < s.count; l++) {
+            w->log_p[first_pair + s.offset + l] = constant;
+        }
         uint64_t key = row_key(facts, w->rule->seed);
         if (w->weights) {
             draw_frames(b.frames, net->m, w->rule, key, w->first_draw + s.draw, s.count,
@@ -155,9 +160,6 @@ static void pairs_task(void *context, int64_t task, int thread) {
     move_points(w, b, first_pair);
     const program *decoder = &net->programs[VB_SCORE];
     run_stages(net, decoder->stages, decoder->outputs, b.tape);
-    for (int64_t i = 0; i < b.tape.rows; i++) {
-        w->log_p[first_pair + i] = net->log_constant;
-    }
     for (const vb_term *term = net->terms; term < net->terms + net->n_terms; term++) {
         for (int64_t first = 0; first < term->width; first += STRIP_WIDTH) {
             add_strip(w, b, first_pair, term, first);

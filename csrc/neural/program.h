@@ -76,6 +76,7 @@ INLINE strip strip_of(const vb_network *net, const vb_term *term, const vb_stage
                       const real *x, int64_t first, const real *values, int64_t stride) {
     strip s = {.x = x + term->first + first, .count = smaller(STRIP_WIDTH, term->width - first)};
     s.total = x[term->total];
+    s.gaps = has_gaps(net, x);
     for (int k = 0; k < VB_MAX_OUTPUTS; k++) {
         if (term->outputs[k] >= 0) {
             s.outputs[k] = values + outputs[term->outputs[k]].column;
@@ -90,7 +91,7 @@ INLINE strip strip_of(const vb_network *net, const vb_term *term, const vb_stage
 /* log p(x | z) for one row of the decoder's tape, with its gradient left in the outputs' deltas. */
 static double likelihood_gradient(const vb_network *net, const real *x, tape t, int64_t row) {
     const vb_stage *outputs = net->programs[VB_DECODE_KEPT].outputs;
-    double log_p = net->log_constant;
+    double log_p = row_constant(net, x);
     for (const vb_term *term = net->terms; term < net->terms + net->n_terms; term++) {
         for (int64_t first = 0; first < term->width; first += STRIP_WIDTH) {
             int64_t at = row * t.stride + first;

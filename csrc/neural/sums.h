@@ -162,6 +162,9 @@ static void report_row(const wave *w, const vb_scores *out, int64_t row_in_wave,
     const bool weighted = rule->estimator == VB_IMPORTANCE;
     const double points = (double)points_of(w, -1), count = (double)rule->n_samples;
     row_facts facts = w->facts[row_in_wave];
+    if (facts.flags & VB_MISSING) {
+        facts.flags = isnan(w->mu[row * m]) ? VB_MISSING : facts.flags & ~VB_MISSING;
+    }
     double value = NAN, recon = NAN, kl = NAN, ess = NAN, shape = NAN;
     if (!(facts.flags & (VB_MISSING | VB_OUTSIDE))) {
         double closed = add_latents(w->net, w->mu + row * m, w->logvar + row * m, totals);

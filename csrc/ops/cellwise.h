@@ -10,6 +10,7 @@
     X(add, 2)                                                                                      \
     X(multiply, 2)                                                                                 \
     X(affine, 1)                                                                                   \
+    X(floor, 1)                                                                                    \
     X(prelu, 1)
 
 typedef struct {
@@ -44,6 +45,12 @@ CELLWISE(multiply) {
 CELLWISE(affine) {
     vec gain = constant_cells(c, 0);
     return (cell_result){fmadd(c.u, gain, constant_cells(c, 1)), {gain}};
+}
+
+CELLWISE(floor) {
+    bits below = WHERE(c.u < constant_cells(c, 0));
+    return (cell_result){choose(below, constant_cells(c, 0), c.u),
+                         {choose(below, splat(0), splat(1))}};
 }
 
 CELLWISE(prelu) {

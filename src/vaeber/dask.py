@@ -26,7 +26,7 @@ class LazyScores(NamedTuple):
     """Dask collections over one task for each chunk of rows."""
 
     rows: Any
-    """A DataFrame with the index of x, or a structured array: elbo, recon, kl."""
+    """A DataFrame with the index of x, or a structured array: elbo, recon, kl and so on."""
     summary: Any
     """A delayed `vaeber.batch.ScoreSummary`."""
 
@@ -53,7 +53,7 @@ def score(
     proposal: ProposalName = "fitted",
     tolerance: float | None = None,
     noise: Points | None = None,
-    nan_policy: NanPolicy = "raise",
+    nan_policy: NanPolicy | None = None,
     backend: BackendName = "auto",
     n_threads: int = 1,
 ) -> LazyScores:

@@ -1,29 +1,36 @@
 """scikit-learn estimators over `vaeber.fit` (extra `sklearn`). Higher scores are more normal."""
 
-# ruff: noqa: N803, N806 (scikit-learn calls the rows X)
+# ruff: noqa: N803 (scikit-learn calls the rows X)
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from vaeber.data import Array, Floats, checks
-from vaeber.data.arrays import is_instance
 from vaeber.data.bad_rows import Flag
 from vaeber.data.extras import require
-from vaeber.data.labels import names_of, places
+from vaeber.data.files import PathLike
+from vaeber.data.frames import frame_of
+from vaeber.data.labels import places
+from vaeber.data.tables import in_own_type, with_text
 from vaeber.estimate.driver import model_tables
-from vaeber.training import fit
+from vaeber.estimate.rarity import completed_scores
+from vaeber.model.quantiles import Quantiles
+from vaeber.training import Run, fit
+from vaeber.vae import VAE, load
 
 __all__ = ["VAEDensity", "VAEOutlierDetector"]
 
 require("sklearn", "sklearn")  # names the extra if the imports below would fail
 
 from sklearn import base  # noqa: E402
-from sklearn.utils import validation  # noqa: E402
+from sklearn.utils import _safe_indexing, validation  # noqa: E402
 
+_HELD_OUT = 0.1
 _FLOATS = (np.float64, np.float32)
 _LOWEST = float(np.finfo(np.float32).min)  # scikit-learn's metrics refuse -inf
 
@@ -34,7 +41,7 @@ class _Estimator(base.BaseEstimator):
     latent_dim: int | None = None
     hidden: int | Sequence[int] | None = None
     activation: str | None = None
-    likelihood: str = "auto"
+    likelihood: str | Mapping[str, str] = "auto"
     min_scale: float | None = None
     binarize: bool = False
     epochs: int | None = None
@@ -54,33 +61,40 @@ class _Estimator(base.BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def _train(self, X: Any) -> Any:
+    def _train(self, X: Any, **more: Any) -> tuple[Any, Run]:
         """Fits the model, and gives the checked rows."""
         self._scoring()
-        rows = validation.validate_data(self, X, accept_sparse="csr", dtype=_FLOATS)
+        rows = self._checked(X, reset=True)
         seed = int(validation.check_random_state(self.random_state).randint(2**31 - 1))
-        own = ("scoring", "n_samples", "tolerance", "random_state", "contamination")
-        options = {name: value for name, value in self.get_params().items() if name not in own}
-        names = getattr(self, "feature_names_in_", None)
-        if names is None and is_instance(X, "pandas", "DataFrame"):
-            names = names_of(list(X.columns), None)
-        run = fit(rows, seed=seed, dtype=rows.dtype, feature_names=names, **options)
+        own = ("scoring", "n_samples", "tolerance", "random_state", "contamination", "model")
+        options = {name: value for name, value in self.get_params(False).items() if name not in own}
+        types = frame.types if (frame := frame_of(rows)) else [rows.dtype]
+        dtype = np.float32 if in_own_type(np.zeros(1), types).dtype == np.float32 else np.float64
+        run = fit(rows, seed=seed, dtype=dtype, **options, **more)
         self.model_, self.history_, self.seed_ = run.model, run.history, seed
-        return rows
+        return rows, run
 
     def _rows(self, X: Any) -> Any:
         validation.check_is_fitted(self)
-        # scikit-learn checks the order of labels only where they are text.
-        if not hasattr(self, "feature_names_in_") and is_instance(X, "pandas", "DataFrame"):
-            found = places(list(X.columns), self.model_.feature_names or (), "X")
-            X = X if found is None else X.iloc[:, found]
-        return validation.validate_data(self, X, accept_sparse="csr", dtype=_FLOATS, reset=False)
+        return self._checked(X, reset=False)
+
+    def _checked(self, X: Any, reset: bool) -> Any:
+        """A frame stays one, for its labels and its text."""
+        if frame_of(X):
+            return validation.validate_data(self, X, reset=reset, skip_check_array=True)
+        # An array that stands in for a frame has the columns that the model set aside.
+        labels = () if reset or not self.model_.schema else getattr(self, "feature_names_in_", ())
+        options = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan", "reset": reset}
+        text = len(labels) and with_text(X)
+        rows = validation.validate_data(self, X, dtype=object if text else _FLOATS, **options)
+        found = places(list(labels), self.model_.feature_names, "X") if len(labels) else None
+        return rows if found is None else rows[:, found]
 
     def _scoring(self) -> str:
         """Checks the arguments of scoring, so that a bad one is found before the training."""
@@ -91,10 +105,12 @@ class _Estimator(base.BaseEstimator):
         return checks.choice(self.scoring, "scoring", ("elbo", "log_likelihood"))
 
     def _scores(self, rows: Any) -> Floats:
-        name = self._scoring()
-        options = {"tolerance": self.tolerance, "n_threads": self.n_threads, "replicates": 1}
-        result = getattr(self.model_, name)(rows, self.n_samples, self.seed_, **options)
-        return np.asarray(result[f"{name}_per_point"])
+        return self._estimates(self.model_, rows)
+
+    def _estimates(self, model: VAE, rows: Any) -> Floats:
+        name, options = self._scoring(), {"tolerance": self.tolerance, "n_threads": self.n_threads}
+        estimate = partial(getattr(model, name), nan_policy="marginalize", replicates=1, **options)
+        return np.asarray(estimate(rows, self.n_samples, self.seed_)[f"{name}_per_point"])
 
 
 class VAEDensity(
@@ -129,7 +145,7 @@ class VAEDensity(
     def transform(self, X: Any) -> Array:
         """The mean of q(z | x) for each row."""
         rows = self._rows(X)
-        return self.model_.encode(rows, n_threads=self.n_threads)[0]
+        return self.model_.encode(rows, nan_policy="marginalize", n_threads=self.n_threads)[0]
 
     def inverse_transform(self, X: Any) -> Array:
         """The mean of p(x | z) for each row of latents."""
@@ -155,26 +171,55 @@ class VAEDensity(
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class VAEOutlierDetector(base.OutlierMixin, _Estimator):
-    """Calls a row an outlier when it scores below all but a share of the training rows.
+    """Calls a row an outlier when it scores below all but a share of the held-out rows.
 
-    No score is below -3.4e38. That is the score of a row whose bound overflows, and of an
-    impossible one: under a Bernoulli likelihood, one with a value outside [0, 1].
+    A row with gaps is scored once draws from the model have completed it. No score is below
+    -3.4e38. That is the score of a row whose bound overflows, and of an impossible one: under an
+    array's Bernoulli likelihood, one with a value outside [0, 1].
 
     Args:
-        contamination: That share, above 0 and at most 0.5. The rest is as in `VAEDensity`.
+        contamination: The share of new normal rows to flag, up to 0.5. With 0, or less than the
+            held-out rows can tell, the threshold lies below every training row.
+        model: A `vaeber.VAE` or its file, to use in place of training. `fit` then needs rows only
+            if it has no p-values, and takes them as held out. The rest is as in `VAEDensity`.
 
     Attributes:
         offset_: The score at which `decision_function` is zero.
     """
 
     contamination: float = 0.1
+    model: VAE | PathLike | None = None
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Trains on the rows of X, and sets the threshold from their scores."""
+    def fit(self, X: Any = None, y: Any = None) -> Self:
+        """Trains on most rows of X, and sets the threshold from the scores of held-out ones."""
         share = checks.real(self.contamination, "contamination")
-        if not 0 < share <= 0.5:
-            raise ValueError(f"contamination must be above 0 and at most 0.5, got {share}")
-        self.offset_ = float(np.quantile(self._scores(self._train(X)), share))
+        if not 0 <= share <= 0.5:
+            raise ValueError(f"contamination must be from 0 to 0.5, got {share}")
+        if self.model is None:
+            rest = {"validation": _HELD_OUT, "early_stopping": False} if self.epochs else {}
+            rows, run = self._train(X, **rest)
+            folds = [(model, _safe_indexing(rows, held)) for model, held in run.folds]
+        else:
+            model = self.model if isinstance(self.model, VAE) else load(self.model)
+            self.model_, self.history_, self.seed_ = model, (), 0
+            if X is None and not (self._by_default and model.held_out):
+                raise ValueError("for this model and scoring, fit needs rows that it has not seen")
+            rows, folds = X, [(model, X)]
+        if self._by_default and self.model_.held_out:
+            held_out = self.model_.held_out
+        else:
+            held = [self._possible_scores(*fold) for fold in folds or [(self.model_, rows)]]
+            held_out = Quantiles.of(scores := np.concatenate(held), 0 * scores, np.zeros((1, 3)))
+        offset = held_out.threshold(share)
+        own = np.empty(0) if X is None else self._scores(rows)
+        if offset == -np.inf:
+            offset = own.min(initial=held_out.scores[0])
+        elif self.model is None:
+            # scikit-learn expects just this share of the training rows, if that is as good.
+            usual = np.quantile(own, [share])
+            if (held_out.p_values(usual) - share) ** 2 <= share * (1 - share) / held_out.n:
+                offset = usual[0]
+        self.offset_ = max(float(offset), float(np.nextafter(_LOWEST, 0)))
         return self
 
     def decision_function(self, X: Any) -> Floats:
@@ -185,12 +230,29 @@ class VAEOutlierDetector(base.OutlierMixin, _Estimator):
         """1 for inliers and -1 for outliers."""
         return np.where(self.decision_function(X) < 0, -1, 1)
 
+    @property
+    def _by_default(self) -> bool:
+        """Whether its scores are those that a model's p-values go by."""
+        return self._scoring() == "elbo" and self.n_samples is None and self.tolerance is None
+
+    def _rows(self, X: Any) -> Any:
+        """A given model finds its own columns."""
+        validation.check_is_fitted(self)
+        return super()._rows(X) if self.model is None else X
+
     def _scores(self, rows: Any) -> Floats:
-        blocks = (x for _, table in model_tables(self.model_, rows) for _, x in table.blocks(2**14))
-        possible = np.concatenate([self.model_.screen(x) != Flag.OUTSIDE for x in blocks])
-        scores = np.full(len(possible), _LOWEST)
-        if possible.any():
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "the bound overflowed", RuntimeWarning)
-                scores[possible] = super()._scores(rows if possible.all() else rows[possible])
-        return scores.clip(min=_LOWEST)
+        return self._possible_scores(self.model_, rows)
+
+    def _possible_scores(self, model: VAE, rows: Any) -> Floats:
+        prepared, parts = model.with_input_steps(None), []
+        for x in (x for _, table in model_tables(model, rows) for _, x in table.blocks(2**16)):
+            scores, possible = np.full(len(x), _LOWEST), model.screen(x, True) != Flag.OUTSIDE
+            completed = possible & (np.isnan(x).any(axis=1) | self._by_default)
+            if completed.any():
+                scores[completed] = completed_scores(prepared, x[completed], threads=self.n_threads)
+            if (others := possible & ~completed).any():
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "the bound overflowed", RuntimeWarning)
+                    scores[others] = self._estimates(prepared, x[others])
+            parts.append(scores)
+        return np.concatenate(parts).clip(min=_LOWEST)

@@ -3,19 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
 from vaeber import backends
 from vaeber.backends.protocol import Estimator, Objective, Points
-from vaeber.data import Array, BackendName, NanPolicy, Noise, checks
+from vaeber.data import Array, BackendName, Floats, NanPolicy, Noise, checks
 from vaeber.data.files import PathLike
+from vaeber.data.filling import filled_like
 from vaeber.data.input_steps import InputSteps
+from vaeber.estimate.blame import blame_task
 from vaeber.estimate.bound import bound_task, given_posterior
+from vaeber.estimate.calibration import HeldOut, quantiles_of
 from vaeber.estimate.coders import Coders
-from vaeber.estimate.driver import run
+from vaeber.estimate.driver import model_tables, run
 from vaeber.estimate.gradient import GradientResult, mean_gradient
+from vaeber.estimate.rarity import completed_scores, require_held_out
 from vaeber.estimate.request import ProposalName, choose_rule, elbo_request, log_likelihood_request
 from vaeber.estimate.results import ElboResult, LogLikelihoodResult, result_fields
 from vaeber.importers.functions import from_functions
@@ -95,6 +99,7 @@ class VAE(Graph):
         widths = "-".join(map(str, [self.latent_dim, *self.decoder_widths]))
         notes = ["from functions" if self.calls else f"{self.n_parameters:,} parameters"]
         notes += [f"{self.n_covariates} covariates"] * bool(self.n_covariates)
+        notes += ["takes gaps"] * self.takes_gaps
         notes += ["no encoder"] * (not self.posterior)
         notes += [repr(self.input_steps)] * bool(self.input_steps)
         return f"VAE(decoder {widths}, {self.terms.title}, {self.dtype}, {', '.join(notes)})"
@@ -114,7 +119,7 @@ class VAE(Graph):
         tolerance: float | None = None,
         noise: Points | None = None,
         replicates: int | None = None,
-        nan_policy: NanPolicy = "raise",
+        nan_policy: NanPolicy | None = None,
         check: bool = False,
         progress: bool = False,
     ) -> ElboResult:
@@ -137,7 +142,8 @@ class VAE(Graph):
             noise: By default "cubature" where the budget holds a frame. Shifted "sobol" points and
                 pseudo-"random" draws take exactly `n_samples` passes.
             replicates: The independent runs behind `mc_error`. 1 turns it off, which saves time.
-            nan_policy: "raise", "propagate" or "omit", as in `Vaeber`.
+            nan_policy: "raise", "propagate" or "omit", as in `Vaeber`, or "marginalize" to score
+                the cells that a row has. By default that if the model `takes_gaps`, else "raise".
             check: Recompute a spread of rows on the Python backend, and raise if they differ.
             progress: Show a progress bar (needs tqdm).
         """
@@ -161,7 +167,7 @@ class VAE(Graph):
         tolerance: float | None = None,
         noise: Noise = "sobol",
         replicates: int | None = None,
-        nan_policy: NanPolicy = "raise",
+        nan_policy: NanPolicy | None = None,
         check: bool = False,
         progress: bool = False,
     ) -> LogLikelihoodResult:
@@ -184,6 +190,68 @@ class VAE(Graph):
         task = bound_task(self, [*bound, request], nan_policy, backend, n_threads, check)
         part = run(task, x, given_posterior(self, mu, logvar), progress, covariates)
         return LogLikelihoodResult(**result_fields(self, request, part))
+
+    def impute(
+        self,
+        x: Any,
+        *,
+        covariates: Any = None,
+        backend: BackendName = "auto",
+        n_threads: int | None = None,
+    ) -> Any:
+        """A copy of x whose gaps hold what the rest of their rows suggests: the mean, the whole
+        number nearest to it in a discrete column, or the likeliest category.
+
+        A data frame comes back as one, with all of its columns.
+        """
+        task = Coders(self, backend, n_threads).imputation()
+        columns = run(task, x, covariates=covariates).columns
+        return filled_like(x, columns["x"], columns["gaps"], self.feature_names, self.schema)
+
+    def explain(
+        self,
+        x: Any,
+        seed: int = 0,
+        *,
+        covariates: Any = None,
+        nan_policy: NanPolicy = "marginalize",
+        backend: BackendName = "auto",
+        n_threads: int | None = None,
+        progress: bool = False,
+    ) -> Floats:
+        """Each cell's blame, rows x features: the nats that its row would gain if it held what the
+        other cells suggest. A missing cell gets NaN. Arguments are as in `elbo`."""
+        task = blame_task(self, seed, nan_policy, backend, n_threads)._replace(kept=["blame"])
+        return run(task, x, (), progress, covariates).columns["blame"]
+
+    def p_value(
+        self,
+        x: Any,
+        seed: int = 0,
+        *,
+        covariates: Any = None,
+        nan_policy: NanPolicy = "marginalize",
+        backend: BackendName = "auto",
+        n_threads: int | None = None,
+    ) -> Floats:
+        """For each row, the share of held-out rows whose ELBO is no higher. A row with gaps is
+        first completed by draws from the model. Arguments are as in `elbo`."""
+        held_out = require_held_out(self)
+        scores = completed_scores(self, x, seed, backend, n_threads, covariates, nan_policy)
+        return held_out.p_values(scores)
+
+    def calibrated(
+        self,
+        x: Any,
+        *,
+        covariates: Any = None,
+        backend: BackendName = "auto",
+        n_threads: int | None = None,
+    ) -> Self:
+        """This model with p-values that compare with the rows of x, which it was not trained on."""
+        self.require_encoder()
+        rows = HeldOut(self, model_tables(self, x, "x", covariates))
+        return self.changed(held_out=quantiles_of([rows], backend, n_threads))
 
     def gradient(
         self,
@@ -215,11 +283,13 @@ class VAE(Graph):
         x: Any,
         *,
         covariates: Any = None,
+        nan_policy: NanPolicy | None = None,
         backend: BackendName = "auto",
         n_threads: int | None = None,
     ) -> tuple[Array, Array]:
-        """mu and logvar of q(z | x). A row with a missing cell gives NaN."""
-        columns = Coders(self, backend, n_threads).encode(x, covariates)
+        """mu and logvar of q(z | x). A row with a missing cell gets those of a fit if the model
+        `takes_gaps` or `nan_policy` is "marginalize", and else NaN."""
+        columns = Coders(self, backend, n_threads).encode(x, covariates, nan_policy)
         return columns["mu"], columns["logvar"]
 
     def decode(
@@ -248,7 +318,7 @@ class VAE(Graph):
         backend: BackendName = "auto",
         n_threads: int | None = None,
     ) -> Array:
-        """`decode` at the posterior mean of each row. A row with a missing cell gives NaN."""
+        """`decode` at the mu that `encode` gives each row."""
         return Coders(self, backend, n_threads).reconstruct(x, covariates)
 
     def sample(

@@ -15,7 +15,7 @@ import vaeber
 from vaeber import backends
 from vaeber.batch import ReadOptions
 from vaeber.batch.inputs import Inputs
-from vaeber.cli.fit import complete_rows
+from vaeber.cli.fit import usable_rows
 
 pytest.importorskip("pyarrow")
 
@@ -159,7 +159,7 @@ def test_fit_is_the_python_call_on_the_complete_rows(cli, x):
     rows = np.c_[np.arange(51), np.insert(x, 7, np.nan, axis=0)]
     write_csv("x.csv", rows, ["id", *NAMES])
     out = cli("fit x.csv --id id -o m --epochs 2 --hidden 4 5 --latent-dim 1 --seed 3").out
-    assert "50 rows of 3 features: height, weight, age" in out
+    assert "50 rows of 3 features\n  gaussian  height, weight, age" in out
     assert "infinite value: 1 row" in out
     model, expected = vaeber.load("m"), vaeber.fit(x, 1, (4, 5), epochs=2, seed=3).model
     assert model.feature_names == NAMES
@@ -174,7 +174,7 @@ def test_training_rows_are_not_held_in_memory(monkeypatch, options):
     np.save("images.npy", images)
     inputs = Inputs("images.npy", ReadOptions(**options))
     tracemalloc.start()
-    with complete_rows(inputs, Path()) as (rows, _):
+    with usable_rows(inputs, Path(), True) as (rows, _):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         expected = images > 1 if "binarize" in options else images / options.get("scale", 1)

@@ -69,13 +69,13 @@ def test_data_frame_keeps_its_index_and_matches_names(client, model, x):
 
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: dd.from_dask_array(x, list(NAMES))])
 def test_each_row_is_scored_lazily_once_and_on_one_thread(model, x, monkeypatch, wrap):
-    calls, score = [], bound._score
+    calls, score = [], bound._Work.__call__
 
-    def counting(model, requests, backend, threads, replay, block):
-        calls.append((len(block), threads))
-        return score(model, requests, backend, threads, replay, block)
+    def counting(work, block):
+        calls.append((len(block), work.threads))
+        return score(work, block)
 
-    monkeypatch.setattr(bound, "_score", counting)
+    monkeypatch.setattr(bound._Work, "__call__", counting)
     lazy = vaeber.dask.score(model, wrap(da.from_array(x, (10, 3))))
     assert not calls
     lazy.compute(scheduler="sync")

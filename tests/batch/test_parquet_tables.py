@@ -11,7 +11,7 @@ from jobs import NAMES, columns_of, read, small_model, write_table
 from vaeber.batch import ReadOptions, score_files
 from vaeber.batch.inputs import Inputs
 from vaeber.batch.job import Job
-from vaeber.cli.fit import complete_rows
+from vaeber.cli.fit import usable_rows
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -156,7 +156,7 @@ def test_fit_copies_blocks_of_unlike_types(row, monkeypatch):
     pq.write_table(pa.table({"flag": flags}), "f.parquet")
     np.save("f.npy", np.int16([[-9 if flag is None else flag] for flag in flags]))
     for inputs in Inputs("f.parquet", ReadOptions()), Inputs("f.npy", ReadOptions(na_values=-9)):
-        with complete_rows(inputs, Path()) as (rows, missing):
+        with usable_rows(inputs, Path(), True) as (rows, missing):
             assert (rows[:, 0].tolist(), missing) == ([f for f in flags if f is not None], 1)
 
 

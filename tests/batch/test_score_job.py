@@ -128,20 +128,18 @@ def test_top_rows_and_the_cost_of_their_features(x):
     ]
 
 
-def test_costs_add_up_to_what_the_reconstruction_term_lacks(model, x):
+def test_costs_are_those_of_explain(model, x):
     x[5, 1] = 12
     np.save("x.npy", x)
-    (row,) = score_files(model, "x.npy", n_samples=4096, top=1).top
-    perfect = -3 * np.log(0.8 * np.sqrt(2 * np.pi))
-    costs = [feature["cost"] for feature in row["features"]]
+    (row,) = score_files(model, "x.npy", top=1).top
     assert (row["row"], row["features"][0]["name"]) == (5, "weight")
-    assert sum(costs) == pytest.approx(perfect - row["recon"], rel=0.03)
+    assert [feature["cost"] for feature in row["features"]] == sorted(model.explain(x)[5])[::-1]
 
 
 def test_cost_of_bernoulli_features():
     np.save("x.npy", [[1, 0, 0.5]])
     (row,) = score_files(constant_model(Bernoulli(), [0, 200, 0]), "x.npy", top=9).top
-    assert [feature["cost"] for feature in row["features"]] == pytest.approx([200, np.log(2), 0])
+    assert [feature["cost"] for feature in row["features"]] == pytest.approx([200, 0, 0], abs=1e-3)
 
 
 @pytest.mark.usefixtures("x")

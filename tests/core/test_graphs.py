@@ -79,7 +79,14 @@ def test_the_twin_has_the_gradient_of_its_own_bound(seed):
 
 def test_the_random_graphs_have_every_op_and_family():
     found = {node.op for seed in range(60) for node in random_graph(seed)[0].nodes}
-    assert {*OPS, *FAMILIES} - found == {"divide", "binarize", "standardize", "call"}
+    assert {*OPS, *FAMILIES} - found == {
+        "divide",
+        "binarize",
+        "columns",
+        "standardize",
+        "missing",
+        "call",
+    }
 
 
 def test_each_term_checks_its_own_columns(backend):

@@ -23,7 +23,7 @@ def first_noise(monkeypatch):
     """That release took a row's noise from its values before the scaler. The twin can do so too."""
     keys, twin = noise.row_keys, backends.select("python")
     monkeypatch.setattr(
-        noise, "row_keys", lambda _, *rest: keys(SimpleNamespace(row_scaler=None), *rest)
+        noise, "row_keys", lambda _, *rest: keys(SimpleNamespace(standardised=np.asarray), *rest)
     )
     monkeypatch.setattr(backends, "_load", lambda name: twin)
 

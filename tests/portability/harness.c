@@ -107,7 +107,7 @@ static void neural_job(const vb_variant *core, vb_matrix x, int item_size) {
     scores.flags = malloc((size_t)x.rows);
     scores.sums = doubles(3 * m + VB_MAX_CURVE);
     vb_proposal q = {mu, logvar, NULL};
-    require(core->encode(&CALL, net, &x, mu) == VB_OK);
+    require(core->encode(&CALL, net, &x, false, mu) == VB_OK);
     require(core->score(&CALL, net, &x, &q, &rule, &scores) == VB_OK);
     send(scores.value, x.rows * 8);
     rule = (vb_rule){VB_ESTIMATOR_B, 1 + 4 * m, 7, VB_CUBATURE, 1, 1, receive()};

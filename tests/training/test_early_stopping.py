@@ -29,7 +29,8 @@ def test_one_far_out_row_does_not_end_training():
     "objective", [{"estimator": "importance", "n_samples": 16}, {"kl_weight": 0.01}]
 )
 def test_the_objective_decides_and_not_the_elbo(objective):
-    run = vaeber.fit(TRAIN, validation=HELD_OUT, epochs=80, report_every=8, **objective)
+    options = {"epochs": 80, "report_every": 8, "scale": "head", "min_scale": 0.1}
+    run = vaeber.fit(TRAIN, validation=HELD_OUT, **options, **objective)
     best_elbo = max(run.history, key=lambda record: record.validation_bound)
     assert run.epoch > 2 * best_elbo.epoch
 

@@ -10,6 +10,7 @@ from training_data import METHODS, bits, digits, factor_rows
 
 import vaeber
 from vaeber.training.architecture import MIN_SCALE
+from vaeber.training.folds import held_out_rows
 from vaeber.training.rows import as_rows
 
 
@@ -58,9 +59,9 @@ def test_units_change_the_bound_by_their_jacobian_alone(backend):
 def test_constant_columns_stop_at_the_floor(scale):
     x = np.tile([[0.3, 5e8, 0], [0.1 + 0.2, 5e8, 0]], (10, 1))
     model = vaeber.fit(x, epochs=300, scale=scale, learning_rate=0.02, report_every=300).model
-    assert np.array_equal(model.scaler.scale, [1, 1, 1])
-    most = -3 * np.log(MIN_SCALE * np.sqrt(2 * np.pi))
-    assert 0 < model.elbo(x).elbo <= most + 1e-5
+    assert model.scaler.scale == pytest.approx([0.003, 0.5, 0.01])
+    most = -np.log(model.scaler.scale * MIN_SCALE * np.sqrt(2 * np.pi)).sum()
+    assert most - 2.8 < model.elbo(x).elbo <= most + 1e-5
     assert model.likelihood.scale.clip[0] == 2 * np.log(MIN_SCALE)
 
 
@@ -122,10 +123,9 @@ def test_early_stopping_returns_the_best_model():
 
 
 def test_held_out_rows_are_never_trained_on():
-    rows = as_rows(np.arange(103), "x")
-    kept, held = (
-        part.take(np.arange(part.n))[:, 0] for part in rows.split(30, np.random.default_rng(0))
-    )
+    rows, numbers = as_rows(np.arange(103), "x"), held_out_rows(103, 0.29, False, 0)
+    parts = rows.without(numbers), rows.only(numbers)
+    kept, held = (part.take(np.arange(part.n))[:, 0] for part in parts)
     assert len(held) == 30
     assert np.array_equal(np.sort(np.r_[kept, held]), np.arange(103))
 
@@ -260,7 +260,7 @@ def test_far_out_rows_are_not_divergence():
         ({"epochs": 3, "patience": 2}, "patience needs validation"),
         ({"resume": True}, "needs `checkpoint`"),
         ({"feature_names": ["a"]}, "feature_names"),
-        ({"x": [[1, 2], [3, np.nan]]}, "nan at row 1, column 1"),
+        ({"x": [[1, 2], [3, np.inf]]}, "inf at row 1, column 1"),
         ({"x": np.empty((0, 3))}, "x is empty"),
         ({"x": [[1e30], [-1e30]], "scaler": None, "scale": 1}, "overflows before any training"),
     ],

@@ -10,6 +10,7 @@ from vaeber.data import Array
 from vaeber.model.ops import Node
 from vaeber.model.ops.elementwise import ELEMENTWISE
 from vaeber.model.ops.windows import AXES, CONVOLUTIONS
+from vaeber.model.structure import CONTEXT
 
 FOLDED = ("affine", "select")
 _MOST_MOVES = 100
@@ -23,7 +24,7 @@ def fold(nodes: Sequence[Node], widths: Mapping[str, int]) -> list[Node]:
         folder.add(node)
     ends, kept = {node.name for node in nodes} - folder.readers.keys(), []
     for node in reversed(folder.made.values()):
-        if node.name in ends or node.op in ("input", "covariates", "total"):
+        if node.name in ends or node.op in ("input", *CONTEXT):
             ends.update(node.inputs)
             kept.append(node)
     return kept[::-1]

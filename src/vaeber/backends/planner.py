@@ -15,6 +15,7 @@ from vaeber.model.graph import Graph
 # As in csrc/vaeber.h.
 _MAX_INPUTS, _MAX_OUTPUTS, _MAX_ATTRIBUTES = 2, 3, 4
 _SKIP, _SET, _ADD = range(3)
+_SUM, _IS_GAP, _ROW_NOTES = 0, -1, 2
 _ELEMENT_COST = 40
 
 Find: TypeAlias = Callable[[str], int]
@@ -54,6 +55,7 @@ def plan(graph: Graph, gradients: Gradients, lanes: int, strip_width: int, find:
 
     def network(source: str, context: int, width: int, own: list[Kernel], ends: Any) -> _Network:
         sources = {source: 0, "covariates": context, "total": context + graph.n_covariates}
+        sources["missing"] = context + graph.n_context
         return _Network(sources, width, *fuse(own, ends, graph.widths))
 
     encoding = network("x", d, row_width, encoder, graph.posterior)
@@ -148,7 +150,7 @@ def _row(graph: Graph, find: Find) -> tuple[list[bytes], list[bytes], int]:
         nonlocal end
         count, first = columns.stop - columns.start, end
         ranges.append(pack("5q2d", columns.start, count, 0, classes, first, -np.inf, np.inf))
-        end += count * classes or 1
+        end += count * abs(classes) or 1
         return first
 
     for columns, low, high, fraction, *_ in graph.supports:
@@ -156,15 +158,17 @@ def _row(graph: Graph, find: Find) -> tuple[list[bytes], list[bytes], int]:
             pack("5q2d", columns.start, columns.stop - columns.start, fraction, 0, -1, low, high)
         )
     if "total" in graph.widths:
-        derive(slice(0, graph.n_features), 0)
+        derive(slice(0, graph.n_features), _SUM)
+    if graph.takes_gaps:
+        derive(slice(0, graph.n_features), _IS_GAP)
     for term in graph.terms:
         first = derive(term.columns, term.classes) if term.classes else term.columns.start
         total, outputs = (
-            derive(term.columns, 0) if term.family.takes_total else 0,
+            derive(term.columns, _SUM) if term.family.takes_total else 0,
             [-1] * _MAX_OUTPUTS,
         )
         for index in (index for index, fixed in enumerate(term.fixed) if fixed is None):
             outputs[index], output = output, output + 1
         width = term.width * (term.classes or 1)
         terms.append(pack("7q", find(term.family.name), first, width, total, *outputs))
-    return ranges, terms, end
+    return ranges, terms, end + _ROW_NOTES

@@ -2,7 +2,8 @@
 
 Arguments arrive checked. `x` is a matrix of any native real dtype and any strides, which has had
 the model's input steps but not its scaler, and ends in any covariates. `threads` is a count, or 0
-for the backend's choice.
+for the backend's choice. The likelihood skips a cell that is not finite, and the encoder sees its
+scaled value as 0.
 """
 
 from collections.abc import Iterable
@@ -110,6 +111,14 @@ class Mixture(NamedTuple):
         return int(self.centres.shape[-1]) + 20
 
 
+class NearlyNormal(Mixture):
+    """For a bound, which heavy tails would loosen."""
+
+    @property
+    def degrees(self) -> int:
+        return 1000
+
+
 class Fits(NamedTuple):
     """For each row and start, a normal near a mode of the posterior, placed as in a `Mixture`."""
 
@@ -186,8 +195,8 @@ class Schedule(NamedTuple):
 class Engine(Protocol):
     """A model ready to run. mu, logvar and z are C-contiguous, in its dtype."""
 
-    def encode(self, x: Array, threads: int) -> Proposal:
-        """q(z | x). A row with a non-finite input is NaN."""
+    def encode(self, x: Array, threads: int, marginal: bool = False) -> Proposal:
+        """q(z | x). A row with a non-finite input is NaN, unless it is `marginal`."""
 
     def decode(self, z: Array, threads: int) -> Outputs:
         """What the decoder gives the likelihood's terms, in scaled units.
@@ -198,7 +207,8 @@ class Engine(Protocol):
     def score(
         self, x: Array, proposal: Proposal, rule: Rule, threads: int, mixture: Mixture | None = None
     ) -> Scores:
-        """Importance sampling draws from the `mixture` in place of the proposal, if there is one.
+        """Draws come from the `mixture` in place of the proposal, if there is one. A row with a
+        non-finite cell counts as missing only if its mu is NaN.
 
         The columns are the rule's metric, "recon", "kl" and "key" (of the row's noise). The ELBO
         adds "spread" (the variance of log p(x | z) over the points), and importance sampling "ess"

@@ -10,7 +10,7 @@ from vaeber.model.ops.elementwise import ELEMENTWISE
 
 MAX_FUNCTIONS = 4  # as in csrc/vaeber.h
 _FUNCTIONS = {*ELEMENTWISE, "scale_shift"}
-_BY_STRIPS = {"dense", "copy", "add", "multiply", "affine", "prelu"}
+_BY_STRIPS = {"dense", "copy", "add", "multiply", "affine", "floor", "prelu"}
 
 
 class Stage(NamedTuple):

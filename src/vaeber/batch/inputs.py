@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from vaeber.data import Array
+from vaeber.data.coding import Coding
 from vaeber.data.extras import require
 from vaeber.data.formats import open_source
-from vaeber.data.formats.arrays import NpySource
+from vaeber.data.formats.arrays import ArraySource, NpySource
 from vaeber.data.formats.folder import data_files
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import Source, cell
+from vaeber.data.frames import arrow_words
 from vaeber.data.images import require_shape
 from vaeber.data.input_steps import InputSteps, Preparer
 from vaeber.data.labels import Finder, name_key
@@ -37,6 +39,8 @@ class Block(NamedTuple):
     """An Arrow record batch of the id columns, or None."""
     verbatim: Stamp | None
     """The file's stamp, if x is a slice of a .npy file that another process could read too."""
+    texts: Mapping[int, Any] = {}
+    """The Arrow array behind each column of x that holds categories."""
 
 
 class _Selection(NamedTuple):
@@ -53,13 +57,19 @@ class Inputs:
         covariates: The names of the columns that follow the features in each block, if known.
         labels: Both kinds of names, or the columns' places.
         n: The number of rows, if every file states its own.
+        coding: Of the features that are text. One that is not settled is, by the first file.
         steps: The input steps that the blocks have had.
         paths: The files and folders as they were given.
         stamps: Of each file, from before it was opened.
     """
 
     def __init__(
-        self, paths: Any, options: ReadOptions, model: Graph | None = None, nan_policy: str = "omit"
+        self,
+        paths: Any,
+        options: ReadOptions,
+        model: Graph | None = None,
+        nan_policy: str | None = "omit",
+        coding: Coding | None = None,
     ) -> None:
         self.paths = list(map(Path, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
         if not self.paths:
@@ -91,6 +101,9 @@ class Inputs:
         self.labels[: len(self.names or ())] = self.names or ()
         if self.covariates:
             self.labels[-self.n_covariates :] = self.covariates
+        self.coding = (model.coding if model else coding) or Coding()
+        if not self.coding.settled:
+            self._settle(first, features[: len(features) - self.n_covariates])
         counts = [source.n for source in self.sources if source.n is not None]
         self.n = sum(counts) if len(counts) == len(self.sources) else None
 
@@ -127,19 +140,51 @@ class Inputs:
         units = {str(source.path): list(source.units) for source in self.sources if source.units}
         return {"preparation": self.steps.given, "empty_rows_skipped": skipped, "units": units}
 
+    def _settle(self, source: Source, features: list[int]) -> None:
+        """A file without a header is a plain array, unless it holds text."""
+        kinds: Any = list(map(source.kind, features))
+        if "text" in kinds:
+            from vaeber.data.formats.kinds import kinds_of
+
+            with naming(source.path):
+                kinds = kinds_of(source, features, self.options.na_values)
+        asked = self.coding.categories or self.coding.ignored or self.coding.numbers
+        if (
+            source.named
+            or {*kinds} != {"numbers"}
+            or (asked and not isinstance(source, ArraySource))
+        ):
+            self.names = self.labels[: len(features)]
+            self.coding.settle(self.names, kinds.__getitem__)
+
+    def _cells(self, selection: _Selection, most: int) -> Iterator[tuple[Array, Any, Any]]:
+        """Rows with their categories as numbers, the text of those, and the ids."""
+        (source, features, ids), options = selection, self.options
+        coding = Coding() if isinstance(source, ArraySource) else self.coding
+        numeric, coded = coding.numeric(len(features)), coding.vocabularies
+        passed = [features[at] for at in coded] + ids
+        for numbers, columns in source.read([features[at] for at in numeric], passed, most):
+            x = numbers = _blanked(numbers, options.na_numbers) if options.na_numbers else numbers
+            texts = dict(zip(coded, columns, strict=False))
+            if len(numeric) < len(features):
+                x = np.full((len(numbers), len(features)), np.nan, order="F")
+                x[:, numeric] = numbers
+            for at, cells in texts.items():
+                x[:, at] = coded[at].codes(arrow_words(cells), options.na_values)
+            yield x, texts, columns[len(coded) :]
+
     def _read(self, selection: _Selection, expected: Stamp, most: int) -> Iterator[Block]:
-        source, features, ids = selection
+        source, features, _ = selection
         prepare, missing = self._preparer(), self.options.na_numbers
         prepare = Preparer(InputSteps()) if source.are_boolean(features) else prepare
         edited = self.steps or self.options.ignore or self.options.covariates or missing
         verbatim = expected if isinstance(source, NpySource) and not edited else None
         size, first_row = max(1, min(most, _BLOCK_CELLS // len(source.labels))), 0
         with naming(source.path):
-            for x, columns in source.read(features, ids, size):
-                x = _blanked(x, missing) if missing else x
+            for x, texts, ids in self._cells(selection, size):
                 if self._refuse_missing:
-                    _require_finite(x, first_row, self.labels)
-                yield Block(source.path, first_row, prepare(x), self._ids(columns), verbatim)
+                    _require_finite(x, first_row, self.labels, [*self.coding.unread])
+                yield Block(source.path, first_row, prepare(x), self._ids(ids), verbatim, texts)
                 first_row += len(x)
             prepare.finish()
 
@@ -162,7 +207,7 @@ class Inputs:
                 "it has no names for a model to find its `covariates` by, so they must be its last "
                 "columns, in order"
             )
-        if self.names and source.named:
+        if self.names and (source.named or {*self.names} <= {*source.labels}):
             for flag, names in {
                 "`ids`": self.options.ids,
                 "`ignore`": self.options.ignore,
@@ -266,8 +311,9 @@ def _require_stamp(path: Path, expected: Stamp) -> None:
     raise ValueError(f"{path}: an input changed while it was being read") from None
 
 
-def _require_finite(x: Array, first_row: int, labels: Sequence[str]) -> None:
+def _require_finite(x: Array, first_row: int, labels: Sequence[str], unread: list[int]) -> None:
     finite = np.isfinite(x)
+    finite[:, unread] = True
     if not finite.all():
         row, column = divmod(int(finite.argmin()), len(labels))
         raise ValueError(

@@ -1,8 +1,9 @@
-"""Writers of per-row scores: CSV, Parquet and a structured .npy."""
+"""Writers of a job's rows: CSV, Parquet and .npy."""
 
 import csv
 import importlib.util
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,8 +17,9 @@ from vaeber.data.extras import require
 from vaeber.data.files import PathLike, arrow_file
 
 Reader: TypeAlias = Callable[[bool], Iterator[Output]]
-"""Gives all rows, with or without their scores. A first pass without them settles the types."""
-Writer: TypeAlias = Callable[[Path, Reader], None]
+"""Gives all rows, with or without their values. A first pass without them settles the types."""
+Writer: TypeAlias = Callable[[Path, Sequence[str], Reader], None]
+"""It takes the names of the columns to write, in order."""
 
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 _PLAIN_NUMBER = r"^[+-]?\d+(\.\d+)?$"
@@ -55,34 +57,36 @@ def writer_for(path: Path) -> Writer:
     return writer
 
 
-def _write_npy(path: Path, read: Reader) -> None:
-    n, id_types, reason_type = 0, dict[str, Any](), np.dtype("U1")
+def _write_npy(path: Path, order: Sequence[str], read: Reader) -> None:
+    """A structured array, or a plain one if it has only floats."""
+    n, types, wanted = 0, dict[str, Any](), set(order)
     schema = _id_schema(read, holds_nulls=False)
     for rows in read(False):
-        n += len(rows.reason_codes)
-        reason_type = np.promote_types(reason_type, rows.reasons.dtype)
-        for name, values in _id_arrays(rows, schema).items():
-            id_types[name] = np.promote_types(id_types.get(name, values.dtype), values.dtype)
+        n += len(rows.ids or next(iter(rows.values.values())))
+        reasons = {} if rows.reasons is None else {"reason": rows.reasons}
+        for name, values in (_id_arrays(rows, schema) | reasons).items():
+            types[name] = np.promote_types(types.get(name, values.dtype), values.dtype)
+    dtype = np.dtype([(name, types.get(name, np.float64)) for name in order])
+    header = (dtype, (n,)) if types else (np.dtype(np.float64), (n, len(order)))
     with path.open("r+b") as file:
+        file.seek(_start_npy(path, *header))
         for rows in read(True):
-            types = id_types | dict.fromkeys(rows.scores, np.float64) | {"reason": reason_type}
-            dtype = np.dtype(list(types.items()))
-            if not file.tell():
-                file.seek(_start_npy(path, dtype, n))
-            columns = _id_arrays(rows, schema) | rows.scores
-            if len(rows.reasons) > 1:
+            columns = {k: v for k, v in rows.values.items() if k in wanted} | _id_arrays(
+                rows, schema
+            )
+            if rows.reasons is not None and len(rows.reasons) > 1:
                 columns["reason"] = rows.reasons[rows.reason_codes]
             file.write(records(columns, dtype).view(np.uint8).data)
 
 
-def _start_npy(path: Path, dtype: np.dtype[Any], n: int) -> int:
+def _start_npy(path: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -> int:
     """Writes the header, and gives its size. Only version 3 holds any name."""
     version = (1, 0) if "".join(dtype.names or ()).isascii() else (3, 0)
-    return int(np.lib.format.open_memmap(path, "w+", dtype, (n,), version=version).offset)
+    return int(np.lib.format.open_memmap(path, "w+", dtype, shape, version=version).offset)
 
 
-def _write_parquet(path: Path, read: Reader) -> None:
-    batches = _batches(read)
+def _write_parquet(path: Path, order: Sequence[str], read: Reader) -> None:
+    batches = _batches(order, read)
     first = next(batches)
     # Scores hardly repeat or compress, so only the other columns are given the time.
     others = [field.name for field in first.schema if field.type != "double"]
@@ -94,38 +98,39 @@ def _write_parquet(path: Path, read: Reader) -> None:
             writer.write(batch)
 
 
-def _write_csv(path: Path, read: Reader) -> None:
+def _write_csv(path: Path, order: Sequence[str], read: Reader) -> None:
     pa, arrow_csv = require("pyarrow", "tables"), require("pyarrow.csv", "tables")
     with path.open("w", encoding="utf-8", newline="") as file:
-        for batch in _batches(read):
+        for batch in _batches(order, read):
             if not file.tell():
-                names = _as_plain_text(pa.array(batch.schema.names)).to_pylist()
-                csv.writer(file, lineterminator="\n").writerow(names)
+                csv.writer(file, lineterminator="\n").writerow(map(_as_plain_name, order))
                 file.flush()
-            *columns, reasons = batch.columns
-            safe = pa.record_batch([*map(_as_plain_text, columns), reasons], batch.schema)
+            safe = pa.record_batch(list(map(_as_plain_text, batch.columns)), batch.schema)
             arrow_csv.write_csv(safe, file.buffer, arrow_csv.WriteOptions(include_header=False))
 
 
-def _write_plain_csv(path: Path, read: Reader) -> None:
+def _write_plain_csv(path: Path, order: Sequence[str], read: Reader) -> None:
     """Without PyArrow: ten times slower, and only arrays can be read, so there are no ids."""
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(_as_plain_name, order))
         for rows in read(True):
-            if not file.tell():
-                writer.writerow([*rows.scores, "reason"])
-            scores = (np.where(np.isnan(v), "", v.astype(object)) for v in rows.scores.values())
-            writer.writerows(zip(*scores, rows.reasons[rows.reason_codes], strict=True))
+            cells = {k: np.where(np.isnan(v), "", v.astype(object)) for k, v in rows.values.items()}
+            if rows.reasons is not None:
+                cells["reason"] = rows.reasons[rows.reason_codes]
+            writer.writerows(zip(*(cells[name] for name in order), strict=True))
 
 
-def _batches(read: Reader) -> Iterator[Any]:
-    """Arrow record batches, with null for a missing score or reason."""
+def _batches(order: Sequence[str], read: Reader) -> Iterator[Any]:
+    """Arrow record batches, with null for a missing value or reason."""
     pa, schema = require("pyarrow", "tables"), _id_schema(read)
     for rows in read(True):
-        columns = {field.name: rows.ids[field.name].cast(field.type) for field in schema}
-        columns |= {name: pa.array(v, from_pandas=True) for name, v in rows.scores.items()}
-        reasons = pa.array([None, *rows.reasons[1:].tolist()], pa.string())
-        yield pa.record_batch(columns | {"reason": reasons.take(rows.reason_codes)})
+        columns = {name: pa.array(v, from_pandas=True) for name, v in rows.values.items()}
+        columns |= {field.name: rows.ids[field.name].cast(field.type) for field in schema}
+        if rows.reasons is not None:
+            reasons = pa.array([None, *rows.reasons[1:].tolist()], pa.string())
+            columns["reason"] = reasons.take(rows.reason_codes)
+        yield pa.record_batch({name: columns[name] for name in order})
 
 
 def _id_schema(read: Reader, holds_nulls: bool = True) -> list[Any]:
@@ -153,9 +158,13 @@ def _id_arrays(rows: Output, schema: list[Any]) -> dict[str, Array]:
     return arrays
 
 
+def _as_plain_name(name: str) -> str:
+    return "'" * bool(re.search(_FORMULA, name) and not re.search(_PLAIN_NUMBER, name)) + name
+
+
 def _as_plain_text(column: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
-    if column.type != "string":
+    if column.type != "string" or column.null_count == len(column):
         return column
     compute = require("pyarrow.compute", "tables")
     risky = compute.and_not(

@@ -9,7 +9,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -32,21 +32,21 @@ _SUM = "sum of "
 class Output(NamedTuple):
     """Rows of the output."""
 
-    scores: dict[str, Floats]
+    values: dict[str, Floats]
     ids: Any
-    """An Arrow record batch, or None."""
-    reasons: Array
+    """An Arrow record batch of the columns that are no floats, or None."""
+    reasons: Any = None
     """The different reasons, the empty one first."""
-    reason_codes: Array
+    reason_codes: Any = None
     """For each row, its place in `reasons`."""
 
 
 class Parts:
     """The folder OUTPUT.parts. `job` holds everything that decides the output's values."""
 
-    def __init__(self, output: Path, job: dict[str, Any], columns: Sequence[str]) -> None:
+    def __init__(self, output: Path, job: dict[str, Any]) -> None:
         self.folder = output.with_name(_folder_name(output.name))
-        self._output, self._columns, self._manifest = output, columns, json.dumps(job, indent=1)
+        self._output, self._manifest = output, json.dumps(job, indent=1)
         # In each file name, so that two jobs never mix their parts even where locks do not work.
         self._key = hashlib.sha256(self._manifest.encode()).hexdigest()[:12]
 
@@ -80,23 +80,25 @@ class Parts:
         with atomic_path(manifest) as temporary:
             temporary.write_text(self._manifest)
 
-    def save(self, index: int, block: Block, part: Part, labels: Sequence[str]) -> None:
-        arrays: dict[str, Any] = {"checksum": _checksum(block), **part.columns}
-        arrays["reasons"], arrays["reason_codes"] = _reasons(block.x, part.columns["elbo"], labels)
-        summary = asdict(part.summary)
-        arrays |= {_SUM + key: value for key, value in summary.pop("sums").items()}
-        arrays["summary"] = json.dumps(summary)
-        if block.ids is not None:
-            arrays["id_schema"], arrays["ids"] = _id_bytes(block.ids)
+    def save(self, index: int, block: Block, summary: Summary, rows: Output) -> None:
+        arrays: dict[str, Any] = {"checksum": _checksum(block), "names": json.dumps([*rows.values])}
+        arrays |= {f"column {at}": values for at, values in enumerate(rows.values.values())}
+        if rows.reasons is not None:
+            arrays["reasons"], arrays["reason_codes"] = rows.reasons, rows.reason_codes
+        counts = asdict(summary)
+        arrays |= {_SUM + key: value for key, value in counts.pop("sums").items()}
+        arrays["summary"] = json.dumps(counts)
+        if rows.ids is not None:
+            arrays["id_schema"], arrays["ids"] = _id_bytes(rows.ids)
         self._path(index).touch(draft_mode(self._output))
         np.savez(self._path(index), **arrays)
 
     def finished(self, index: int, block: Block) -> Part | None:
-        """The block's scores, if an earlier run saved them whole."""
+        """The block's values, if an earlier run saved them whole."""
         try:
             with self._path(index).open("rb") as file, np.load(file, allow_pickle=False) as part:
                 arrays = dict(part)
-            checksum, columns = arrays["checksum"], {name: arrays[name] for name in self._columns}
+            checksum, columns = arrays["checksum"], _values(arrays)
         except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile):
             return None
         if checksum != _checksum(block):
@@ -104,14 +106,13 @@ class Parts:
         sums = {k[len(_SUM) :]: a if a.ndim else a.item() for k, a in arrays.items() if _SUM in k}
         return Part(columns, Summary(sums=sums, **json.loads(arrays["summary"].item())))
 
-    def rows(self, count: int, scores: bool = True) -> Iterator[Output]:
-        """The first `count` parts, if need be without their scores."""
-        columns = self._columns if scores else ()
+    def rows(self, count: int, values: bool = True) -> Iterator[Output]:
+        """The first `count` parts, if need be with only their first column of values."""
         for index in range(count):
             with np.load(self._path(index), allow_pickle=False) as part:
                 ids = _id_batch(part["id_schema"], part["ids"]) if "ids" in part else None
-                values = {name: part[name] for name in columns}
-                yield Output(values, ids, part["reasons"], part["reason_codes"])
+                reasons = map(part.get, ("reasons", "reason_codes"))
+                yield Output(_values(part, None if values else 1), ids, *reasons)
 
     def is_empty(self) -> bool:
         return not any(self.folder.glob("vaeber-*.npz"))
@@ -151,18 +152,9 @@ def _checksum(block: Block) -> int:
     return checksum
 
 
-def _reasons(x: Array, elbo: Floats, labels: Sequence[str]) -> tuple[Array, Array]:
-    rows = np.flatnonzero(~np.isfinite(elbo))
-    column = np.isfinite(x[rows]).argmin(axis=1)
-    cause = np.where(np.isnan(elbo[rows]), 2 * column + np.isinf(x[rows, column]), -1)
-    causes, places = np.unique(cause, return_inverse=True)
-    reasons = [
-        "overflow" if code < 0 else f"{('missing', 'infinite')[code % 2]}: {labels[code // 2]:.60}"
-        for code in causes.tolist()
-    ]
-    codes = np.zeros(len(elbo), np.min_scalar_type(len(causes)))
-    codes[rows] = places + 1
-    return np.array(["", *reasons]), codes
+def _values(part: Any, most: int | None = None) -> dict[str, Floats]:
+    names = json.loads(part["names"].item())[:most]
+    return {name: part[f"column {at}"] for at, name in enumerate(names)}
 
 
 def _id_bytes(ids: Any) -> tuple[Array, Array]:

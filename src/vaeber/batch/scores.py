@@ -9,6 +9,7 @@ from vaeber.data import Array, BackendName, NanPolicy
 from vaeber.data.result import Mean
 from vaeber.estimate.bound import bound_task
 from vaeber.estimate.driver import Task
+from vaeber.estimate.rarity import drift_fields, rated
 from vaeber.estimate.request import (
     ProposalName,
     Request,
@@ -34,6 +35,7 @@ class ScoreSummary(Mean):
         shown = "elbo={elbo:.7g}, {errors}, n={n}, n_missing={n_missing}"
         if "log_likelihood" in self:
             shown += ", log_likelihood={log_likelihood:.7g}, n_unreliable={n_unreliable}"
+        shown += ", rare_share={rare_share:.3g}, drifted={drifted}" * ("drifted" in self)
         return shown + ", n_capped={n_capped}" if self["n_capped"] else shown
 
 
@@ -61,12 +63,16 @@ def job_requests(
 def job_task(
     model: VAE,
     requests: list[Request],
-    nan_policy: NanPolicy,
+    nan_policy: NanPolicy | None,
     backend: BackendName,
     threads: int | None,
 ) -> Task:
+    task = bound_task(model, requests, nan_policy, backend, threads, completes=True)
     columns = ["elbo", "recon", "kl", *["log_likelihood", "pareto_k"] * (len(requests) - 1)]
-    return bound_task(model, requests, nan_policy, backend, threads)._replace(kept=columns)
+    columns += ["n_observed"] * (task.nan_policy == "marginalize")
+    if model.held_out:
+        task, columns = rated(task, requests[0], backend, threads), [*columns, "p_value"]
+    return task._replace(kept=columns)
 
 
 def job_summary(model: VAE, requests: list[Request], summary: Summary, **more: Any) -> ScoreSummary:
@@ -80,12 +86,14 @@ def job_summary(model: VAE, requests: list[Request], summary: Summary, **more: A
         bound["log_likelihood_samples"] = fields["n_samples"]
         bound["log_likelihood_passes"] = fields["passes"]
         bound["n_capped"] += fields["n_capped"]
-    return ScoreSummary(**bound, n_overflowed=summary.overflowed, **more)
+    return ScoreSummary(
+        **bound, n_overflowed=summary.overflowed, **drift_fields(model, summary), **more
+    )
 
 
 def records(columns: dict[str, Array], dtype: Any) -> Array:
     """Columns as one structured array. Fields without a column are zero or empty."""
-    rows = np.zeros(len(columns["elbo"]), dtype)
+    rows = np.zeros(len(next(iter(columns.values()))), dtype)
     for name, values in columns.items():
         rows[name] = values
     return rows

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import vaeber
-from vaeber.cli import compare, demo, elbo, fit, info, report, score
+from vaeber.cli import compare, demo, elbo, encode, fit, impute, info, report, sample, score
 from vaeber.cli.display import as_json, printable, with_flags
 
-_COMMANDS = (score, fit, report, compare, elbo, demo, info)
+_COMMANDS = (score, fit, report, impute, encode, sample, compare, elbo, demo, info)
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
 

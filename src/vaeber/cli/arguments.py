@@ -14,7 +14,7 @@ from vaeber.estimate.driver import progress_bar
 from vaeber.model.graph import Graph
 
 
-def add_data(parser: ArgumentParser) -> None:
+def add_data(parser: ArgumentParser, policies: bool = True) -> None:
     """The data files, how to read them, and what to run on."""
     text = ".npy, IDX, Parquet, CSV or TSV, or a folder of Parquet parts"
     parser.add_argument("data", nargs="+", metavar="DATA", help=text)
@@ -28,8 +28,12 @@ def add_data(parser: ArgumentParser) -> None:
     add("--binarize", type=float, metavar="T", help="then make values above T 1, and the rest 0")
     text = "further words or numbers that mean a missing value, such as -9999"
     add("--na-values", nargs="+", action="extend", default=[], metavar="VALUE", help=text)
-    text = "go on past rows with missing values and count them (the default), or stop"
-    add("--nan-policy", choices=("omit", "raise"), default="omit", help=text)
+    text = (
+        "for a row with missing values: use the cells that it has (the default in fit, and for a "
+        "model that was fitted to such rows), pass over it and count it (else the default), or stop"
+    )
+    if policies:
+        add("--nan-policy", choices=("marginalize", "omit", "raise"), help=text)
 
     add = parser.add_argument_group("layout of text files (detected by default)").add_argument
     add("--header", action=BooleanOptionalAction, help="whether a line names the columns")
@@ -41,7 +45,10 @@ def add_data(parser: ArgumentParser) -> None:
     add("--encoding", default="utf-8", metavar="NAME", help="never detected (default: utf-8)")
     text = "rows of bare separators (default: keep them as missing, except at the file's end)"
     add("--empty-rows", choices=("keep", "skip"), help=text)
+    add_running(parser)
 
+
+def add_running(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("running").add_argument
     add("--threads", dest="n_threads", type=int, metavar="N", help="default: all available")
     add("--backend", choices=("auto", "native", "python"), default="auto", help="default: auto")
@@ -73,6 +80,11 @@ def add_output(parser: ArgumentParser, metavar: str, text: str, required: bool =
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
 
 
+def add_resume(parser: ArgumentParser) -> None:
+    text = "complete an interrupted run of the same job"
+    parser.add_argument("--resume", action="store_true", help=text)
+
+
 def draws(arguments: Namespace) -> dict[str, Any]:
     """The flags of `add_draws`, as keyword arguments."""
     names = "n_samples seed log_likelihood_samples tolerance noise"
@@ -91,8 +103,8 @@ def read_options(arguments: Namespace) -> ReadOptions:
     return ReadOptions(**{f.name: getattr(arguments, f.name) for f in fields(ReadOptions)})
 
 
-def open_inputs(arguments: Namespace, model: Graph | None = None) -> Inputs:
-    return Inputs(arguments.data, read_options(arguments), model, arguments.nan_policy)
+def open_inputs(arguments: Namespace, model: Graph | None = None, coding: Any = None) -> Inputs:
+    return Inputs(arguments.data, read_options(arguments), model, arguments.nan_policy, coding)
 
 
 def chunks(inputs: Inputs, arguments: Namespace) -> Iterator[Table]:

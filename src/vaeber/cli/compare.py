@@ -15,6 +15,7 @@ from vaeber.batch.inputs import steps_for
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import aligned, cautions, counted, number
 from vaeber.estimate.compare import compare
+from vaeber.estimate.driver import policy_for
 from vaeber.vae import load
 
 
@@ -27,6 +28,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> dict[str, Any]:
     a, b = load(arguments.a), load(arguments.b)
+    arguments.nan_policy = policy_for(b if a.takes_gaps else a, arguments.nan_policy, "omit")
     inputs = shared.open_inputs(arguments, a if b.feature_names else b)
     if steps_for(a, inputs.options) == steps_for(b, inputs.options):  # or else `compare` refuses
         a, b = a.with_input_steps(None), b.with_input_steps(None)  # the inputs apply the steps

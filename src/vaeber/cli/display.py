@@ -10,8 +10,19 @@ from typing import Any
 from vaeber.batch import ReadOptions
 from vaeber.data.input_steps import InputSteps
 from vaeber.data.result import plain
+from vaeber.estimate.rarity import RARE
+from vaeber.model.column_steps import PENALTY
 
-_FLAGS = [*vars(ReadOptions()), "checkpoint", "nan_policy", "overwrite", "resume"]
+_FLAGS = [
+    *vars(ReadOptions()),
+    "checkpoint",
+    "given",
+    "likelihood",
+    "nan_policy",
+    "overwrite",
+    "resume",
+]
+_LEAST_COST = 2  # nats: two standard deviations
 _QUOTES = "'\""
 _ARGUMENT = re.compile(rf"`({'|'.join(_FLAGS)})(?:=([^`]+))?`")
 
@@ -56,10 +67,26 @@ def aligned(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
 
 def cautions(result: Mapping[str, Any]) -> Iterator[str]:
     """What a reader must know about the rows behind a result."""
+    if result.get("drifted"):
+        yield (
+            f"These rows have drifted from the training data: {result['rare_share']:.0%} are rare, "
+            f"and {result['low_share']:.0%} score below its median, where 5% and 50% would."
+        )
     if result.get("preparation"):
         yield f"Values were read with {with_flags(str(InputSteps(**result['preparation'])))}."
     if result.get("n_missing"):
         yield f"Left out for a missing or infinite value: {counted(result['n_missing'], 'row')}."
+    if result.get("n_incomplete"):
+        rows = counted(result["n_incomplete"], "row")
+        yield f"Left with empty cells, for a missing or infinite value: {rows}."
+    if result.get("n_marginalized"):
+        rows = counted(result["n_marginalized"], "row")
+        yield f"Scored on fewer cells, for a missing value: {rows}. Their scores do not compare."
+    if result.get("n_impossible"):
+        rows = counted(result["n_impossible"], "row")
+        yield f"Charged {PENALTY:,.0f} nats for each unseen category or impossible value: {rows}."
+    if result.get("n_resumed"):
+        yield f"Kept from the earlier run: {counted(result['n_resumed'], 'row')}."
     if result.get("n_overflowed"):
         yield f"Overflowed to -inf (check the scale): {counted(result['n_overflowed'], 'row')}."
     if result.get("n_unreliable"):
@@ -75,6 +102,11 @@ def cautions(result: Mapping[str, Any]) -> Iterator[str]:
         yield "Not all values are 0 or 1, so these Bernoulli scores are no log-probabilities."
 
 
+def rarity(result: Mapping[str, Any]) -> str:
+    share = f"{result['rare_share']:.1%} of these rows"
+    return f"Rare (p_value <= {RARE}): {share}, and {RARE:.0%} of the model's held-out rows."
+
+
 def proposal_note(result: Mapping[str, Any]) -> str:
     return "fitted proposal" if result["proposal"] == "fitted" else "from the encoder, biased low"
 
@@ -82,13 +114,21 @@ def proposal_note(result: Mapping[str, Any]) -> str:
 def worst_rows(top: Sequence[Mapping[str, Any]], separator: str = "; ") -> list[list[str]]:
     """The lowest-scoring rows as a table under its header."""
     several_files = len({row["file"] for row in top}) > 1
-    table = [["file"] * several_files + ["row", *top[0]["ids"], "elbo", "kl", "costliest features"]]
+    digits = {"elbo": 6, "kl": 4} | ({"p_value": 2} if "p_value" in top[0] else {})
+    table = [["file"] * several_files + ["row", *top[0]["ids"], *digits, "costliest features"]]
     for row in top:
+        blamed = row["features"][:1] + [f for f in row["features"][1:] if f["cost"] >= _LEAST_COST]
         features = separator.join(
-            f"{feature['name']} = {number(feature['value'], 4)} "
-            f"(expected {number(feature['expected'], 4)}, {number(feature['cost'], 4)} nats)"
-            for feature in row["features"]
+            f"{feature['name']} = {_cell(feature['value'])} "
+            f"(expected {_cell(feature['expected'])}, {number(feature['cost'], 4)} nats)"
+            for feature in blamed
         )
         place = [row["file"]] * several_files + [row["row"], *row["ids"].values()]
-        table.append([*map(str, place), number(row["elbo"], 6), number(row["kl"], 4), features])
+        table.append([*map(str, place), *(number(row[k], n) for k, n in digits.items()), features])
     return table
+
+
+def _cell(value: Any) -> str:
+    return (
+        number(value, 4 + 3 * value.is_integer()) if isinstance(value, float) else f"{value!r:.60}"
+    )

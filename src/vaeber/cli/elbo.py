@@ -38,6 +38,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> dict[str, Any]:
     if arguments.covariates:
         raise ValueError("a linear model takes no `covariates`")
+    arguments.nan_policy = arguments.nan_policy or "omit"
     inputs = shared.open_inputs(arguments)
     options = "latent_dim n_samples decoder_scale skip stream nan_policy check"
     weights = _arrays(arguments.encoder), _arrays(arguments.decoder)

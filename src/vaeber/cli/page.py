@@ -10,7 +10,7 @@ import numpy as np
 
 import vaeber
 from vaeber import plots
-from vaeber.cli.display import cautions, counted, number, proposal_note, worst_rows
+from vaeber.cli.display import cautions, counted, number, proposal_note, rarity, worst_rows
 from vaeber.estimate.results import ACTIVE_VARIANCE
 
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
@@ -46,11 +46,12 @@ def render(result: Mapping[str, Any], model: str, data: str) -> str:
         _HEAD,
         _text(f"Model: {model}"),
         _text(f"Data: {data}, {rows}"),
+        _text(rarity(result)) if "rare_share" in result else "",
         *(_text(caution, "caution") for caution in cautions(result)),
-        *_bound(result),
-        *(_scores(result["histogram"]) if result["histogram"] else ()),
-        *(_latents(result) if result["n"] > result["n_missing"] else ()),
         *(_worst(result["top"]) if result["top"] else ()),
+        *_bound(result),
+        *(_scores(result["histogram"], result["n_marginalized"]) if result["histogram"] else ()),
+        *(_latents(result) if result["n"] > result["n_missing"] else ()),
         _text(f"vaeber {vaeber.__version__}; {draws}.", "note"),
     ]
     return "\n".join(parts) + "\n</html>\n"
@@ -72,11 +73,12 @@ def _bound(result: Mapping[str, Any]) -> list[str]:
     return ["<h2>The bound</h2>", _text(note, "note"), _table(table)]
 
 
-def _scores(histogram: Mapping[str, Any]) -> list[str]:
+def _scores(histogram: Mapping[str, Any], gaps: int) -> list[str]:
     edges, below = histogram["edges"], histogram["below"]
     far = _text(f"Left out of the chart: {counted(below, 'row')} below {edges[0]:.5g}.", "caution")
     chart = _chart(plots.histogram, edges, histogram["counts"])
-    return ["<h2>Scores</h2>", far if below else "", chart]
+    note = _text("Here, and in the order of rows, each gap holds a draw from the model.", "note")
+    return ["<h2>Scores</h2>", far if below else "", note if gaps else "", chart]
 
 
 def _latents(result: Mapping[str, Any]) -> list[str]:
@@ -103,8 +105,8 @@ def _chart(draw: Callable[..., Any], *values: Any) -> str:
 
 def _worst(top: Sequence[Mapping[str, Any]]) -> list[str]:
     note = (
-        "Rows count from 0. A feature's cost is what it loses, on average over the row's "
-        "posterior, against a decoder that predicts it exactly."
+        "Rows count from 0. A feature's cost is what its row would gain if it held the value that "
+        "the other cells lead the model to expect."
     )
     return ["<h2>Lowest-scoring rows</h2>", _text(note, "note"), _table(worst_rows(top, "\n"))]
 

@@ -1,7 +1,8 @@
 """Write one self-contained HTML page about a model's scores on some files.
 
-The page has the bound and its error bars, the histogram of scores, the latents
-that have collapsed, and the lowest-scoring rows.
+The page has the bound and its error bars, any drift from the training data, the
+histogram of scores, the latents that have collapsed, and the rarest rows with
+the cells that are to blame.
 
 example:
   vaeber report model.safetensors today.csv --id serial -o report.html
@@ -15,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.batch.job import Job
 from vaeber.batch.outputs import check_output
 from vaeber.batch.scores import job_requests
+from vaeber.batch.scoring import Scoring
 from vaeber.cli import arguments as shared
 from vaeber.cli import score
 from vaeber.cli.page import render
@@ -40,14 +41,15 @@ def run(arguments: Namespace) -> dict[str, Any]:
     check_output(arguments.output, [arguments.model, *arguments.data], arguments.overwrite)
     model = load(arguments.model)
     requests = job_requests(model, **shared.draws(arguments))
-    inputs, progress = shared.open_inputs(arguments, model), shared.shows_progress(arguments)
-    job = Job(model, requests, inputs, progress=progress, **shared.picked(arguments, "top"))
+    own = arguments.data, shared.read_options(arguments), arguments.nan_policy, arguments.top
+    progress = shared.shows_progress(arguments)
+    scoring = Scoring(model, requests, *own, progress=progress, **shared.picked(arguments, ""))
     with tempfile.TemporaryFile(dir=Path(arguments.output).resolve().parent) as file:
-        summary = job.run(lambda block, part, is_new: file.write(part.columns["elbo"].data))
+        summary = scoring.run(None, watch=lambda scores: file.write(scores.data))
         file.flush()
         histogram = _histogram(np.memmap(file, np.float64, "r"))
     result = {**summary, "histogram": histogram, "output": arguments.output}
-    page = render(result, f"{arguments.model}: {model!r}", str(inputs))
+    page = render(result, f"{arguments.model}: {model!r}", str(scoring.inputs))
     check_output(arguments.output, arguments.data, arguments.overwrite)  # it may exist by now
     with atomic_path(arguments.output) as temporary:
         temporary.write_text(page, "utf-8", "backslashreplace")

@@ -1,8 +1,9 @@
 """Score every row of some files with a model.
 
 The output has a row for each input row, in order: any --id columns, then elbo,
-recon, kl, log_likelihood and pareto_k on request, and the reason for an empty
-score. Memory does not grow with the input. --resume completes a job cut short.
+recon, kl, log_likelihood and pareto_k on request, the reason for an empty or
+penalised score, n_observed if rows may have gaps, and p_value if the model has
+them. Memory does not grow with the input. --resume completes a job cut short.
 
 examples:
   vaeber score model.safetensors day1.csv day2.csv -o scores.csv --id serial
@@ -15,16 +16,16 @@ from typing import Any
 
 from vaeber.batch import score_files
 from vaeber.cli import arguments as shared
-from vaeber.cli.display import aligned, cautions, counted, number, proposal_note, worst_rows
+from vaeber.cli.display import aligned, cautions, counted, number, proposal_note, rarity, worst_rows
 
 
 def configure(parser: ArgumentParser) -> None:
     shared.add_model(parser)
     shared.add_data(parser)
     shared.add_output(parser, "OUT", "a .csv, .parquet or .npy file for the scores", required=False)
+    shared.add_resume(parser)
     add = parser.add_argument
-    add("--resume", action="store_true", help="complete an interrupted run of the same job")
-    add("--top", type=int, default=0, metavar="K", help="list and explain the K lowest rows")
+    add("--top", type=int, default=0, metavar="K", help="list and explain the K rarest rows")
     add("--scheduler", metavar="ADDRESS", help="score on the Dask cluster at this address")
     shared.add_draws(parser)
 
@@ -51,9 +52,9 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
         remark = f"mc_error {number(result['log_likelihood_mc_error'], 2)}, {proposal_note(result)}"
         table.append(["log_likelihood", number(result["log_likelihood"]), remark])
     yield from aligned(table)
+    if "rare_share" in result:
+        yield rarity(result)
     yield from cautions(result)
-    if result["n_resumed"]:
-        yield f"Kept from the earlier run: {counted(result['n_resumed'], 'row')}."
     if result["top"]:
         yield from ["", "Lowest-scoring rows, counting from 0:"]
         yield from aligned(worst_rows(result["top"]))

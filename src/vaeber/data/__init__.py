@@ -12,6 +12,6 @@ Names: TypeAlias = Sequence[str] | None
 Random: TypeAlias = "np.random.Generator"  # as text, because importing numpy.random is slow
 
 BackendName: TypeAlias = Literal["auto", "native", "python"]
-NanPolicy: TypeAlias = Literal["raise", "propagate", "omit"]
+NanPolicy: TypeAlias = Literal["raise", "propagate", "omit", "marginalize"]
 Noise: TypeAlias = Literal["sobol", "random"]
 Stream: TypeAlias = Literal["sobol", "interleaved"]

@@ -8,13 +8,14 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Flag:
-    """The bits of a row's flags. csrc/vaeber.h has the first four too."""
+    """The bits of a row's flags. csrc/vaeber.h has the first five too."""
 
     MISSING = 1  # a cell is not finite: the row's values are NaN, and it is in no sum
     OUTSIDE = 2  # a cell is outside the likelihood's support, which is an error
     FRACTIONAL = 4  # a discrete likelihood's cell is no whole number
     OVERFLOW = 8  # the row is finite and its score is not
-    FAILED = 16  # the method has no answer for the row, which is an error
+    IMPOSSIBLE = 16  # a cell is outside a family that `fit` chose, and costs a penalty
+    FAILED = 32  # the method has no answer for the row, which is an error
     UNSCORED = MISSING | OUTSIDE
 
 

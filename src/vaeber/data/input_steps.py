@@ -44,6 +44,10 @@ class InputSteps:
             x = np.where(np.isfinite(x), x > self.binarize, x)
         return x
 
+    def undo(self, x: Array) -> Array:
+        """Raw values that these steps turn into x."""
+        return x * (self.scale or 1) * max(1, 2 * (self.binarize or 0))
+
     def ceiling(self, size: float) -> float:
         """What prepared rows stay under and raw rows pass, if prepared cells are about this size.
 

@@ -1,7 +1,6 @@
 """Rows of numbers from any container, read a block at a time so that no input is copied whole."""
 
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -11,6 +10,8 @@ import numpy as np
 
 from vaeber.data import Array, Names
 from vaeber.data.arrays import copied_rows, is_instance, is_readable, readable, real_array, widen
+from vaeber.data.coding import Coding
+from vaeber.data.frames import Frame, Objects, frame_of
 from vaeber.data.labels import names_of, places, row_in_order
 
 _BLOCK_CELLS = 2**20
@@ -66,11 +67,16 @@ def array_table(array: Array, name: str, names: tuple[str, ...] | None = None) -
 
 
 def as_table(
-    value: Any, name: str, width: int | None = None, columns: Names = None, first_row: int = 0
+    value: Any,
+    name: str,
+    width: int | None = None,
+    columns: Names = None,
+    first_row: int = 0,
+    coding: Coding | None = None,
 ) -> Table:
     """`value` as a Table. A flat value is one column, or one row if it has `width` > 1 entries.
 
-    Whatever has labels is narrowed to `columns`, in their order.
+    Whatever has labels is narrowed to `columns`, in their order. Text needs a `coding`.
     """
     columns = columns or (() if width else columns)
     if isinstance(value, (list, tuple)):
@@ -81,9 +87,11 @@ def as_table(
     elif not isinstance(value, np.ndarray):
         if is_instance(value, "pandas", "Series") and _is_row(value, width, columns):
             value = value.to_frame().T
-        table = _from_container(value, name, columns, first_row)
+        table = _from_container(value, name, columns, first_row, coding)
         if table is not None:
             return table
+    if coding and coding.vocabularies and (frame := with_text(value)):
+        return _from_frame(frame, name, None, first_row, coding)
     array = real_array(value, name, first_row)
     if array.ndim == 1:
         array = array[None] if len(array) == width else array[:, None]
@@ -93,23 +101,31 @@ def as_table(
     return array_table(array, name)
 
 
-def tables(value: Any, name: str, width: int | None = None, columns: Names = None) -> Tables:
+def tables(
+    value: Any,
+    name: str,
+    width: int | None = None,
+    columns: Names = None,
+    coding: Coding | None = None,
+) -> Tables:
     """The non-empty tables of `value`: one for each chunk of an iterator, and else just one."""
     if hasattr(value, "__next__"):
-        return _tables(value, name, width, columns)
-    table = as_table(value, name, width, columns)
+        return _tables(value, name, width, columns, coding)
+    table = as_table(value, name, width, columns, 0, coding)
     usable = table.n and table.d and width in (None, table.d)
-    return iter([(0, table)]) if usable else _tables(iter([table]), name, width, columns)
+    return iter([(0, table)]) if usable else _tables(iter([table]), name, width, columns, None)
 
 
-def _tables(value: Any, name: str, width: int | None, columns: Any) -> Tables:
+def _tables(
+    value: Any, name: str, width: int | None, columns: Any, coding: Coding | None
+) -> Tables:
     first_row = 0
     columns = columns or (() if width else None)
     shape, names = (0, 0), columns
     for chunk in _chunks(value, name, columns):
         # The first chunk's names order later chunks. One with more columns is refused below.
         wider = names is not columns and getattr(chunk, "shape", shape)[1:] > shape[1:]
-        table = as_table(chunk, name, width, None if wider else names, first_row)
+        table = as_table(chunk, name, width, None if wider else names, first_row, coding)
         if not first_row:
             shape, names = table.shape, columns or table.names or ()
             if table.n and table.d and width not in (None, table.d):
@@ -158,7 +174,9 @@ def _is_row(series: Any, width: int | None, columns: Names) -> bool:
     return (width or 1) > 1
 
 
-def _from_container(value: Any, name: str, columns: Names, first_row: int) -> Table | None:
+def _from_container(
+    value: Any, name: str, columns: Names, first_row: int, coding: Coding | None
+) -> Table | None:
     if isinstance(value, Table):
         return value
     if is_sparse(value) and value.ndim == 2:
@@ -168,25 +186,46 @@ def _from_container(value: Any, name: str, columns: Names, first_row: int) -> Ta
         return Table(
             name, len(value), value.shape[1], lambda at: widen(real_array(value[at], name))
         )
-    if is_instance(value, "pandas", "DataFrame"):
-        labels, to_numpy = list(value.columns), _pandas_rows
-    elif is_instance(value, "polars", "DataFrame"):
-        labels, to_numpy = value.columns, _polars_rows
-    elif is_instance(value, "pyarrow", "Table", "RecordBatch"):
-        labels, to_numpy = value.column_names, _arrow_rows
-    else:
-        return None
+    frame = frame_of(value)
+    return _from_frame(frame, name, columns, first_row, coding) if frame else None
+
+
+def _from_frame(frame: Frame, name: str, columns: Names, first_row: int, coding: Any) -> Table:
+    labels = frame.labels
     names = names_of(labels, columns)
     if names != columns and (found := places(labels, columns, name)) is not None:
-        names, own = tuple(columns or ()), [labels[index] for index in found]
-        value = value.iloc[:, found] if to_numpy is _pandas_rows else value.select(own)
-    types = value.schema.types if to_numpy is _arrow_rows else value.dtypes
+        names, frame = tuple(columns or ()), frame.picked(found)
+    (n, d), types = frame.data.shape, frame.types
+    if coding and names and n:
+        coding.settle(names, frame.kind)
+    numeric = coding.numeric(d) if coding else range(d)
+    numbers = frame if len(numeric) == d else frame.picked(list(numeric))
 
     def take(rows: slice) -> Array:
-        cells = real_array(to_numpy(value, rows, name), name, first_row + rows.start)
-        return in_own_type(widen(cells), types)
+        first = first_row + rows.start
+        if numbers is frame:
+            return in_own_type(widen(real_array(frame.numbers(rows, name), name, first)), types)
+        cells = np.full((len(range(n)[rows]), d), np.nan, order="F")
+        if numeric:
+            own = numbers.numbers(rows, name)
+            cells = cells.astype(object) if own.dtype == object else cells
+            cells[:, numeric] = own
+            cells = widen(real_array(cells, name, first))  # which names a bad cell's own column
+        for at, vocabulary in coding.vocabularies.items():
+            if at < d and not vocabulary.full:
+                cells[:, at] = vocabulary.codes(frame.words(at, rows))
+        return cells
 
-    return Table(name, len(value), value.shape[1], take, names=names, boolean=are_boolean(types))
+    return Table(name, n, d, take, names=names, boolean=numbers is frame and are_boolean(types))
+
+
+def with_text(value: Any) -> Frame | None:
+    """Nested lists or a matrix of objects, if some cell of the first rows is text."""
+    if not isinstance(value, (list, tuple)) and getattr(value, "dtype", None) != np.dtype(object):
+        return None
+    cells = np.array(value, object, copy=None, ndmin=2)
+    has_text = cells.ndim == 2 and any(isinstance(cell, str) for cell in cells[:100].flat)
+    return Objects(cells) if has_text else None
 
 
 def is_sparse(value: Any) -> bool:
@@ -204,32 +243,3 @@ def in_own_type(rows: Array, types: Iterable[Any]) -> Array:
         if names and all(map(spelling.search, names)) and (code == "f" or not np.isnan(rows).any()):
             return rows.astype(code, copy=False)
     return rows
-
-
-def _not_numeric(name: str, column: object, dtype: object) -> TypeError:
-    return TypeError(f"{name} must hold real numbers, but column {column!r} has type {dtype}")
-
-
-def _pandas_rows(frame: Any, rows: slice, name: str) -> Any:
-    if all(dtype.kind in "fiub" for dtype in set(frame.dtypes)):
-        return frame.iloc[rows].to_numpy(np.float64, na_value=np.nan)
-    for column, dtype in frame.dtypes.items():
-        if dtype.kind not in "fiub" and str(dtype) != "object":
-            raise _not_numeric(name, column, dtype)
-    return frame.iloc[rows].to_numpy(object)
-
-
-def _polars_rows(frame: Any, rows: slice, name: str) -> Any:
-    for column, dtype in frame.schema.items():
-        if not dtype.is_numeric() and dtype.to_python() is not bool:
-            raise _not_numeric(name, column, dtype)
-    return frame[rows].cast(sys.modules["polars"].Float64).to_numpy()
-
-
-def _arrow_rows(frame: Any, rows: slice, name: str) -> Any:
-    types = sys.modules["pyarrow"].types
-    numeric = (types.is_floating, types.is_integer, types.is_boolean, types.is_decimal)
-    for field in frame.schema:
-        if not any(test(field.type) for test in numeric):
-            raise _not_numeric(name, field.name, field.type)
-    return np.stack([np.asarray(c.cast("float64", safe=False)) for c in frame[rows].columns]).T

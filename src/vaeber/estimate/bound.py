@@ -1,7 +1,7 @@
 """The ELBO and the importance-weighted estimate: rules applied to each row's proposal."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ from vaeber import backends
 from vaeber.backends.protocol import Proposal, Scores
 from vaeber.data import Array, BackendName, NanPolicy, checks
 from vaeber.data.tables import Table, as_table
-from vaeber.estimate.driver import Check, Task, checked_policy
+from vaeber.estimate.driver import Check, Task, merged, policy_for
 from vaeber.estimate.effort import Chooser, block_cells
+from vaeber.estimate.marginal import Posterior, fitted_rows, with_gaps
 from vaeber.estimate.request import Request
 from vaeber.estimate.scorer import Scorer
 from vaeber.model.graph import Graph
@@ -19,6 +20,7 @@ from vaeber.model.graph import Graph
 _BLOCK_CELLS = 2**20  # bounds the memory for the proposals
 _BLOCK_ROWS = 2**17
 _BLOCK_WORK = 2**38  # multiply-adds: a few seconds on one core, so that progress shows
+_COMPLETIONS = 3  # whose median counts, so that one odd draw does not make a row look rare
 _CHECK_TOLERANCE = {4: 2e-4, 8: 1e-9}  # by bytes a weight
 
 
@@ -31,23 +33,27 @@ def block_rows(model: Graph, passes: int, cells: int = 0) -> int:
 def bound_task(
     model: Graph,
     requests: Sequence[Request],
-    nan_policy: NanPolicy,
+    nan_policy: NanPolicy | None,
     backend: BackendName,
     n_threads: int | None,
     check: bool = False,
+    completes: bool = False,
 ) -> Task:
-    """It gives the columns of each request, and the first one's "recon" and "kl". It pickles."""
+    """It gives the columns of each request, and the first one's "recon" and "kl". It pickles.
+
+    If it `completes`, it adds "completed": the ELBO of each row once its gaps hold draws.
+    """
     model, metrics = backends.precise(model, backend), [each.rule.metric for each in requests]
     keys, threads, twin = [*metrics, "recon", "kl"], checks.threads(n_threads), None
+    marginal = (nan_policy := policy_for(model, nan_policy)) == "marginalize"
+    work = _Work(model, requests, backend, threads, marginal, completes)
     if check and backends.select(backend).name == "native":
-        tolerance = _CHECK_TOLERANCE[model.dtype.itemsize]
-        twin = Check(partial(_score, model, requests, backend, threads, True), keys, tolerance)
-    work = partial(_score, model, requests, backend, threads, False)
+        twin = Check(replace(work, replay=True), keys, _CHECK_TOLERANCE[model.dtype.itemsize])
     passes = sum(each.rule.n_samples * (8 if each.adapts else 1) for each in requests)
     size = block_rows(model, passes, max(block_cells(model, each) for each in requests))
-    averaged = keys + ["ess"] * ("log_likelihood" in metrics)
-    averaged += [f"{each.rule.metric} passes" for each in requests if each.adapts]
-    return Task(work, model, size, checked_policy(nan_policy), averaged, metrics, twin)
+    averaged = keys + ["ess"] * ("log_likelihood" in metrics) + ["n_observed"] * marginal
+    averaged += [f"{each.rule.metric} passes" for each in requests if each.adapts or marginal]
+    return Task(work, model, size, nan_policy, averaged, metrics, twin)
 
 
 def given_posterior(model: Graph, mu: Any, logvar: Any) -> list[Table]:
@@ -70,32 +76,87 @@ def blanked(x: Array, given: Sequence[Array]) -> Array:
     return x if finite.all() else np.where(finite, x, np.nan)
 
 
-def _score(
-    model: Graph,
-    requests: Sequence[Request],
-    backend: BackendName,
-    threads: int,
-    replay: bool,
-    x: Array,
-    *given: Array,
-) -> Scores:
-    """In a replay, the backend makes each row's choices again, and the twin gives the values."""
-    engine = backends.engine(model, "python" if replay else backend)
-    if given:
-        # Clipped, a value too large for the dtype overflows the bound instead of making it NaN.
-        largest, x = np.finfo(model.dtype).max, blanked(x, given)
-        q = Proposal(*(np.clip(part, -largest, largest).astype(model.dtype, "C") for part in given))
-    else:
-        q = engine.encode(x, threads)
-    parts = []
-    for request in requests:
-        effort = None
-        if replay and request.adapts:
-            chooser = backends.engine(model, backend)
-            own = q if given else chooser.encode(x, threads)
-            effort = Chooser(chooser, model, request, threads)(x, own)
-        parts.append(Scorer(engine, model, request, threads, not replay)(x, q, effort))
-    scores = parts[0]
-    for columns, flags, sums in parts[1:]:
-        scores = Scores(columns | scores.columns, flags | scores.flags, sums | scores.sums)
-    return scores
+@dataclass(slots=True)
+class _Work:
+    model: Graph
+    requests: Sequence[Request]
+    backend: BackendName
+    threads: int
+    marginal: bool
+    completes: bool
+    replay: bool = False
+    """The backend makes each row's choices again, and the twin gives the values."""
+
+    def __call__(self, x: Array, *given: Array) -> Scores:
+        gaps = with_gaps(self.model, x) if self.marginal and not given else ()
+        if len(gaps):
+            size, others = fitted_rows(self.model), np.delete(np.arange(len(x)), gaps)
+            groups = np.split(gaps, range(size, len(gaps), size))
+            parts = [(rows, self._with_gaps(x[rows])) for rows in groups]
+            scores = merged(len(x), parts + [(others, self._whole(x[others])) for _ in others[:1]])
+        else:
+            scores = self._whole(x, *given)
+        if self.marginal:
+            observed = np.isfinite(x[:, : self.model.n_features])
+            scores.columns["n_observed"] = observed.sum(axis=1, dtype=np.float64)
+            scores.sums["marginalized"] = len(with_gaps(self.model, x) if given else gaps)
+        return scores
+
+    def _whole(self, x: Array, *given: Array) -> Scores:
+        model, engine = self.model, backends.engine(self.model, self.backend)
+        if given:
+            usable = model.can_marginalize(x) if self.marginal else np.isfinite(x).all(axis=1)
+            x = blanked(x, given)
+            usable &= np.isfinite(np.hstack(given)).all(axis=1)
+            # Clipped, a value too large for the dtype overflows the bound instead of making it NaN.
+            largest = np.finfo(model.dtype).max
+            mu, logvar = (np.clip(a, -largest, largest).astype(model.dtype, "C") for a in given)
+            mu[~usable] = np.nan
+            q = chosen = Proposal(mu, logvar)
+        else:
+            q = chosen = engine.encode(x, self.threads)
+            q = backends.engine(model, "python").encode(x, self.threads) if self.replay else q
+        scores = self._scores(x, q, chosen, self.requests)
+        if self.completes:
+            scores.columns["completed"] = scores.columns["elbo"]
+        return scores
+
+    def _with_gaps(self, x: Array) -> Scores:
+        model, seed = self.model, self.requests[0].rule.seed
+        posterior = Posterior(backends.engine(model, self.backend), model, x, seed, self.threads)
+        requests = [request.for_gaps(model) for request in self.requests]
+        scores = self._scores(x, posterior.q, posterior.q, requests, posterior.effort)
+        if self.completes:
+            alone = replace(self, requests=[self.requests[0]._replace(replicates=1)])
+            drawn = alone._whole(np.vstack(posterior.completions(_COMPLETIONS))).columns["elbo"]
+            middle = np.sort(drawn.reshape(_COMPLETIONS, -1), axis=0)[_COMPLETIONS // 2]
+            if model.held_out:
+                middle = model.held_out.aligned(middle, np.isnan(x).sum(axis=1) / model.n_features)
+            scores.columns["completed"] = middle
+        return scores
+
+    def _scores(
+        self,
+        x: Array,
+        q: Proposal,
+        chosen: Proposal,
+        requests: Sequence[Request],
+        fitted: Any = None,
+    ) -> Scores:
+        """Efforts are chosen from `chosen`. The bound can use one that has been `fitted`."""
+        model, chooser = self.model, backends.engine(self.model, self.backend)
+        engine, parts = backends.engine(model, "python") if self.replay else chooser, []
+        for request in requests:
+            rule = request.rule
+            effort = fitted if rule.metric == "elbo" and request.tolerance is None else None
+            if request.adapts and effort is None:
+                effort = Chooser(chooser, model, request, self.threads)(x, chosen)
+            parts.append(
+                Scorer(engine, model, request, self.threads, not self.replay)(x, q, effort)
+            )
+            if self.marginal and not request.adapts:
+                parts[-1].columns[f"{rule.metric} passes"] = np.full(len(x), float(rule.n_samples))
+        scores = parts[0]
+        for columns, flags, sums in parts[1:]:
+            scores = Scores(columns | scores.columns, flags | scores.flags, sums | scores.sums)
+        return scores

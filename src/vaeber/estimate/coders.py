@@ -1,18 +1,23 @@
 """The encoder and the decoder on their own, a block at a time."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from vaeber import backends
 from vaeber.backends.protocol import Scores
-from vaeber.data import Array, BackendName, checks
+from vaeber.data import Array, BackendName, NanPolicy, checks
 from vaeber.data.arrays import real_array, require_finite, widen
 from vaeber.data.bad_rows import Flag
 from vaeber.data.images import flattened
+from vaeber.data.input_steps import InputSteps, Preparer
 from vaeber.data.tables import tables
 from vaeber.estimate.bound import block_rows
-from vaeber.estimate.driver import Task, given_covariates, run
+from vaeber.estimate.driver import Task, given_covariates, policy_for, run
+from vaeber.estimate.marginal import Posterior, decoded, fitted_rows, with_gaps
+from vaeber.model.families import Outputs
 from vaeber.model.graph import Graph
 from vaeber.model.layers import Scaler
 
@@ -27,26 +32,43 @@ class Coders:
         widest = max(model.n_features, *map(model.widths.__getitem__, model.terms.outputs))
         self.block = max(1, _DECODED_CELLS // widest, min(_FEWEST_ROWS, _MOST_CELLS // widest))
 
-    def encode(self, x: Any, covariates: Any) -> dict[str, Array]:
-        def work(block: Array) -> dict[str, Array]:
-            return self.engine.encode(block, self.threads)._asdict()
+    def encode(self, x: Any, covariates: Any, nan_policy: NanPolicy | None) -> dict[str, Array]:
+        return run(self.encoding(nan_policy), x, covariates=covariates).columns
 
-        return self._run(work, block_rows(self.model, 1), x, covariates)
+    def encoding(self, nan_policy: NanPolicy | None) -> Task:
+        """It gives "mu" and "logvar"."""
+        return self._task(self._posterior, block_rows(self.model, 1), nan_policy)
 
     def reconstruct(self, x: Any, covariates: Any) -> Array:
-        model = self.model
+        def work(block: Array, marginal: bool) -> dict[str, Array]:
+            mu = self._posterior(block, marginal)["mu"]
+            return {"x": self._rows(*decoded(self.engine, self.model, block, mu, self.threads))}
 
-        def work(block: Array) -> dict[str, Array]:
-            inputs, totals = self.engine.encode(block, self.threads).mu, np.ones(())
-            if model.n_context or model.takes_totals:
-                scaled = model.scaled(block)
-                inputs, totals = (
-                    np.hstack([inputs, model.context(scaled)]),
-                    model.terms.totals(scaled),
-                )
-            return {"x": self._decoded(inputs, totals)}
+        return run(self._task(work, self.block, None), x, covariates=covariates).columns["x"]
 
-        return self._run(work, self.block, x, covariates)["x"]
+    def imputation(self, nan_policy: NanPolicy = "marginalize") -> Task:
+        """It gives "x" and "gaps". It takes raw rows, whose other cells must stay as they are."""
+        task = self._task(self._imputed, self.block, nan_policy)
+        return task._replace(model=self.model.with_input_steps(None))
+
+    def _posteriors(self, x: Array) -> Iterator[tuple[Array, Posterior]]:
+        gaps, size = with_gaps(self.model, x), fitted_rows(self.model)
+        for rows in (gaps[start : start + size] for start in range(0, len(gaps), size)):
+            yield rows, Posterior(self.engine, self.model, x[rows], 0, self.threads)
+
+    def _posterior(self, x: Array, marginal: bool) -> dict[str, Array]:
+        q = self.engine.encode(x, self.threads)
+        for rows, posterior in self._posteriors(x) if marginal else ():
+            q.mu[rows], q.logvar[rows] = posterior.q
+        return q._asdict()
+
+    def _imputed(self, x: Array, marginal: bool) -> dict[str, Array]:
+        d, steps = self.model.n_features, self.model.input_steps or InputSteps()
+        cells = x[:, :d].astype(x.dtype if x.dtype.kind == "f" else np.float64)
+        for rows, posterior in self._posteriors(Preparer(steps, width=d).apply(x)):
+            made = steps.undo(posterior.imputed()[:, :d])
+            cells[rows] = np.where(np.isnan(cells[rows]), made, cells[rows])
+        return {"x": cells, "gaps": np.isnan(x[:, :d])}
 
     def decode(self, z: Any, covariates: Any, total: Any, random: Any = None) -> Array:
         """The mean of p(x | z), or with a `random` generator a draw from it."""
@@ -65,30 +87,37 @@ class Coders:
             raise ValueError(f"this model takes {model.n_covariates} covariates: pass `covariates`")
         totals = _totals(total, n, random is not None) if model.takes_totals else latents[:, :0]
         parts += [totals] * ("total" in model.widths)
-        rows = np.empty((n, model.n_features), np.float64 if model.scaler else model.dtype)
+        rows = np.empty(
+            (n, model.n_features), np.float64 if model.scaler or model.schema else model.dtype
+        )
         for at in (slice(start, start + self.block) for start in range(0, n, self.block)):
             inputs = np.concatenate([part[at] for part in parts], 1).astype(model.dtype, "C")
-            rows[at] = self._decoded(inputs, totals[at], random)
+            rows[at] = self._rows(self.engine.decode(inputs, self.threads), totals[at], random)
         return rows
 
     @np.errstate(all="ignore")
-    def _decoded(self, inputs: Array, totals: Any, random: Any = None) -> Array:
-        model, outputs = self.model, self.engine.decode(inputs, self.threads)
-        terms = model.terms
+    def _rows(self, outputs: Outputs, totals: Any, random: Any = None) -> Array:
+        model, terms = self.model, self.model.terms
         scaled = terms.sample(outputs, random, totals) if random else terms.mean(outputs, totals)
-        return model.unscaled(scaled.astype(model.dtype, copy=False))
+        rows = model.unscaled(scaled.astype(model.dtype, copy=False))
+        return model.schema.tidied(rows) if random and model.schema else rows
 
-    def _run(self, work: Any, size: int, x: Any, covariates: Any) -> dict[str, Array]:
+    def _task(self, work: Any, size: int, nan_policy: NanPolicy | None) -> Task:
+        """Of `work(x, marginal)`. By default a row that has no answer gets NaN."""
+        self.model.require_encoder()
+        policy = policy_for(self.model, nan_policy, "propagate")
+        flagged = partial(self._flagged, work, policy, nan_policy is not None)
+        return Task(flagged, self.model, size, policy)
+
+    def _flagged(self, work: Any, policy: NanPolicy, counts: bool, x: Array) -> Scores:
         """The networks take any number, but for labels and counts."""
-        model = self.model
-        model.require_encoder()
-        labelled = model.labels or any(term.family.whole for term in model.terms)
-
-        def flagged(block: Array) -> Scores:
-            flags = model.screen(block) & Flag.OUTSIDE if labelled else np.zeros(len(block), bool)
-            return Scores(work(block), flags, {})
-
-        return run(Task(flagged, model, size, "propagate"), x, covariates=covariates).columns
+        model, marginal, flags = self.model, policy == "marginalize", np.zeros(len(x), np.uint8)
+        if model.labels or any(term.family.whole for term in model.terms):
+            flags = (model.screen(x, marginal) & Flag.OUTSIDE).astype(np.uint8)
+        if counts:
+            usable = model.can_marginalize(x) if marginal else np.isfinite(x).all(axis=1)
+            flags[~usable] = Flag.MISSING
+        return Scores(work(x, marginal), flags, {})
 
 
 def _totals(total: Any, n: int, whole: bool) -> Array:

@@ -9,11 +9,21 @@ import numpy as np
 
 from vaeber.backends.protocol import Estimator, Points, Scores
 from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
-from vaeber.data.labels import Finder
+from vaeber.data.labels import Finder, name_key
 from vaeber.data.result import Mean
+from vaeber.data.schema import Schema
 from vaeber.data.tables import Tables
+from vaeber.data.text import level_key
 from vaeber.estimate.bound import bound_task
-from vaeber.estimate.driver import Check, Task, Work, model_tables, progress_bar, run_tables
+from vaeber.estimate.driver import (
+    Check,
+    Task,
+    Work,
+    model_tables,
+    policy_for,
+    progress_bar,
+    run_tables,
+)
 from vaeber.estimate.error_bars import monte_carlo_error
 from vaeber.estimate.request import (
     ProposalName,
@@ -67,7 +77,7 @@ def compare(
     tolerance: float | None = None,
     noise: Points | None = None,
     replicates: int | None = None,
-    nan_policy: NanPolicy = "raise",
+    nan_policy: NanPolicy | None = None,
     backend: BackendName = "auto",
     n_threads: int | None = None,
     check: bool = False,
@@ -82,6 +92,7 @@ def compare(
     checked_proposal(proposal)
     _require_comparable(a, b)
     lead = b if b.n_covariates > a.n_covariates else a
+    nan_policy = policy_for(b if a.takes_gaps else a, nan_policy)
     tables = _shared_tables(a, b, x, covariates)
     (a, a_columns), (b, b_columns) = _in_order_of(lead, a), _in_order_of(lead, b)
     discrete, given = (_kinds(a, a_columns) != _kinds(b, b_columns)).any(axis=1)
@@ -178,6 +189,12 @@ def _require_comparable(a: Graph, b: Graph) -> None:
         )
     if a.feature_names and b.feature_names:
         _places_in(b.feature_names, a.feature_names)
+    ours, theirs = (
+        {name_key(c.name): list(map(level_key, c.levels)) for c in schema.columns if c.levels}
+        for schema in (a.schema or Schema((), {}), b.schema or Schema((), {}))
+    )
+    for name in sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+        raise ValueError(f"a and b know different categories of {name!r}: fit both to one table")
 
 
 def _places_in(theirs: Sequence[str], names: Sequence[str]) -> list[int]:
@@ -212,7 +229,9 @@ def _kinds(model: Graph, columns: Any) -> Array:
     """For each shared feature, whether it is discrete, and whether its total is given."""
     places = np.arange(model.n_columns)[columns][: model.n_features]
     given = [term.family.takes_total or "total" in model.widths for term in model.terms]
-    kinds = np.array([model.terms.discrete, np.repeat(given, [term.width for term in model.terms])])
+    kinds = np.array(
+        [model.by_column([t.family.discrete for t in model.terms]), model.by_column(given)]
+    )
     return kinds[:, np.argsort(places)]
 
 

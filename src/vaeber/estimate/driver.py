@@ -19,14 +19,19 @@ from vaeber.data.extras import require
 from vaeber.data.images import flattened
 from vaeber.data.input_steps import Preparer
 from vaeber.data.tables import Table, Tables, tables
-from vaeber.estimate.summary import Summary
+from vaeber.estimate.summary import Summary, added
 from vaeber.model.graph import Graph
 
 Work: TypeAlias = Callable[..., Scores]
 """`work(x)` on a block of rows, or `work(x, mu, logvar)` where the caller gave those."""
 
 _CHECKED_ROWS = 16
-_OMIT = " (NaN, infinite or masked); nan_policy='omit' leaves such rows out of the means"
+_POLICIES = ("raise", "propagate", "omit")
+_ADVICE: dict[NanPolicy | None, str] = {
+    None: "",
+    "raise": " (NaN, infinite or masked); nan_policy='omit' leaves such rows out of the means",
+    "marginalize": "; an infinite cell, a covariate and a part of a total cannot be left out",
+}
 
 
 class BackendMismatchError(ArithmeticError):
@@ -75,7 +80,14 @@ class Part(NamedTuple):
 
 
 def checked_policy(nan_policy: NanPolicy) -> NanPolicy:
-    return checks.choice(nan_policy, "nan_policy", ("raise", "propagate", "omit"))
+    return checks.choice(nan_policy, "nan_policy", _POLICIES)
+
+
+def policy_for(model: Graph, nan_policy: NanPolicy | None, usual: NanPolicy = "raise") -> NanPolicy:
+    """For a method that can marginalise, which it does by default if the model takes gaps."""
+    if nan_policy is None:
+        return "marginalize" if model.takes_gaps else usual
+    return checks.choice(nan_policy, "nan_policy", (*_POLICIES, "marginalize"))
 
 
 def model_tables(model: Graph, x: Any, name: str = "x", covariates: Any = None) -> Tables:
@@ -87,7 +99,7 @@ def model_tables(model: Graph, x: Any, name: str = "x", covariates: Any = None) 
     if model.n_covariates and given is None:
         raw = tables_with_covariates(model, x, name)
     else:
-        raw = tables(x, name, model.n_features, model.feature_names)
+        raw = tables(x, name, model.n_features, model.feature_names, model.coding)
     raw = _prepared(raw, prepare) if (prepare := model.preparer(name)) else raw
     return with_covariates(raw, given, getattr(x, "shape", ())) if given else raw
 
@@ -106,7 +118,7 @@ def tables_with_covariates(model: Graph, x: Any, name: str) -> Tables:
     if tuple(getattr(x, "shape", ()))[1:] == (model.n_features,):
         raise refusal
     names = features and others and (*features, *others)
-    for first_row, table in tables(x, name, model.n_columns, names):
+    for first_row, table in tables(x, name, model.n_columns, names, model.coding):
         if table.names and not names and (features or others):
             if not others or {*others} - {*table.names}:
                 raise refusal
@@ -181,14 +193,17 @@ def _run_block(task: Task, x: Array, first_row: int, name: str, given: Sequence[
 
 def _refuse(task: Task, flags: Array, inputs: list[Array], first: int, names: list[str]) -> None:
     """Raises for the first row that stops the task, if there is one."""
-    refused = Flag.OUTSIDE | Flag.FAILED | Flag.MISSING * (task.nan_policy in ("raise", None))
+    refused = Flag.OUTSIDE | Flag.FAILED | Flag.MISSING * (task.nan_policy in _ADVICE)
     for row in np.flatnonzero(flags & refused)[:1].tolist():
         named = list(zip(names, inputs, strict=True))
+        if task.model and task.nan_policy == "marginalize":
+            spared = np.isnan(inputs[0]) & ~task.model.indispensable
+            named[0] = names[0], np.where(spared, 0, inputs[0])
         if task.model and task.model.n_covariates:
-            x, covariates = np.hsplit(inputs[0], [task.model.n_features])
+            x, covariates = np.hsplit(named[0][1], [task.model.n_features])
             named[:1] = (names[0], x), ("covariates", covariates)
         for name, rows in named:
-            require_finite(rows[row : row + 1], name, first + row, _OMIT if task.nan_policy else "")
+            require_finite(rows[row : row + 1], name, first + row, _ADVICE.get(task.nan_policy, ""))
         if task.model:
             require_support = task.require_support or task.model.require_support
             require_support(inputs[0][row : row + 1], names[0], first + row)
@@ -226,6 +241,18 @@ def _joined(pieces: list[tuple[int, dict[str, Array]]]) -> dict[str, Array]:
         key: np.concatenate([c.pop(key) if key in c else blank(n, like) for n, c in pieces])
         for key, like in examples.items()
     }
+
+
+def merged(n: int, parts: Sequence[tuple[Array, Scores]]) -> Scores:
+    """From the scores of some of a block's rows each, with the numbers of those."""
+    columns, flags, sums = dict[str, Array](), np.empty(n, np.uint8), dict[str, Any]()
+    for rows, scores in parts:
+        for key, column in scores.columns.items():
+            if key not in columns:
+                columns[key] = np.empty((n, *column.shape[1:]), column.dtype)
+            columns[key][rows] = column
+        flags[rows], sums = scores.flags, added(sums, scores.sums)
+    return Scores(columns, flags, sums)
 
 
 def blank(n: int, like: Array) -> Array:

@@ -5,12 +5,12 @@ draws looked poor would stop early exactly when it had missed something, and so 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vaeber.backends.keys import side_seed
-from vaeber.backends.protocol import Engine, Fits, Mixture, Proposal, Rule, take
+from vaeber.backends.protocol import MAX_REPLICATES, Engine, Fits, Mixture, Proposal, Rule, take
 from vaeber.data import Array, Floats
 from vaeber.estimate import proposals
 from vaeber.estimate.request import ENOUGH_REPLICATES, Request
@@ -26,7 +26,9 @@ _DOUBLINGS = np.array([0.2, 0.1, 0.05])  # below each, after those starts, its d
 _TOLERANCE_MULTIPLE = 3  # of a row's standard error, which its pilot knows only roughly
 _FIRST_FIT, _FIRST_PILOT, _SECOND_PILOT, _LAST_PILOT, _FURTHER_FITS = range(5)
 FIRST_SPARE = _FURTHER_FITS + 3
-"""The `side_seed`s from here on are free."""
+"""The first `side_seed` of spare runs."""
+COMPLETION = FIRST_SPARE + MAX_REPLICATES
+"""That of the draws that fill a row's gaps."""
 
 
 class Effort(NamedTuple):
@@ -73,26 +75,42 @@ class Chooser(NamedTuple):
         return effort
 
     def _fit(self, x: Array, q: Proposal, effort: Effort) -> Mixture:
+        fits, poor, effort.passes[:], effort.strayed[:] = self.search(x, q)
+        if self.request.rule.estimator != "importance":
+            return proposals.posterior(fits, q)
+        mixture = proposals.mixture(self.model, fits, q)
+        if self.request.grows and len(poor):
+            draws, own = 2 * _PILOT_DRAWS, (x[poor], take(q, poor), take(mixture, poor))
+            share = self._effective_share(*own, draws, _SECOND_PILOT)
+            effort.doublings[poor] = (share[:, None] < _DOUBLINGS).sum(axis=1)
+            effort.passes[poor] += draws
+        return mixture
+
+    def first_fits(self, x: Array, q: Proposal, ranked: Any = None, random: Any = None) -> Fits:
+        """From the starts that every row gets."""
+        model, m = self.model, self.model.latent_dim
+        starts = [proposals.encoder_starts(model, q, np.zeros((1, m)))]
+        if first := proposals.start_counts(model)[0]:
+            if ranked is None:
+                ranked = proposals.ranked_components(self.engine, model, x, self.threads)
+            random = random or np.random.default_rng(self.request.rule.seed)
+            offsets = proposals.spread_offsets(first, m, random)
+            starts.append(proposals.prior_starts(model, ranked, offsets))
+        return self._fits(x, starts, _FIRST_FIT)
+
+    def search(self, x: Array, q: Proposal) -> tuple[Fits, Array, Array, Floats]:
+        """The fits, the rows that needed further starts, and `Effort`'s `passes` and `strayed`."""
         model, m = self.model, self.model.latent_dim
         first, further = proposals.start_counts(model)
         random = np.random.default_rng(self.request.rule.seed)
         ranked = proposals.ranked_components(self.engine, model, x, self.threads)
-        starts = [proposals.encoder_starts(model, q, np.zeros((1, m)))]
-        if first:
-            starts.append(
-                proposals.prior_starts(model, ranked, proposals.spread_offsets(first, m, random))
-            )
-        fits = self._fits(x, starts, _FIRST_FIT)
+        fits = self.first_fits(x, q, ranked, random)
+        passes = fits.passes.sum(axis=1) + _PILOT_DRAWS + ranked.shape[1] * (ranked.shape[1] > 1)
         mixture = proposals.mixture(model, fits, q)
-        effort.passes[:] = fits.passes.sum(axis=1) + _PILOT_DRAWS
-        effort.passes[:] += ranked.shape[1] * (ranked.shape[1] > 1)
         share = self._effective_share(x, q, mixture, _PILOT_DRAWS, _FIRST_PILOT)
         best = fits.centres[np.arange(len(x)), fits.bounds.argmax(axis=1)]
         moved = np.square((best - q.mu) / proposals.prior_widths(model).max(axis=0)).mean(axis=1)
-        effort.strayed[:] = np.where(moved > _STRAYED, moved, 0)
-        if not len(poor := np.flatnonzero((share > 0) & ((share < _POOR) | (moved > _STRAYED)))):
-            return mixture
-
+        poor = np.flatnonzero((share > 0) & ((share < _POOR) | (moved > _STRAYED)))
         wild = poor[moved[poor] > _WILD]
         for search, rows in enumerate([poor, wild, wild] if further else []):
             if len(rows):
@@ -105,15 +123,9 @@ class Chooser(NamedTuple):
                     starts = [proposals.encoder_starts(model, take(q, rows), 2 * offsets)]
                 starts.append(proposals.prior_starts(model, untried, offsets))
                 more = self._fits(x[rows], starts, _FURTHER_FITS + search)
-                effort.passes[rows] += more.passes.sum(axis=1)
+                passes[rows] += more.passes.sum(axis=1)
                 fits = _best_of(fits, more, rows, 1 + first + 2 * further)
-        mixture = proposals.mixture(model, fits, q)
-        if self.request.grows:
-            draws, own = 2 * _PILOT_DRAWS, (x[poor], take(q, poor), take(mixture, poor))
-            share = self._effective_share(*own, draws, _SECOND_PILOT)
-            effort.doublings[poor] = (share[:, None] < _DOUBLINGS).sum(axis=1)
-            effort.passes[poor] += draws
-        return mixture
+        return fits, poor, passes, np.where(moved > _STRAYED, moved, 0)
 
     def _fits(self, x: Array, starts: list[proposals.Starts], purpose: int) -> Fits:
         seed = side_seed(self.request.rule.seed, purpose)

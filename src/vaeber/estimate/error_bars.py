@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from vaeber.backends.protocol import MAX_REPLICATES
 from vaeber.data import Array, Floats
 from vaeber.estimate.summary import Summary, student_t
 
@@ -35,7 +36,7 @@ def spare_sums(
 ) -> Floats:
     """From up to `most` runs on each of some rows. `rerun(rows, run)` gives their other values."""
     rows, runs, scale = _sample(keys, spread, most)
-    buckets, sums = (keys[rows] % _BUCKETS).astype(np.intp), np.zeros((_BUCKETS, most))
+    buckets, sums = (keys[rows] % _BUCKETS).astype(np.intp), np.zeros((_BUCKETS, MAX_REPLICATES))
     for run in range(most):
         if len(picked := np.flatnonzero(runs > run)):
             deviations = (rerun(rows[picked], run) - values[rows[picked]]) * scale[picked]

@@ -153,7 +153,10 @@ def _squares(rows: Array) -> Floats:
 
 
 def _linear_decoder(model: Graph) -> Sequence[Dense]:
-    _, decoder, likelihood = plain.read(model.without_encoder().nodes)
+    if model.column_steps:
+        raise ValueError("exact needs a linear-Gaussian model: fit it with likelihood='gaussian'")
+    nodes = [node for node in model.without_encoder().nodes if node.op != "missing"]
+    _, decoder, likelihood = plain.read(nodes)
     head = getattr(likelihood, "scale", None)
     problems = [f"a {model.terms.title} likelihood"] * (type(likelihood) is not Gaussian)
     problems += [f"{at.activation} in its decoder" for at in decoder if at.activation != "identity"]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vaeber.backends.protocol import Engine, Fits, Mixture, Proposal, Rule
+from vaeber.backends.protocol import Engine, Fits, Mixture, NearlyNormal, Proposal, Rule
 from vaeber.data import Array, Floats, Random
 from vaeber.model.graph import Graph
 
@@ -102,12 +102,34 @@ def mixture(model: Graph, fits: Fits, q: Proposal) -> Mixture:
     served = weights.any(axis=1, keepdims=True)
     own = np.where(served, _ENCODER_SHARE, 1)
     prior = served * (model.prior.components > 1) * _PRIOR_SHARE
-    sigma = np.exp(np.maximum(q.logvar[:, None], -40) / 2)
     return Mixture(
-        np.hstack([weights * (1 - own - prior), own, prior]),
-        np.hstack([fits.centres, q.mu[:, None]]),
-        np.hstack([fits.factors * widening, _diagonal(sigma)]),
+        np.hstack([weights * (1 - own - prior), own, prior]), *_beside(fits, q, widening)
     )
+
+
+def posterior(fits: Fits, q: Proposal) -> NearlyNormal:
+    """The fits as they are, each by its mass, or q for a row that has none."""
+    weights = np.square(shares(fits.bounds))
+    weights = np.hstack([weights, ~weights.any(axis=1, keepdims=True), np.zeros((len(weights), 1))])
+    return NearlyNormal(weights / weights.cumsum(axis=1)[:, -1:], *_beside(fits, q))
+
+
+def moments(normals: Mixture) -> Proposal:
+    """The mean and the variances of the heaviest."""
+    heaviest = np.arange(len(normals.weights)), normals.weights.argmax(axis=1)
+    return Proposal(normals.centres[heaviest], np.log(np.square(normals.factors[heaviest]).sum(1)))
+
+
+def best(fits: Fits) -> Fits:
+    """One for each row."""
+    picked = np.arange(len(fits.bounds))[:, None], fits.bounds.argmax(axis=1, keepdims=True)
+    return Fits(*(part[picked] for part in fits))
+
+
+def _beside(fits: Fits, q: Proposal, widening: float = 1) -> tuple[Array, Array]:
+    """The centres and factors of the fits, and then q's."""
+    own = _diagonal(np.exp(np.maximum(q.logvar[:, None], -40) / 2))
+    return np.hstack([fits.centres, q.mu[:, None]]), np.hstack([fits.factors * widening, own])
 
 
 def _diagonal(widths: Array) -> Array:

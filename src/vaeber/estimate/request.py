@@ -35,6 +35,19 @@ class Request(NamedTuple):
         """Whether rows can differ in their passes."""
         return self.proposal == "fitted" or self.tolerance is not None
 
+    def for_gaps(self, model: Graph) -> "Request":
+        """For rows whose posterior must be fitted, if the model allows. Their bound samples its KL,
+        since a fit has a full covariance."""
+        rule = self.rule
+        if not can_fit(model):
+            return self
+        if rule.estimator == "importance":
+            return self._replace(proposal="fitted")
+        runs = max(ENOUGH_REPLICATES, self.replicates or 0)
+        runs = 1 if 1 in (self.replicates, rule.n_samples) else runs
+        rule = Rule("A", max(_BUDGET, rule.n_samples), rule.seed, _draws(rule.noise), runs)
+        return self._replace(rule=rule, replicates=runs, proposal="fitted")
+
     def times(self, factor: int) -> Rule:
         """The rule with so many times the frames or draws."""
         rule = self.rule

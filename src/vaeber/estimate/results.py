@@ -35,6 +35,12 @@ class Estimate(Mean):
     active_units: int
     binary: bool | None
     """Whether Bernoulli data held only 0 and 1. If not, the values are no log-probabilities."""
+    n_impossible: int
+    """The rows with a value outside a family that `fit` chose, which costs 1,000 nats."""
+    n_marginalized: int
+    """The rows that were scored on some of their cells."""
+    n_observed_per_point: Floats
+    """The cells behind each row's score, if `nan_policy` is "marginalize"."""
     n_samples: int
     """The passes of the decoder behind a row's value. Where rows may get more, it is the floor."""
     passes: float
@@ -90,7 +96,7 @@ class LogLikelihoodResult(Estimate):
 @np.errstate(all="ignore")
 def summary_fields(model: Graph, request: Request, summary: Summary) -> dict[str, Any]:
     """Every field of a result but the per-row ones, with the headline value first."""
-    rule = request.rule
+    rule, passes = request.rule, f"{request.rule.metric} passes"
     value, recon, kl = summary.mean(rule.metric), summary.mean("recon"), summary.mean("kl")
     mu, mu_squared, latent_kl = summary.mean("latent")
     if summary.overflowed and summary.divisor > 0:
@@ -118,7 +124,9 @@ def summary_fields(model: Graph, request: Request, summary: Summary) -> dict[str
         "binary": summary.binary(model),
         **summary.counts,
         **request.fields,
-        "passes": summary.mean(f"{rule.metric} passes") if request.adapts else rule.n_samples,
+        "passes": summary.mean(passes) if passes in summary.sums else rule.n_samples,
+        "n_impossible": summary.impossible,
+        "n_marginalized": summary.sums.get("marginalized", 0),
         "n_capped": summary.sums.get(f"{rule.metric} capped", 0),
     }
 
@@ -129,7 +137,7 @@ def result_fields(model: Graph, request: Request, part: Part) -> dict[str, Any]:
     warn_of_rows(summary, request)
     if "elbo" not in columns:
         columns["elbo"] = columns["recon"] - columns["kl"]
-    if request.adapts:
+    if f"{rule.metric} passes" in columns:
         columns["passes"] = columns.pop(f"{rule.metric} passes")
     else:  # one number for all rows
         columns["passes"] = np.ndarray(summary.n, float, np.float64(rule.n_samples), strides=0)

@@ -10,10 +10,10 @@ from vaeber.backends.keys import side_seed
 from vaeber.backends.protocol import Engine, Proposal, Rule, Scores, take
 from vaeber.data import Array, Floats
 from vaeber.data.bad_rows import Flag
+from vaeber.estimate.driver import merged
 from vaeber.estimate.effort import FIRST_SPARE, Chooser, Effort
 from vaeber.estimate.error_bars import replicate_sums, spare_sums
 from vaeber.estimate.request import SPARE_RUNS, Request
-from vaeber.estimate.summary import added
 from vaeber.model.graph import Graph
 
 
@@ -35,15 +35,12 @@ class Scorer(NamedTuple):
         return scores
 
     def _each(self, x: Array, q: Proposal, effort: Effort) -> Scores:
-        request, columns, sums = self.request, dict[str, Array](), dict[str, Any]()
-        flags, passes = np.empty(len(x), np.uint8), effort.passes.astype(np.float64)
+        request, parts, passes = self.request, [], effort.passes.astype(np.float64)
         for doublings in np.unique(effort.doublings).tolist():
             rows, rule = effort.doublings == doublings, request.times(1 << doublings)
-            values, flags[rows], more = self._alike(x[rows], take(q, rows), rule, effort.of(rows))
-            for key, column in values.items():
-                columns.setdefault(key, np.empty(len(x), column.dtype))[rows] = column
-            sums = added(sums, more)
+            parts.append((rows, self._alike(x[rows], take(q, rows), rule, effort.of(rows))))
             passes[rows] += rule.n_samples
+        columns, flags, sums = scores = merged(len(x), parts)
         metric = request.rule.metric
         columns[f"{metric} passes"] = np.where(flags & Flag.UNSCORED, np.nan, passes)
         sums[f"{metric} capped"] = int(np.count_nonzero(effort.capped))
@@ -52,7 +49,6 @@ class Scorer(NamedTuple):
             other = request._replace(rule=request.rule._replace(seed=seed))
             return self._replace(request=other, with_bar=False)(x[rows], take(q, rows))
 
-        scores = Scores(columns, flags, sums)
         if self.with_bar and request.rule.replicates > 1:
             self._add_spares(scores, effort.strayed > 0, effort.strayed, SPARE_RUNS, refit)
         return scores

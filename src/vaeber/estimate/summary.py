@@ -17,7 +17,7 @@ from vaeber.model.graph import Graph
 # because the errors of a few quasi-random replicates are skewed rather than normal.
 _T_DEGREES = (1, 2, 3, 4, 5, 7, 10, 20)
 _T_QUANTILES = (31.82, 6.965, 4.541, 3.747, 3.365, 2.998, 2.764, 2.528)
-_COUNTS = ("n", "missing", "fractional", "overflowed")
+_COUNTS = ("n", "missing", "fractional", "overflowed", "impossible")
 
 
 @dataclass(slots=True)
@@ -34,6 +34,7 @@ class Summary:
     missing: int = 0
     fractional: int = 0
     overflowed: int = 0
+    impossible: int = 0
     first_overflow: int = 2**63
 
     def count_flags(self, flags: Array, first_row: int) -> Array | None:
@@ -41,6 +42,7 @@ class Summary:
         scored, overflowed = flags & Flag.UNSCORED == 0, np.flatnonzero(flags & Flag.OVERFLOW)
         self.missing = self.n - int(np.count_nonzero(scored))
         self.fractional = int(np.count_nonzero(flags & Flag.FRACTIONAL))
+        self.impossible = int(np.count_nonzero(flags & Flag.IMPOSSIBLE))
         if len(overflowed):
             self.overflowed, self.first_overflow = len(overflowed), first_row + int(overflowed[0])
         return scored if self.missing else None

@@ -21,7 +21,7 @@ class Frozen:
 
     def __eq__(self, other: Any) -> bool:
         return type(other) is type(self) and all(
-            np.array_equal(value, vars(other)[name]) for name, value in self._fields().items()
+            _equal(value, vars(other)[name]) for name, value in self._fields().items()
         )
 
     def __hash__(self) -> int:
@@ -29,6 +29,12 @@ class Frozen:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(self._fields().values())
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return np.array_equal(a, b)
 
 
 def frozen_array(value: Any, name: str, dtype: DTypeLike | None = None) -> Array:

@@ -5,15 +5,19 @@ which holds the prior and reads mu and logvar; the decoder; and the likelihood's
 columns in order. A row, as the backends take it, is x and then any covariates.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from vaeber.data import Array
+from vaeber.data import Array, Floats
 from vaeber.data.bad_rows import Flag
+from vaeber.data.coding import Coding
 from vaeber.data.input_steps import InputSteps, Preparer
+from vaeber.data.schema import Schema
+from vaeber.model.column_steps import ColumnSteps
 from vaeber.model.families import Family
 from vaeber.model.frozen import frozen_array
 from vaeber.model.layers import Scaler
@@ -21,10 +25,11 @@ from vaeber.model.ops import OPS, Node
 from vaeber.model.ops.windows import CONVOLUTIONS, pixels
 from vaeber.model.plain import with_inputs
 from vaeber.model.prior import Density, Prior
+from vaeber.model.quantiles import Quantiles
 from vaeber.model.structure import structure_of
 from vaeber.model.terms import Support, Terms
 
-_DEFINING = ("nodes", "feature_names", "weight_logvar", "covariate_names")
+_DEFINING = ("nodes", "feature_names", "weight_logvar", "covariate_names", "schema", "held_out")
 _CALL_COST = 1000  # for each output: a guess
 _FOR_PREPARED_ROWS = "score prepared ones with model.with_input_steps(None)"
 _WITHOUT_ENCODER = "pass mu and logvar, or estimate log p(x) with vaeber.annealed_log_likelihood"
@@ -39,6 +44,10 @@ class Graph:
     covariate_names: Sequence[str] | None
     weight_logvar: Array | None
     """Under full variational Bayes, the posterior logvar of each decoder parameter, flat."""
+    schema: Schema | None
+    """What `fit` found in the columns of a table."""
+    held_out: Quantiles | None
+    """Of the scores of rows that it was not trained on."""
     n_features: int
     n_covariates: int
     latent_dim: int
@@ -47,8 +56,11 @@ class Graph:
     """Where the decoder starts in the flat vector."""
     log_constant: float
     """The part of log p(x | z) that is the same for all rows, with the scaler's Jacobian."""
+    cell_constants: Floats
+    """Each column's share of that."""
     dtype: np.dtype[Any]
     input_steps: InputSteps | None
+    column_steps: ColumnSteps | None
     scaler: Scaler | None
     posterior: tuple[str, ...]
     """The names of mu and logvar; none without an encoder."""
@@ -61,12 +73,21 @@ class Graph:
     _decoder: slice
 
     def __init__(
-        self, nodes: Iterable[Node], names: Any = None, logvar: Any = None, others: Any = None
+        self,
+        nodes: Iterable[Node],
+        names: Any = None,
+        logvar: Any = None,
+        others: Any = None,
+        schema: Schema | None = None,
+        held_out: Quantiles | None = None,
     ) -> None:
         nodes = tuple(nodes)
         encoder, decoder, widths = structure_of(nodes)
         x, z = next(node for node in nodes if node.name == "x"), nodes[encoder.stop]
-        steps = {k: v for node in nodes[1 : encoder.start] for k, v in node.attributes.items()}
+        inputs = nodes[1 : 1 + [node.name for node in nodes].index("x")]
+        steps = {key: value for node in inputs for key, value in node.attributes.items()}
+        own = (ColumnSteps(**node.tensors) for node in inputs if node.op == "columns")
+        self._set(column_steps=next(own, None), schema=schema, held_out=held_out)
         self._set(n_covariates=widths.get("covariates", 0))
         self._set(nodes=nodes, widths=widths, _encoder=encoder, _decoder=decoder)
         self._set(n_features=widths["x"], latent_dim=widths["z"], dtype=_dtype(self.parameters))
@@ -76,11 +97,14 @@ class Graph:
         self._set(terms=Terms.of(nodes[decoder.stop :], widths, self.dtype))
         first, rest = _size(nodes[encoder]), _size(nodes[decoder])
         self._set(n_encoder_parameters=first, n_parameters=first + rest)
-        self._set(log_constant=self.terms.log_constant(self.scaler.scale if self.scaler else 1.0))
+        constants = self.terms.constants(self.scaler.scale if self.scaler else 1.0)
+        self._set(cell_constants=constants, log_constant=math.fsum(constants.tolist()))
         self._set(feature_names=_clean_names(names, self.n_features, "feature_names"))
         self._set(covariate_names=_clean_names(others, self.n_covariates, "covariate_names"))
         for name in {*(self.feature_names or ())} & {*(self.covariate_names or ())}:
             raise ValueError(f"{name!r} cannot be both a feature and a covariate")
+        if schema and len(schema.columns) != self.n_features:
+            raise ValueError(f"the schema must have {self.n_features} columns")
         if logvar is not None:
             logvar = frozen_array(logvar, "weight_logvar", self.dtype)
             if logvar.shape != (rest,):
@@ -88,25 +112,27 @@ class Graph:
         self._set(weight_logvar=logvar)
 
     @classmethod
-    def of(
-        cls, nodes: Iterable[Node], names: Any = None, logvar: Any = None, others: Any = None
-    ) -> Self:
+    def of(cls, nodes: Iterable[Node], *others: Any) -> Self:
         """The constructor of `Graph`, for a subclass that has another.
 
-        It takes the `feature_names`, the `weight_logvar` and the `covariate_names`.
+        It takes the `feature_names`, `weight_logvar`, `covariate_names`, `schema` and `held_out`.
         """
         graph = object.__new__(cls)
-        Graph.__init__(graph, nodes, names, logvar, others)
+        Graph.__init__(graph, nodes, *others)
         return graph
 
     def changed(self, **changes: Any) -> Self:
-        """A model with other `nodes`, names or `weight_logvar`, checked afresh."""
+        """A model with other values for some of what `of` takes, checked afresh."""
         return self.of(*(changes.get(key, getattr(self, key)) for key in _DEFINING))
 
     def without_encoder(self) -> Self:
         z = self.nodes[self._encoder.stop]._replace(inputs=())
         before, after = self.nodes[: self._encoder.start], self.nodes[self._decoder.start :]
         return self.changed(nodes=[*before, z, *after])
+
+    def taking_gaps(self) -> Self:
+        node, at = Node("missing", "missing", (), {"width": self.n_features}), self._encoder.start
+        return self.changed(nodes=[*self.nodes[:at], node, *self.nodes[at:]])
 
     def holding(self, arrays: Mapping[str, Array]) -> Self:
         """A model with these very arrays, unchecked, in place of the parameters of those names."""
@@ -165,6 +191,36 @@ class Graph:
         """Whether its means depend on a total count."""
         return "total" in self.widths or any(term.family.takes_total for term in self.terms)
 
+    @property
+    def takes_gaps(self) -> bool:
+        """Whether it was trained on rows with missing cells, and so scores them by default."""
+        return "missing" in self.widths
+
+    @cached_property
+    def order(self) -> Array:
+        """The caller's column behind each that the terms cover."""
+        return self.column_steps.order if self.column_steps else np.arange(self.n_features)
+
+    @cached_property
+    def coding(self) -> Coding | None:
+        """What reads its columns of text, if it has any."""
+        vocabularies = self.schema and self.schema.vocabularies()
+        return Coding(vocabularies) if vocabularies else None
+
+    def by_column(self, values: Sequence[Any]) -> Array:
+        """From a value for each term, one for each of the caller's columns."""
+        return np.repeat(values, [term.width for term in self.terms])[np.argsort(self.order)]
+
+    @cached_property
+    def indispensable(self) -> Array:
+        """The columns that cannot be left out: covariates, and those whose total is given."""
+        totalled = [term.family.takes_total or "total" in self.widths for term in self.terms]
+        return np.append(self.by_column(totalled), np.ones(self.n_covariates, bool))
+
+    def can_marginalize(self, x: Array) -> Array:
+        """For each row, whether all that it lacks can be left out. An infinite cell cannot."""
+        return np.asarray((np.isfinite(x) | (np.isnan(x) & ~self.indispensable)).all(axis=1))
+
     @cached_property
     def cost(self) -> int:
         """About the multiply-adds of one pass through both networks."""
@@ -178,7 +234,7 @@ class Graph:
         """This model with other input steps. With None, it takes rows that are already prepared."""
         if steps == self.input_steps:
             return self
-        return self.changed(nodes=with_inputs(self.nodes, steps, self.scaler))
+        return self.changed(nodes=with_inputs(self.nodes, steps, self.scaler, self.column_steps))
 
     def preparer(self, name: str, advice: str = _FOR_PREPARED_ROWS) -> Preparer | None:
         """What applies the input steps to one input, if there are any."""
@@ -206,7 +262,7 @@ class Graph:
         return named
 
     def with_parameters(self, parameters: Mapping[str, Any]) -> Self:
-        """A model like this one with the named parameters replaced."""
+        """A model like this one with the named parameters replaced. It has no p-values."""
         old, new = self.parameters, {}
         for name, values in parameters.items():
             if name not in old:
@@ -214,7 +270,9 @@ class Graph:
             new[name] = frozen_array(values, name, self.dtype)
             if new[name].shape != old[name].shape:
                 raise ValueError(f"{name} must have shape {old[name].shape}, got {new[name].shape}")
-        return self.holding(new)
+        model = self.holding(new)
+        model._set(held_out=None)
+        return model
 
     def astype(self, dtype: Any) -> Self:
         """This model in float32 or float64."""
@@ -245,14 +303,27 @@ class Graph:
     @np.errstate(over="ignore")
     def scaled(self, x: Array) -> Array:
         """What the networks see and model of prepared rows."""
-        return (self.row_scaler.apply(x) if self.row_scaler else x).astype(self.dtype, copy=False)
+        return self.standardised(x).astype(self.dtype, copy=False)
+
+    def standardised(self, x: Array) -> Array:
+        """The same before it is rounded to the dtype. It has NaN in each gap."""
+        x = self.column_steps.apply(x) if self.column_steps else x
+        x = np.where(np.isinf(x), np.nan, x) if np.isinf(x).any() else x
+        return self.row_scaler.apply(x) if self.row_scaler else x
+
+    def row_constants(self, x: Array) -> Floats:
+        """What takes the place of `log_constant` for each of these prepared rows."""
+        gaps = np.isnan(self.standardised(x)[:, : self.n_features])
+        factors = self.column_steps.log_factors(x) if self.column_steps else 0
+        return np.asarray(self.log_constant - (gaps * self.cell_constants).sum(axis=1) + factors)
 
     def unscaled(self, x: Array) -> Array:
-        return self.scaler.invert(x) if self.scaler else x
+        x = self.scaler.invert(x) if self.scaler else x
+        return self.column_steps.invert(x) if self.column_steps else x
 
     def context(self, scaled: Array) -> Array:
         """What the decoder reads of these rows. An engine's `decode` takes it after z."""
-        x, covariates = scaled[:, : self.n_features], scaled[:, self.n_features :]
+        x, covariates = scaled[:, : self.n_features], scaled[:, self.n_features : self.n_columns]
         if "total" not in self.widths:
             return covariates
         return np.column_stack([covariates, x.sum(axis=1, dtype=float)]).astype(self.dtype)
@@ -278,23 +349,27 @@ class Graph:
         )
         return [*(term.support for term in limited), *labels]
 
-    def screen(self, x: Array) -> Array:
-        """The flags that prepared rows get for their cells alone."""
+    def screen(self, x: Array, marginal: Any = False) -> Array:
+        """The flags that prepared rows get for their cells alone. `marginal` rows may have gaps."""
         scaled, flags = self.scaled(x), np.zeros(len(x), np.uint8)
         for support in self.supports:
             flags = flags | np.bitwise_or.reduce(support.flags(scaled), axis=1)
+        if self.column_steps:
+            flags[self.column_steps.outside(x).any(axis=1)] |= Flag.IMPOSSIBLE
         flags[flags & Flag.OUTSIDE > 0] = Flag.OUTSIDE
-        flags[~np.isfinite(x).all(axis=1)] = Flag.MISSING
+        flags[~(np.isfinite(x).all(axis=1) | marginal)] = Flag.MISSING
         return flags
 
     def require_support(self, x: Array, name: str, first_row: int) -> None:
         """Raises for the first cell that the model cannot have."""
-        for row in np.flatnonzero(self.screen(x) == Flag.OUTSIDE)[:1].tolist():
+        for row in np.flatnonzero(self.screen(x, True) == Flag.OUTSIDE)[:1].tolist():
             cells, first = x[row : row + 1], first_row + row
             after = " after the model's scaler" if self.scaler else ""
             for term in self.terms:
                 support = term.support._replace(advice=after + term.family.advice)
-                support.require(cells, self.scaled(cells), name, first, self.feature_names)
+                support.require(
+                    cells, self.scaled(cells), name, first, self.feature_names, self.order
+                )
             for label in self.labels:
                 covariates = cells[:, self.n_features :]
                 label.require(covariates, covariates, "covariates", first, self.covariate_names)

@@ -64,19 +64,24 @@ class ScaleHead(Frozen):
     """A layer whose output, limited to `clip`, is logvar, log sigma, sigma before a softplus, or
     sigma itself, of either sign. `floor` is added to sigma, or for "logvar" to the variance.
 
-    A layer with no inputs (weight of shape 0 x outputs) is a learned scale per feature.
+    A layer with no inputs (weight of shape 0 x outputs) is a learned scale per feature. Under a
+    `clip` that is open above, each output may have its own lower end.
     """
 
     layer: Dense
     kind: ScaleKind
-    clip: tuple[float, float] = NO_CLIP
+    clip: tuple[Any, float] = NO_CLIP
     floor: float = 0.0
 
     def __post_init__(self) -> None:
         require_type(self.layer, "a scale head's layer", Dense)
         checks.choice(self.kind, "kind", SCALE_KINDS)
-        ends = [checks.real(end, "clip") for end in self.clip] if np.iterable(self.clip) else []
-        if len(ends) != 2 or not ends[0] < ends[1]:
+        ends: list[Any] = list(self.clip) if np.iterable(self.clip) else []
+        if len(ends) == 2 and np.ndim(ends[0]) and ends[1] == math.inf:
+            ends[0] = frozen_array(ends[0], "clip", np.float64)
+        else:
+            ends = [checks.real(end, "clip") for end in ends]
+        if len(ends) != 2 or not np.all(ends[0] < ends[1]):
             raise ValueError(f"clip must be (low, high) with low < high, got {self.clip}")
         self._set(clip=tuple(ends), floor=checks.non_negative(self.floor, "floor"))
 

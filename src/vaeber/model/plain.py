@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from vaeber.data.input_steps import InputSteps
+from vaeber.model.column_steps import ColumnSteps
 from vaeber.model.families import FAMILIES, Family, ScaleFamily
 from vaeber.model.frozen import frozen_array, require_type
 from vaeber.model.layers import ACTIVATIONS, NO_CLIP, Dense, Encoder, ScaleHead, Scaler, as_layers
@@ -121,7 +122,12 @@ def term(
     return Node(f"likelihood{label}", family.name, (location, *heads), classes, fixed)
 
 
-def with_inputs(old: Sequence[Node], steps: InputSteps | None, scaler: Scaler | None) -> list[Node]:
+def with_inputs(
+    old: Sequence[Node],
+    steps: InputSteps | None,
+    scaler: Scaler | None,
+    columns: ColumnSteps | None = None,
+) -> list[Node]:
     """The model with these nodes before its encoder, in place of those that it had."""
     require_type(scaler, "scaler", Scaler, type(None))
     require_type(steps, "input_steps", InputSteps, type(None))
@@ -129,6 +135,8 @@ def with_inputs(old: Sequence[Node], steps: InputSteps | None, scaler: Scaler | 
     for key, value in steps.given.items() if steps else ():
         op = "divide" if key == "scale" else key
         nodes.append(Node(key, op, (nodes[-1].name,), {key: value}))
+    if columns:
+        nodes.append(Node("columns", "columns", (nodes[-1].name,), {}, columns._asdict()))
     if scaler:
         nodes.append(Node("x", "standardize", (nodes[-1].name,), {}, scaler._fields()))
     first = 1 + [node.name for node in old].index("x")
@@ -155,7 +163,9 @@ def _layer(nodes: list[Node], name: str, layer: Dense | ScaleHead, source: str) 
     if dense.activation != "identity":
         then("activation", dense.activation, alpha=dense.alpha)
     if isinstance(layer, ScaleHead):
-        if layer.clip != NO_CLIP:
+        if np.ndim(layer.clip[0]):
+            then("clip", "floor", low=layer.clip[0])
+        elif layer.clip != NO_CLIP:
             then("clip", "clip", low=layer.clip[0], high=layer.clip[1])
         ops = (_FLOORED if layer.floor else _UNFLOORED)[layer.kind]
         for step, op in zip(("link", "floor", "logvar")[3 - len(ops) :], ops, strict=True):
@@ -168,7 +178,8 @@ def read(nodes: Sequence[Node]) -> Plain:
     with suppress(KeyError, TypeError, ValueError):
         plain = _Reader({node.name: node for node in nodes}).plain()
         written, given = write(*plain), with_inputs(nodes, None, None)
-        if Counter(node.op for node in written) == Counter(node.op for node in given):
+        alike = Counter(node.op for node in written) == Counter(node.op for node in given)
+        if alike and all(node.op != "columns" for node in nodes):
             return plain
     raise NotPlainError("this model is not two plain stacks of dense layers: see its `nodes`")
 
@@ -240,9 +251,11 @@ class _Reader(NamedTuple):
         )
         step: Any = chain[1].tensors if len(ops) > 1 else {"gain": 1, "shift": 0}
         _require(np.ndim(step["gain"]) == np.ndim(step["shift"]) == 0 and step["gain"] == 1)
-        end, clip = chain[len(ops)], NO_CLIP
+        end, clip = chain[len(ops)], cast(Any, NO_CLIP)
         if end.op == "clip":
             end, clip = self.before(end), (end.attributes["low"], end.attributes["high"])
+        elif end.op == "floor":
+            end, clip = self.before(end), (end.tensors["low"], clip[1])
         return ScaleHead(self.beside(end.name, hidden), kind, clip, step["shift"])
 
 

@@ -11,13 +11,15 @@ import numpy as np
 
 from vaeber.data import Array, checks
 from vaeber.data.files import PathLike, atomic_path
+from vaeber.data.schema import Schema
 from vaeber.model import version1
 from vaeber.model.graph import Graph, frozen_nodes
 from vaeber.model.ops import Node
+from vaeber.model.quantiles import Quantiles
 
 VERSION = 2
 _KEY = "vaeber"
-_EXTRA = "extra."
+_EXTRA, _HELD_OUT = "extra.", "held_out."
 _ZIP = b"PK\x03\x04"
 _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 
@@ -85,7 +87,9 @@ def contents(model: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
         tensors["weight_logvar"] = model.weight_logvar
     described = {"version": VERSION, "graph": nodes, "feature_names": model.feature_names}
     names = {"covariate_names": model.covariate_names} if model.covariate_names else {}
-    return described | names, tensors
+    if model.held_out:
+        tensors |= {_HELD_OUT + key: array for key, array in model.held_out._asdict().items()}
+    return described | names | ({"schema": model.schema.plain()} if model.schema else {}), tensors
 
 
 def digest(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> str:
@@ -109,10 +113,20 @@ def _model(
     for name in (name for name, array in tensors.items() if array.dtype.char not in "fd"):
         raise ValueError(f"{name} is neither float32 nor float64")
     weight_logvar = tensors.pop("weight_logvar", None)
+    own = [tensors.pop(_HELD_OUT + key) for key in Quantiles._fields if _HELD_OUT + key in tensors]
+    held_out = Quantiles(*own).checked() if own else None
+    schema = Schema.read(header["schema"]) if "schema" in header else None
     nodes = {1: version1.migrate, 2: _nodes}[header["version"]](header, tensors)
     for name in tensors:
         raise ValueError(f"no node has the tensor {name!r:.60}")
-    model = kind.of(nodes, header["feature_names"], weight_logvar, header.get("covariate_names"))
+    model = kind.of(
+        nodes,
+        header["feature_names"],
+        weight_logvar,
+        header.get("covariate_names"),
+        schema,
+        held_out,
+    )
     return model, extras, {**header["extra"]}
 
 

@@ -8,9 +8,10 @@ from vaeber.model.ops.node import MAX_CELLS, require_fit
 from vaeber.model.terms import term_width
 
 MAX_NODES = 10_000
-CONTEXT = ("covariates", "total")
-"""The nodes that both networks may read. Each is named for its op."""
-_INPUT_OPS = ("input", "divide", "binarize", "standardize")
+CONTEXT = ("covariates", "total", "missing")
+"""The nodes that both networks may read, but for the last, which only the encoder may. Each is
+named for its op."""
+_INPUT_OPS = ("input", "divide", "binarize", "columns", "standardize")
 
 
 def structure_of(nodes: Sequence[Node]) -> tuple[slice, slice, dict[str, int]]:
@@ -47,12 +48,14 @@ def structure_of(nodes: Sequence[Node]) -> tuple[slice, slice, dict[str, int]]:
             continue
         widths[node.name] = width_of(node, readable)
         if index <= x or index == z:  # of all so far, only the context can be read from here on
-            readable = {name: readable[name] for name in context if name in readable}
+            readable = {name: readable[name] for name in CONTEXT[:-1] if name in readable}
         readable[node.name] = widths[node.name]
     for name in set(names[start:end]).difference(*(node.inputs for node in nodes)):
         raise ValueError(f"nothing reads {name}")
     if (covered := sum(widths[name] for name in names[end:])) != widths["x"]:
         raise ValueError(f"the decoder gives {covered} features, but x has {widths['x']}")
+    if widths.get("missing", covered) != covered:
+        raise ValueError(f"missing must have the {covered} columns of x")
     prior, m = nodes[z].tensors, widths["z"]
     if sum(widths.values()) + prior["weights"].size * m > MAX_CELLS:
         raise ValueError(f"a model's nodes and prior may have up to {MAX_CELLS:,} values a row")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vaeber.data import Array, Names, Random
+from vaeber.data import Array, Floats, Names, Random
 from vaeber.data.bad_rows import Flag
 from vaeber.model.families import FAMILIES, Bernoulli, Categorical, Family, Outputs
 from vaeber.model.families.family import as_output
@@ -25,17 +25,26 @@ class Support(NamedTuple):
     owner: str
     advice: str = ""
 
+    @np.errstate(invalid="ignore")
     def flags(self, x: Array) -> Array:
         """Of its cells in these rows."""
         cells = x[:, self.columns]
-        fractions = (cells != np.rint(cells)) * np.uint8(self.fraction)
+        fractions = (abs(cells - np.rint(cells)) > 0) * np.uint8(self.fraction)
         return np.where((cells < self.low) | (cells > self.high), np.uint8(Flag.OUTSIDE), fractions)
 
     def require(
-        self, x: Array, scaled: Array, name: str, first_row: int = 0, labels: Names = None
+        self,
+        x: Array,
+        scaled: Array,
+        name: str,
+        first_row: int = 0,
+        labels: Names = None,
+        order: Any = None,
     ) -> None:
+        """`order` has the column of x behind each scaled one, if they differ."""
         for row, place in np.argwhere(self.flags(scaled) == Flag.OUTSIDE)[:1].tolist():
             column = self.columns.start + place
+            column = column if order is None else order[column]
             kind = "whole numbers" if self.fraction == Flag.OUTSIDE else "values"
             raise ValueError(
                 f"{name} holds {x[row, column]} at row {first_row + row}, column {column}"
@@ -63,6 +72,14 @@ class Term(NamedTuple):
         fraction = Flag.OUTSIDE if family.whole else Flag.FRACTIONAL * family.discrete
         owner, high = f"a {family.__name__} likelihood", self.classes - 1 if self.classes else high
         return Support(self.columns, low, high, fraction, owner, family.advice)
+
+    def observed(self, compute: Callable[..., Outputs], x: Array, own: Outputs) -> Outputs:
+        """`compute` on its cells of these rows, with zeros wherever those are NaN."""
+        cells = x[:, self.columns]
+        if not (gaps := np.isnan(cells)).any():
+            return compute(cells, own)
+        found = compute(np.where(gaps, 0, cells), own)
+        return [np.where(gaps[..., None] if a.ndim > 2 else gaps, 0, a) for a in found]
 
     def of_inputs(self, each: Outputs) -> list[Array]:
         """From an array for each of the family's outputs, a matrix for each of the inputs."""
@@ -152,20 +169,24 @@ class Terms(tuple[Term, ...]):
 
     def log_density(self, x: Array, outputs: Outputs) -> Array:
         """Of each cell, less its family's constant."""
-        return self.cells(outputs, lambda t, own: t.family.log_density(x[:, t.columns], own))
+
+        def compute(term: Term, own: Outputs) -> Array:
+            return term.observed(lambda *both: [term.family.log_density(*both)], x, own)[0]
+
+        return self.cells(outputs, compute)
 
     def gradient(self, x: Array, outputs: Outputs) -> Outputs:
         return [
             delta.astype(outputs[0].dtype, copy=False)
             for term, own in self.each(outputs)
-            for delta in term.of_inputs(term.family.gradient(x[:, term.columns], own))
+            for delta in term.of_inputs(term.observed(term.family.gradient, x, own))
         ]
 
     def fisher(self, x: Array, outputs: Outputs) -> Outputs:
         return [
             weights
             for term, own in self.each(outputs)
-            for weights in term.of_inputs(term.family.fisher(x[:, term.columns], own))
+            for weights in term.of_inputs(term.observed(term.family.fisher, x, own))
         ]
 
     def mean(self, outputs: Outputs, totals: Any = 1) -> Array:
@@ -174,8 +195,7 @@ class Terms(tuple[Term, ...]):
     def sample(self, outputs: Outputs, random: Random, totals: Any = 1) -> Array:
         return self.cells(outputs, lambda term, own: term.family.sample(own, random), totals)
 
-    def log_constant(self, unit: Array | float) -> float:
-        """The families' constants, and for densities the Jacobian of dividing x by `unit`."""
-        logs = np.log(np.full(self[-1].columns.stop, unit))
-        terms = ((family, logs[columns]) for family, columns, *_ in self)
-        return sum(len(u) * f.constant - (not f.discrete) * float(u.sum()) for f, u in terms)
+    def constants(self, unit: Array | float) -> Floats:
+        """For each column its family's, and for a density the Jacobian of dividing x by `unit`."""
+        own = np.repeat([term.family.constant for term in self], [term.width for term in self])
+        return np.asarray(own - ~self.discrete * np.log(unit))

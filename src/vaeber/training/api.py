@@ -1,36 +1,37 @@
 """`fit`: checks the arguments, fills in the defaults and starts the loop."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from vaeber import backends
-from vaeber.backends.protocol import Estimator, require_backward
-from vaeber.data import BackendName, checks
-from vaeber.data.covariates import covariate_table
+from vaeber.backends.protocol import Estimator
+from vaeber.data import Array, BackendName, checks
 from vaeber.data.files import PathLike
-from vaeber.data.images import flattened
-from vaeber.data.input_steps import InputSteps, Preparer
+from vaeber.data.input_steps import InputSteps
+from vaeber.estimate.calibration import HeldOut, quantiles_of
 from vaeber.model.frozen import require_type
 from vaeber.model.layers import Scaler
 from vaeber.model.prior import Prior
 from vaeber.training.aevb import Aevb
-from vaeber.training.architecture import Architecture, going_on_from
+from vaeber.training.architecture import Architecture
 from vaeber.training.checkpoint import Checkpoint, earlier_inputs
 from vaeber.training.columns import Columns
+from vaeber.training.folds import cross_fitted, held_out_parts, held_out_rows
 from vaeber.training.full_vb import FullVb
 from vaeber.training.loop import Loop
 from vaeber.training.mcem import MonteCarloEm
-from vaeber.training.recipe import Purpose, Recipe, generator
-from vaeber.training.rows import Rows, as_rows, beside, model_rows
-from vaeber.training.run import Run
+from vaeber.training.recipe import Recipe
+from vaeber.training.rows import model_rows
+from vaeber.training.run import Fold, Run
+from vaeber.training.start import given_model, new_model
 from vaeber.training.wake_sleep import WakeSleep
 from vaeber.vae import VAE
 
 METHODS = {"aevb": Aevb, "wake-sleep": WakeSleep, "mcem": MonteCarloEm, "full-vb": FullVb}
-_AUTO_FRACTION, _AUTO_MOST_ROWS = 0.1, 5000
 _MOST_ROUNDING = 0.1  # nats a row: more would show in the history and in early stopping
 
 
@@ -80,12 +81,14 @@ def fit(
 
     Args:
         x: Rows in raw units: an array, a memory map, a data frame, a sparse matrix or chunks.
+            A frame may hold text. Missing and wild cells are left out of the likelihood.
         latent_dim: By default half the number of columns, from 2 to 20.
         hidden: The encoder's widths, which the decoder mirrors; () gives a linear model.
             By default one layer of four times the number of columns, from 64 to 500.
         likelihood: A family's name, or a list of (number of columns, name). An instance in place
-            of a name fixes that family's own values. "auto" is Bernoulli if every value is 0 or 1
-            or under `binarize`, and else Gaussian.
+            of a name fixes that family's own values. "auto" chooses for each column of a frame, and
+            a dictionary overrides it by column with a name, "lognormal" or "ignore". For an array
+            it is Bernoulli if every value is 0 or 1 or under `binarize`, and else Gaussian.
         epochs: Passes over the rows. By default, until held-out rows stop gaining, or for about
             30,000 minibatches.
         seed: Fixes the first weights, the held-out rows, the order of rows and all noise.
@@ -98,9 +101,10 @@ def fit(
         model: A model to go on from, in place of the options from `activation` to `prior`.
         activation: Of the hidden layers; "tanh" by default.
         output: The activation of the mean, under a family with a scale.
-        scale: That scale, in scaled units: computed from z by a "head" (the default), learned
-            for each "feature", or fixed at a number or at one for each feature.
-        min_scale: The floor of a learned scale, in scaled units; 0.1 by default.
+        scale: That scale, in scaled units: computed from z by a "head" (the default for
+            images), learned for each "feature" (for tables), or fixed at one number or several.
+        min_scale: The floor of a learned scale, in scaled units. By default it is 0.1 for images,
+            and follows each column's resolution in a table.
         init_std: The standard deviation of the first weights; Glorot's by default.
         scaler: "auto" standardises the columns whose family has a scale; None never does.
         input_steps: Prepare raw rows, here and wherever the model takes them later.
@@ -118,7 +122,8 @@ def fit(
         kl_weight: Scales the KL term of the objective. The history holds the true bound.
         kl_warmup: Epochs over which the KL's weight rises from 0.
         validation: Held-out rows, which end in any covariates, a fraction of x to hold out, or
-            None. "auto" holds out a tenth, up to 5,000 rows, unless `epochs` is given.
+            None. "auto" holds out a tenth, up to 5,000 rows, unless `epochs` is given. Their
+            scores give the model its p-values; a small x is cross-fitted for those.
         early_stopping: With validation, stop when it no longer gains, and return the best model.
         patience: Epochs to wait for a gain. By default 10, or 1,000 minibatches if that is more.
         report_every: Epochs between the records of the history.
@@ -130,7 +135,8 @@ def fit(
         DivergenceError: The bound became non-finite or absurd. It holds the last good model.
     """
     learning: Any = METHODS[checks.choice(method, "method", METHODS)]
-    paper = preset is not None and bool(checks.choice(preset, "preset", ("paper",)))
+    if preset is not None:
+        checks.choice(preset, "preset", ("paper",))
     seed, threads = checks.seed(seed), checks.threads(n_threads)
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be callable, not {type(callback).__name__}")
@@ -145,28 +151,17 @@ def fit(
         latent_dim, hidden, likelihood, activation, output, scale, min_scale, init_std, scaler,
         prior, dtype, None if feature_names is None else tuple(feature_names),
     )  # fmt: skip
+    earlier = earlier_inputs(checkpoint) if resume and checkpoint is not None else {}
+    surveys = "survey" in earlier or not earlier  # a run goes on as it began
     if model is None:
-        given = None if covariates is None else covariate_table(covariates)
-        others, shape = given.names if given else None, tuple(getattr(x, "shape", ()))[1:]
-        prepare = Preparer(input_steps) if input_steps else None
-        rows = as_rows(flattened(x, "x"), "x", None, architecture.feature_names, prepare, others)
-        columns = Columns(rows := beside(rows, given), given.d if given else 0)
-        architecture = architecture.completed(columns, paper, bool(binarize))
-        start = architecture.build(columns, paper, seed, shape, others).with_input_steps(
-            input_steps
-        )
-        options = architecture._asdict()
+        recipe_options = {"preset": preset, "binarize": binarize}
+        begun = new_model(x, covariates, architecture, input_steps, seed, recipe_options, surveys)
+    elif input_steps is not None:
+        raise ValueError("input_steps describes a new model, so it cannot be set beside model=")
     else:
-        if input_steps is not None:
-            raise ValueError("input_steps describes a new model, so it cannot be set beside model=")
-        start = going_on_from(model, architecture)
-        require_backward(start, "parameters")
-        rows = model_rows(start, x, "x", covariates)
-        columns = Columns(rows, start.n_covariates)
-        options = {"model": start}
-    columns.require_support(start)
-    open_ended = epochs is None
-    if resume and checkpoint is not None and (earlier := earlier_inputs(checkpoint)):
+        begun = given_model(x, covariates, architecture, model, surveys)
+    start, rows, open_ended = begun.model, begun.rows, epochs is None
+    if earlier:
         # Both defaults depend on `epochs`, which may have changed.
         open_ended = earlier["validation"] != "None"
         report_every = int(earlier["report_every"]) if report_every is None else report_every
@@ -176,36 +171,43 @@ def fit(
             "x lies too far from zero, for its spread, to be modelled in float32: "
             "pass dtype='float64', or a scaler that centres it"
         )
-    training, held_out = _hold_out(rows, validation, start, open_ended, seed)
-
-    recipe = Recipe(
+    own_rows, held = None, np.arange(0)
+    if validation is None or np.isscalar(validation):
+        held = held_out_rows(rows.n, validation, open_ended, seed)
+    else:
+        own_rows = model_rows(start, validation, "validation", None)
+        Columns(own_rows, start.n_covariates, start.column_steps).require_support(start)
+    asked = Recipe(
         method, preset, seed, epochs, batch_size, optimizer, learning_rate, weight_decay, binarize,
         estimator, n_samples, kl_weight, kl_warmup, early_stopping, patience, report_every,
-    ).completed(start, training.n, held_out is not None)  # fmt: skip
-    options |= recipe._asdict()
-    store = None
-    if checkpoint is not None:
-        store = Checkpoint(checkpoint, resume, {"x": rows, "validation": held_out} | options)
-    stepper = learning(start, training, recipe, backends.select(backend), threads)
-    return Loop(stepper, held_out, options, store).run(callback, progress)
+    )  # fmt: skip
 
+    def loop(held: Array, path: PathLike | None = None) -> Loop:
+        training, held_out = (
+            begun.tame.without(held),
+            begun.tame.only(held) if len(held) else own_rows,
+        )
+        recipe = asked.completed(start, training.n, held_out is not None)
+        options = begun.options | recipe._asdict()
+        inputs = (
+            {"x": rows, "validation": held_out} | options | ({"survey": True} if surveys else {})
+        )
+        store = None if path is None else Checkpoint(path, resume, inputs)
+        stepper = learning(start, training, recipe, backends.select(backend), threads)
+        return Loop(stepper, held_out, options, store)
 
-def _hold_out(
-    rows: Rows, validation: Any, model: VAE, open_ended: bool, seed: int
-) -> tuple[Rows, Rows | None]:
-    """The training rows and the validation rows."""
-    if validation is None:
-        return rows, None
-    if isinstance(validation, str):
-        checks.choice(validation, "validation", ("auto",))
-        count = min(_AUTO_MOST_ROWS, round(_AUTO_FRACTION * rows.n)) if open_ended else 0
-    elif np.isscalar(validation):
-        fraction = checks.real(validation, "validation")
-        if not 0 <= fraction < 1:
-            raise ValueError(f"validation must be rows or a fraction below 1, got {fraction}")
-        count = min(rows.n - 1, max(int(fraction > 0), round(fraction * rows.n)))
+    run = replace(loop(held, checkpoint).run(callback, progress), left_out=begun.left_out)
+    if not (run.model.posterior and (own_rows or len(held))):
+        return run
+    if own_rows:
+        folds, parts = [], [HeldOut(run.model, iter([(0, own_rows)]))]
     else:
-        held_out = model_rows(model, validation, "validation", None)
-        Columns(held_out, model.n_covariates).require_support(model)
-        return rows, held_out
-    return rows.split(count, generator(seed, Purpose.SPLIT)) if count else (rows, None)
+        folds = [Fold(run.model, held)]
+        if run.stopped_by != "callback":
+            folds = cross_fitted(rows.n, folds[0], lambda own: loop(own).run(None, progress), seed)
+        parts = held_out_parts(rows, begun.tame, folds)
+    return replace(
+        run,
+        model=run.model.changed(held_out=quantiles_of(parts, backend, n_threads)),
+        folds=tuple(folds),
+    )

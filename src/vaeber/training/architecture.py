@@ -22,7 +22,8 @@ from vaeber.training.feeds import feeds_for
 from vaeber.training.recipe import Purpose, generator
 from vaeber.vae import VAE
 
-MIN_SCALE = 0.1
+MIN_SCALE, _LEAST_FLOOR = 0.1, 0.002
+_MOST_TABLE_COLUMNS = 256  # past it, a scale that depends on z gains too much to give up
 MAX_PARAMETERS = 2**31 - 1
 _LEAKY_SLOPE = 0.01
 _FIRST_BIASES = {"df": math.log(5), "dispersion": math.log(2), "inflation": -2.0}
@@ -48,13 +49,19 @@ class Architecture(NamedTuple):
         """The names of the options that the caller set."""
         return [name for name, value in self._asdict().items() if not _is_open(value)]
 
-    def completed(self, columns: Columns, paper: bool, binarize: bool) -> "Architecture":
-        """Checked, and with every open choice made."""
-        likelihood = self.likelihood
-        if isinstance(likelihood, str):
-            checks.choice(likelihood, "likelihood", ("auto", *FAMILIES))
-        if _is_open(likelihood):
-            likelihood = "bernoulli" if columns.binary or binarize else "gaussian"
+    def family(self, columns: Columns, binarize: bool) -> Any:
+        """The likelihood, which by default is one family for all columns."""
+        if isinstance(self.likelihood, str):
+            checks.choice(self.likelihood, "likelihood", ("auto", *FAMILIES))
+        if _is_open(self.likelihood):
+            return "bernoulli" if columns.binary or binarize else "gaussian"
+        return self.likelihood
+
+    def completed(
+        self, columns: Columns, paper: bool, binarize: bool, tabular: bool
+    ) -> "Architecture":
+        """Checked, and with every open choice made. A `min_scale` of None is by resolution."""
+        likelihood = self.family(columns, binarize)
         groups = covering(groups_of(likelihood), columns.d)
         scale_options = [key for key in self.chosen() if key in ("output", "scale", "min_scale")]
         has_scale = any(issubclass(group.family, ScaleFamily) for group in groups)
@@ -66,6 +73,9 @@ class Architecture(NamedTuple):
         for key in {"scale", "min_scale"}.intersection(scale_options) if fixed else ():
             raise ValueError(f"{key} cannot be set beside a likelihood that has its own scale")
         defaults = _defaults(columns.d, has_scale, paper)
+        tabular &= columns.d <= _MOST_TABLE_COLUMNS
+        if has_scale and tabular:
+            defaults |= {"scale": "feature", "min_scale": None}
         defaults["feature_names"] = columns.rows.names
         filled = self._replace(
             likelihood=likelihood,
@@ -79,17 +89,23 @@ class Architecture(NamedTuple):
         return filled._replace(
             latent_dim=checks.count(filled.latent_dim, "latent_dim"),
             hidden=tuple(checks.count(width, "each width in hidden") for width in widths),
-            scaler=filled._scaler(columns, groups),
+            scaler=filled._scaler(columns, groups, tabular),
             dtype=np.dtype(filled.dtype).name,
         )
 
     def build(
-        self, columns: Columns, paper: bool, seed: int, shape: tuple[int, ...], others: Names
+        self,
+        columns: Columns,
+        paper: bool,
+        seed: int,
+        shape: tuple[int, ...],
+        others: Names,
+        gaps: bool,
     ) -> VAE:
         """A completed architecture with random weights, for rows of this shape, and covariates
-        with these names."""
+        with these names. With `gaps`, it takes them by default."""
         groups, m = list(_with_classes(self.likelihood, columns)), self.latent_dim
-        feeds, inputs = feeds_for(groups, columns, m)
+        feeds, inputs = feeds_for(groups, columns, m, gaps)
         outputs = sum(group.columns * group.given.get("classes", 1) for group in groups)
         down, up = (inputs, *self.hidden), (m + columns.rows.d - columns.d, *self.hidden[::-1])
         if 2 * sum(a * b for a, b in pairwise((*down, m))) > MAX_PARAMETERS:
@@ -114,10 +130,10 @@ class Architecture(NamedTuple):
             if key != "scale":
                 return _biased(layer, _FIRST_BIASES[key])
             checks.choice(self.scale, "scale", ("feature", "head"))
-            floor = checks.non_negative(self.min_scale, "min_scale")
-            low = 2 * math.log(floor) if floor else -math.inf
+            low = self._lowest_logvar(columns, scaler, at)
             if not paper:  # a clipped output has no gradient, so it starts above the floor
-                spread = columns.spread[: columns.d] / scaler.scale
+                spread = _units(columns, self.min_scale is None) / scaler.scale
+                spread = np.where(columns.constant[: columns.d], np.fmin(spread, 1), spread)
                 layer = _biased(layer, np.maximum(2 * np.log(spread[at]), low + 1))
             return ScaleHead(layer, "logvar", (low, math.inf))
 
@@ -138,7 +154,10 @@ class Architecture(NamedTuple):
         if len(shape) > 1:
             nodes[0] = nodes[0]._replace(tensors={"shape": positive_array(shape, "shape")})
         model = VAE.of(
-            plain.with_inputs(nodes, None, self.scaler), self.feature_names, None, others
+            plain.with_inputs(nodes, None, self.scaler, columns.steps),
+            self.feature_names,
+            None,
+            others,
         )
         if self.output == "sigmoid" and not columns.within(model, 0, 1):
             raise ValueError(
@@ -146,6 +165,16 @@ class Architecture(NamedTuple):
                 "or pass output='identity'"
             )
         return model
+
+    def _lowest_logvar(self, columns: Columns, scaler: Scaler, at: slice) -> Any:
+        """By default that of the error of rounding to each column's resolution, within limits."""
+        if self.min_scale is not None:
+            floor = checks.non_negative(self.min_scale, "min_scale")
+            return 2 * math.log(floor) if floor else -math.inf
+        units = _units(columns, True)
+        shares = (columns.resolution / math.sqrt(12) / units).clip(_LEAST_FLOOR, MIN_SCALE)
+        lows = 2 * np.log(shares * (units / scaler.scale))[at]
+        return lows if np.ptp(lows) else float(lows[0])
 
     def _first_biases(self, family: type[Family], given: Any, columns: Columns, at: slice) -> Array:
         """Those that fit each column on its own. A value outside the support is refused later."""
@@ -155,7 +184,7 @@ class Architecture(NamedTuple):
         # A sigmoid mean takes a logit, as a Bernoulli does.
         return (Bernoulli if self.output == "sigmoid" else family).first_bias(mean, columns.rows.n)
 
-    def _scaler(self, columns: Columns, groups: list[Group]) -> Scaler | None:
+    def _scaler(self, columns: Columns, groups: list[Group], tabular: bool) -> Scaler | None:
         if not isinstance(self.scaler, str):
             return self.scaler  # type: ignore[no-any-return]
         checks.choice(self.scaler, "scaler", ("auto",))
@@ -164,8 +193,16 @@ class Architecture(NamedTuple):
             return None
         unbounded, d = np.repeat(kinds, [group.columns for group in groups]), columns.d
         return Scaler(
-            np.where(unbounded, columns.mean[:d], 0), np.where(unbounded, columns.spread[:d], 1)
+            np.where(unbounded, columns.mean[:d], 0),
+            np.where(unbounded, _units(columns, tabular), 1),
         )
+
+
+def _units(columns: Columns, tabular: bool) -> Array:
+    """Each feature's spread. A table's constant gets a small one, so that any change stands out."""
+    size = np.abs(columns.mean)
+    small = np.maximum(np.where((size > 1e-300) & (size < 1), size, 1) / 100, 1e-9 * size)
+    return np.where(columns.constant & tabular, small, columns.spread)[: columns.d]
 
 
 def _with_classes(likelihood: Any, columns: Columns) -> Iterator[Group]:

@@ -13,15 +13,16 @@ from vaeber.model.plain import Feeds
 from vaeber.training.columns import Columns
 
 
-def feeds_for(groups: Sequence[Group], columns: Columns, m: int) -> tuple[Feeds, int]:
+def feeds_for(groups: Sequence[Group], columns: Columns, m: int, gaps: bool) -> tuple[Feeds, int]:
     """Counts become centred logarithms, classes zeros and ones, and covariates are standardised.
+    With `gaps`, the encoder is also told which cells are missing.
 
     Also gives the width of the encoder's input.
     """
     d, c, counts = columns.d, columns.rows.d - columns.d, [group.columns for group in groups]
     whole = np.repeat([group.family.whole for group in groups], counts)
     classes = np.repeat([group.given.get("classes", 0) for group in groups], counts)
-    if not (c or whole.any()):
+    if not (c or gaps or whole.any()):
         return Feeds(), d
     nodes, parts = list[Node](), dict[str, int]()
 
@@ -33,6 +34,9 @@ def feeds_for(groups: Sequence[Group], columns: Columns, m: int) -> tuple[Feeds,
     if c:
         units = {"shift": columns.mean[d:], "scale": columns.spread[d:]}
         parts[add("covariates", "covariates", classes=np.zeros(c), **units)] = c
+    if gaps:
+        nodes.append(Node("missing", "missing", (), {"width": d}))
+        parts[add("encoder.gaps", "select", "missing", columns=columns.gaps)] = len(columns.gaps)
     if len(picked := np.flatnonzero(~whole)):
         parts[
             "x" if len(picked) == d else add("encoder.numbers", "select", "x", columns=picked)

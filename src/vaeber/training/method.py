@@ -73,7 +73,9 @@ class Method(ABC):
         return recon - kl, value + (1 - self.recipe.kl_weight) * kl
 
     def _score(self, x: Array, rule: Rule) -> list[Floats]:
-        scores = self.learner.score(x, self.learner.encode(x, self.threads), rule, self.threads)
+        scores = self.learner.score(
+            x, self.learner.encode(x, self.threads, True), rule, self.threads
+        )
         return [scores.columns[key] for key in (rule.metric, "recon", "kl")]
 
     def _update(self, x: Array, objective: Objective, step: int, warmup: int = 0) -> float:
@@ -99,9 +101,8 @@ class Method(ABC):
         chance = np.asarray(
             self.start.scaler.apply(cells) if self.start.scaler else cells, np.float32
         )
-        return self._in_place_of(
-            x, (random.random(cells.shape, np.float32) < chance).astype(np.float32)
-        )
+        drawn = random.random(cells.shape, np.float32) < chance
+        return self._in_place_of(x, np.where(np.isnan(chance), chance, drawn))
 
     def _in_place_of(self, x: Array, scaled: Array) -> Array:
         """Rows with these features, and the covariates of x."""

@@ -1,9 +1,10 @@
 """What `fit` returns, and what it raises when training fails."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from vaeber.data import Array
 from vaeber.vae import VAE
 
 Stop: TypeAlias = Literal["epochs", "early stopping", "callback", "divergence"]
@@ -23,6 +24,13 @@ class Record(NamedTuple):
     """Of Monte Carlo EM's proposals."""
 
 
+class Fold(NamedTuple):
+    """A model, and the numbers of the rows of x that it was not trained on."""
+
+    model: VAE
+    rows: Array
+
+
 @dataclass(frozen=True, repr=False)
 class Run:
     """A trained model and how it came about."""
@@ -36,6 +44,10 @@ class Run:
     """None while training goes on."""
     options: Mapping[str, Any]
     """The options of `fit` that shaped the run, with the defaults filled in."""
+    left_out: Mapping[str | int, int] = field(default_factory=dict)
+    """The number of wild cells in each column that had any, by its name or else its place."""
+    folds: tuple[Fold, ...] = ()
+    """Those whose held-out scores give `model` its p-values."""
 
     @property
     def likelihood(self) -> str:

@@ -22,7 +22,7 @@ class WakeSleep(Method):
 
     def _wake(self, x: Array, step: int, random: Random) -> float:
         """Raises log p(x | z) at z drawn from q(z | x). Gives the rows' bound by estimator A."""
-        mu, logvar = self.learner.encode(x, self.threads)
+        mu, logvar = self.learner.encode(x, self.threads, True)
         eps = random.standard_normal(mu.shape, mu.dtype)
         z = mu + np.exp(logvar / 2) * eps
         recon = self._update(x, Objective("decoder", z=z), step)

@@ -309,6 +309,9 @@ cdef class Network:
         if model.row_scaler is not None:
             c.shift = <double *>views.cells(np.full(self.d, model.row_scaler.shift), self.d)
             c.divisor = <double *>views.cells(np.full(self.d, model.row_scaler.scale), self.d)
+        c.cell_constants = <double *>views.cells(model.cell_constants, model.n_features)
+        steps = model.column_steps and np.stack(model.column_steps, axis=1)
+        c.columns = <vb_column *>views.cells(steps, model.n_features * sizeof(vb_column) // 8)
         c.prior_mean = views.cells(mean, c.components * m, self.size)
         c.prior_logvar = views.cells(logvar, c.components * m, self.size)
         c.prior_log_norm = <double *>views.cells(log_norm, c.components)
@@ -333,13 +336,13 @@ cdef class Network:
             raise TypeError("this engine is not a learner")
         return Views()
 
-    def encode(self, x, int threads):
+    def encode(self, x, int threads, c_bool marginal=False):
         cdef Views views = Views()
         self.model.require_encoder()
         matrix, call = views.matrix(x, self.d), self.call(views, threads)
         outputs = views.new((2, matrix.rows, self.m), self.dtype)
         with nogil:
-            status = self.variant.encode(&call, self.net, &matrix, outputs)
+            status = self.variant.encode(&call, self.net, &matrix, marginal, outputs)
         both = views.finish(status)[0]
         return Proposal(both[0], both[1])
 
@@ -371,8 +374,8 @@ cdef class Network:
                 raise ValueError("cubature needs the ELBO, and whole frames for each replicate")
             degrees = m + 2
         if mixture is not None:
-            if not weighted:
-                raise ValueError("only importance sampling draws from a mixture")
+            if rule.estimator == "B" or degrees:
+                raise ValueError("a mixture needs draws, and an estimator that samples the KL")
             t.components, t.degrees, q.mixture = mixture.centres.shape[1], mixture.degrees, &t
             t.weights, degrees = <double *>views.cells(mixture[0], n * t.components + n), t.degrees
             t.centres = views.cells(mixture[1], n * t.components * m, self.size)

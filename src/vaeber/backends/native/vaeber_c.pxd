@@ -68,6 +68,9 @@ cdef extern from "vaeber.h" nogil:
     ctypedef struct vb_sizes:
         pass
 
+    ctypedef struct vb_column:
+        pass
+
     ctypedef struct vb_plan:
         const vb_sizes *sizes
         const vb_stage *stages
@@ -80,7 +83,9 @@ cdef extern from "vaeber.h" nogil:
         const void *fixed
         const double *shift
         const double *divisor
+        const vb_column *columns
         double log_constant
+        const double *cell_constants
         int64_t components
         const void *prior_mean
         const void *prior_logvar
@@ -161,7 +166,8 @@ cdef extern from "vaeber.h" nogil:
         vb_status (*create_network)(const vb_plan *, vb_network **) nogil
         void (*write)(vb_network *, vb_slot, const void *) nogil
         void (*read)(const vb_network *, vb_slot, void *) nogil
-        vb_status (*encode)(const vb_call *, const vb_network *, const vb_matrix *, void *) nogil
+        vb_status (*encode)(const vb_call *, const vb_network *, const vb_matrix *, c_bool,
+                            void *) nogil
         vb_status (*decode)(const vb_call *, const vb_network *, const void *, int64_t, void *) nogil
         vb_status (*score)(const vb_call *, const vb_network *, const vb_matrix *,
                            const vb_proposal *, const vb_rule *, const vb_scores *) nogil

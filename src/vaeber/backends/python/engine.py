@@ -24,11 +24,11 @@ class PythonEngine:
         self.block = max(1, _BLOCK_CELLS // widest)
 
     @np.errstate(all="ignore")
-    def encode(self, x: Array, threads: int) -> Proposal:
+    def encode(self, x: Array, threads: int, marginal: bool = False) -> Proposal:
         mu, logvar = np.empty((2, len(x), self.model.latent_dim), self.model.dtype)
         for rows in self._blocks(len(x), 1):
             encoded = passes.encode(self.model, self.model.scaled(x[rows]))
-            finite = np.isfinite(x[rows]).all(axis=1, keepdims=True)
+            finite = np.isfinite(x[rows]).all(axis=1, keepdims=True) | marginal
             mu[rows], logvar[rows] = np.where(finite, encoded.outputs, np.nan)
         return Proposal(mu, logvar)
 
@@ -81,7 +81,7 @@ class PythonEngine:
             eps = eps.astype(model.dtype)
             z = q.mu[:, None] + np.exp(q.logvar / 2)[:, None] * eps
             ratio = model.prior.log_ratio(z, eps, q.logvar)[0]
-        inputs = model.scaled(x).repeat(len(index), axis=0)
+        inputs = passes.loaded(model, x).repeat(len(index), axis=0)
         recon = passes.log_likelihood(model, inputs, passes.decode(model, z.reshape(-1, m), inputs))
         return np.stack([recon.reshape(ratio.shape), ratio]), weights
 
@@ -127,7 +127,7 @@ class PythonEngine:
 
         value, recon, kl = estimate(np.ones(replicates, bool))
         columns, curve = {rule.metric: value, "recon": recon, "kl": kl}, curve - np.log(stops)
-        flags = self.model.screen(x)
+        flags = self.model.screen(x, ~np.isnan(q.mu[:, 0]))
         kept = flags & Flag.UNSCORED == 0
         kl[~np.isfinite(kl) | ~np.isfinite(np.exp(q.logvar)).all(axis=1)] = np.inf
         overflowed = kept & ~np.isfinite(recon - kl)

@@ -20,7 +20,7 @@ def fit(model: Graph, x: Array, centres: Array, factors: Array, seed: int) -> Fi
     n, starts, m = centres.shape
     keys = derive(noise.row_keys(model, x, seed)[:, None], np.arange(starts))
     frames = noise.rotations(keys, np.zeros(starts, int), m)
-    inputs = np.broadcast_to(model.scaled(x)[:, None], (n, starts, x.shape[1]))
+    inputs = np.broadcast_to(passes.loaded(model, x)[:, None], (n, starts, x.shape[1] + 1))
     fits = Fits(
         centres.copy(), factors.copy(), np.full(keys.shape, -np.inf), np.zeros_like(keys, int)
     )

@@ -39,7 +39,7 @@ class PythonLearner(PythonEngine):
 
     @np.errstate(all="ignore")
     def latent_gradient(self, x: Array, z: Array, threads: int) -> tuple[Floats, Array]:
-        inputs = np.repeat(self.model.scaled(x), z.shape[1], axis=0)
+        inputs = np.repeat(passes.loaded(self.model, x), z.shape[1], axis=0)
         decoded = passes.decode(self.model, z.reshape(-1, z.shape[-1]), inputs)
         log_p = passes.log_likelihood(self.model, inputs, decoded)
         d_z, _ = decoded.backward(self.model.terms.gradient(inputs, decoded.outputs))
@@ -84,10 +84,10 @@ class PythonLearner(PythonEngine):
         """Each row's objective and reported value, and the gradient in the layers reached."""
         model, z, weights = self.model, objective.z, objective.weights
         row_keys = noise.row_keys(self.model, x, objective.rule.seed)
-        inputs = model.scaled(x)
+        inputs = passes.loaded(model, x)
         if objective.binarize:
-            x, covariates = np.hsplit(inputs, [model.n_features])
-            inputs = np.hstack([noise.binarize(x, row_keys), covariates])
+            x, others = np.hsplit(inputs, [model.n_features])
+            inputs = np.hstack([noise.binarize(x, row_keys), others])
         weight = (np.ones(len(x)) if weights is None else weights).astype(model.dtype)[:, None]
         if z is None:
             return self._differentiate_bound(inputs, row_keys, objective, weight)

@@ -41,8 +41,8 @@ def _word_of(values: Array) -> Array:
 @np.errstate(all="ignore")
 def row_keys(model: Graph, x: Array, seed: int) -> Array:
     """A key for each row, from its values after the scaler, whatever the model's dtype."""
-    cells = x.astype(np.float64)
-    cells = model.row_scaler.apply(cells) if model.row_scaler else cells
+    cells = model.standardised(x.astype(np.float64))
+    cells = np.where(np.isnan(cells), np.finfo(np.float32).max, cells)
     rounded = cells.astype(np.float32)
     rest = _word_of(cells - rounded) * (np.abs(rounded) >= 4096)  # where float32 is coarse
     salted = _word_of(rounded) + (np.arange(x.shape[1], dtype=np.uint32) + rest) * _GOLDEN_32
@@ -98,4 +98,5 @@ def frame_points(keys: Array, rule: Rule, indices: Array, m: int) -> tuple[Float
 
 def binarize(p: Array, keys: Array) -> Array:
     """A Bernoulli(p) draw for each cell."""
-    return np.asarray((_words(mix64(keys), np.arange(p.shape[1])) >> 8) * 2.0**-24 < p, p.dtype)
+    drawn = (_words(mix64(keys), np.arange(p.shape[1])) >> 8) * 2.0**-24 < p
+    return np.where(np.isnan(p), p, drawn)

@@ -11,13 +11,13 @@ from vaeber.model.ops import OPS, Node
 
 
 class Pass:
-    def __init__(self, model: Graph, source: str, rows: Array, context: Array):
+    def __init__(self, model: Graph, source: str, rows: Array, context: Array, gaps: Any = None):
         nodes, ends = model.decoder_nodes, model.terms.outputs
         if source == "x":
             nodes, ends = model.encoder_nodes, list(model.posterior)
         self.nodes, self.source, self.names = nodes, source, ends
         covariates, total = np.hsplit(context, [model.n_covariates])
-        self.values = {source: rows, "covariates": covariates, "total": total}
+        self.values = {source: rows, "covariates": covariates, "total": total, "missing": gaps}
         for node in nodes:
             forward: Any = OPS[node.op].forward
             self.values[node.name] = forward(node, *self._inputs(node))
@@ -42,9 +42,17 @@ class Pass:
         return [self.values[name] for name in node.inputs] or [self.values[self.source][:, :0]]
 
 
+def loaded(model: Graph, x: Array) -> Array:
+    """The scaled rows, and a last column with what their constants differ by from the model's."""
+    constants = (model.row_constants(x) - model.log_constant).astype(model.dtype)
+    return np.column_stack([model.scaled(x), constants])
+
+
 def encode(model: Graph, scaled: Array) -> Pass:
+    """The encoder sees zeros in the gaps."""
     model.require_encoder()
-    return Pass(model, "x", scaled[:, : model.n_features], model.context(scaled))
+    gaps = np.isnan(x := scaled[:, : model.n_features])
+    return Pass(model, "x", np.where(gaps, 0, x), model.context(scaled), gaps.astype(x.dtype))
 
 
 def decode(model: Graph, z: Array, scaled: Array) -> Pass:
@@ -53,6 +61,6 @@ def decode(model: Graph, z: Array, scaled: Array) -> Pass:
 
 
 def log_likelihood(model: Graph, scaled: Array, decoded: Pass) -> Floats:
-    """log p(x | z) for each row."""
+    """log p(x | z) for each of some `loaded` rows."""
     cells = model.terms.log_density(scaled, decoded.outputs)
-    return np.asarray(cells.sum(axis=1, dtype=np.float64) + model.log_constant)
+    return np.asarray(cells.sum(axis=1, dtype=np.float64) + model.log_constant + scaled[:, -1])

@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from vaeber.data.formats.layout import Record, uneven_row
-from vaeber.data.formats.numbers import is_missing, is_number
+from vaeber.data.formats.numbers import is_number
+from vaeber.data.text import is_missing
 
 _BATCH_CELLS = 2**18
 _MARKED_NAME = re.compile(r"^# +(\S+)")  # as numpy.savetxt starts a header

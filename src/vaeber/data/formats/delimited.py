@@ -22,6 +22,7 @@ from vaeber.data.formats.layout import Record, find_layout, uneven_row
 from vaeber.data.formats.numbers import NumberReader, is_number
 from vaeber.data.formats.options import SPACES, ReadOptions
 from vaeber.data.formats.source import Source, cell, place_name
+from vaeber.data.frames import Kind
 
 _BLOCK_BYTES = 2**22
 _LONG_LINE = f"a line passes the limit of {_BLOCK_BYTES:,} bytes"
@@ -50,6 +51,9 @@ class DelimitedSource(Source):
         super().__init__(path, None, self._layout.names or self._layout.columns)
         self.units = self._layout.units
 
+    def kind(self, place: int) -> Kind:
+        return "text"
+
     def read(self, features: list[int], ids: list[int], most: int) -> Iterator[tuple[Array, Any]]:
         numbers = NumberReader(self._options, self._delimiter)
         labels = [self.labels[index] for index in features]
@@ -59,7 +63,8 @@ class DelimitedSource(Source):
             columns = batch.columns
             for index in others:
                 self._check_text(columns[index], index, first_row)
-            x = numbers.read([columns[index] for index in features], labels, first_row)
+            cells = [columns[index] for index in features]
+            x = numbers.read(cells, labels, first_row) if cells else np.empty((len(batch), 0))
             for rows in (slice(start, start + most) for start in range(0, len(x), most)):
                 yield x[rows], [pc.utf8_trim_whitespace(columns[index][rows]) for index in ids]
             first_row += len(x)

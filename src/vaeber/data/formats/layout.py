@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
-from vaeber.data.formats.numbers import is_missing, is_number
+from vaeber.data.formats.numbers import is_number
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import place_name
 from vaeber.data.labels import name_key
+from vaeber.data.text import is_missing
 
 _NEGLIGIBLE_CHANCE = 1e-6
 _MEASURED = re.compile(r"\W*\d[^/]*")  # as "<0.5" is, and "1/s" is not

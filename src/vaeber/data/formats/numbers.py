@@ -11,20 +11,9 @@ import pyarrow.compute as pc
 from vaeber.data import Floats
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import cell
+from vaeber.data.text import MISSING, TRUTH_VALUES
 
 _COULD_BE_THOUSANDS = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"
-_SPREADSHEET_ERRORS = (
-    "#div/0!",
-    "#value!",
-    "#ref!",
-    "#name?",
-    "#num!",
-    "#null!",
-    "#spill!",
-    "#calc!",
-)
-MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", *_SPREADSHEET_ERRORS)
-TRUTH_VALUES = {"true": "1", "false": "0"}
 # Each thousands separator, with the other ways to type it.
 _SEPARATORS = {",": ",", ".": ".", " ": " \xa0\u202f", "'": "'\u2019"}
 _GROUPED = r"[1-9]\d{{0,2}}(?:[{0}]\d\d)*(?:[{0}]\d{{3}})+(?:[{1}]\d+)?"  # pairs are India's
@@ -37,10 +26,6 @@ _NUMBER = re.compile(
 def is_number(cell: str) -> bool:
     """Under either decimal mark, and any thousands separator."""
     return len(cell) < 400 and _NUMBER.fullmatch(cell.strip().lower()) is not None
-
-
-def is_missing(cell: str, others: Sequence[str] = ()) -> bool:
-    return cell.strip().lower() in (*MISSING, *others)
 
 
 class NumberReader:

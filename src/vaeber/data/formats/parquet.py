@@ -19,6 +19,7 @@ from vaeber.data.formats.folder import Keys
 from vaeber.data.formats.numbers import NumberReader
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import MAX_COLUMNS, Source, cell
+from vaeber.data.frames import Kind, arrow_kind
 from vaeber.data.labels import name_key
 from vaeber.data.tables import are_boolean, in_own_type
 
@@ -55,6 +56,10 @@ class ParquetSource(Source):
             super().__init__(path, file.metadata.num_rows, labels)
         index = (self._schema.pandas_metadata or {}).get("index_columns", [])
         self.row_names |= {i for i, name in enumerate(labels) if name in index}
+
+    def kind(self, place: int) -> Kind:
+        field, at = self._columns[place]
+        return arrow_kind(field.type) if at is None else "numbers"
 
     def check_ids(self, ids: list[int]) -> None:
         for _, columns in islice(self.read([], ids, _SAMPLE_ROWS), 1 if ids else 0):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vaeber.data import Array
+from vaeber.data.frames import Kind
 
 MAX_COLUMNS = 2**20
 ROW_NAME = "row_name"
@@ -39,6 +40,10 @@ class Source(ABC):
             self.labels[min(self.row_names)] = ROW_NAME
         self.empty_rows_skipped, self.row_shape = 0, tuple[int, ...]()
         self.units: Sequence[str] = ()
+
+    def kind(self, place: int) -> Kind:
+        """By the column's type. Text may still spell numbers."""
+        return "numbers"
 
     def check_ids(self, ids: list[int]) -> None:  # noqa: B027
         """Raises for a column that no output could hold."""

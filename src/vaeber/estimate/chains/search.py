@@ -24,6 +24,7 @@ def likely_draws(explorer: Explorer, x: Array, n_chains: int) -> Array:
     The pick is random (the Gumbel-max trick), or every chain would start in the highest mode.
     """
     scaled = explorer.model.scaled(x)
+    scaled = np.where(np.isnan(scaled), 0, scaled)  # for a cell that its column cannot hold
     contexts, which = np.unique(explorer.model.context(scaled), axis=0, return_inverse=True)
     starts = np.empty((len(x), n_chains, explorer.model.latent_dim), scaled.dtype)
     for index, context in enumerate(contexts):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from vaeber.data import Array, checks
+from vaeber.model.column_steps import ColumnSteps
 from vaeber.model.ops.elementwise import ELEMENTWISE, Dual
 from vaeber.model.ops.groups import GROUP_OPS
 from vaeber.model.ops.node import Node, Op, require_fit, size_of
@@ -112,11 +113,16 @@ OPS = {
     "input": Op(_stated_width, [0], ["width"], optional=["shape"]),
     "divide": Op(_same_width, attributes=["scale"]),
     "binarize": Op(_same_width, attributes=["binarize"]),
+    "columns": Op(
+        lambda n, width: ColumnSteps(**n.tensors).check(width), constants=ColumnSteps._fields
+    ),
     "standardize": Op(_same_width, constants=["shift", "scale"]),
     # A covariate with classes is a label from 0 up; one with none is any number, and may be
     # standardised as x is.
     "covariates": Op(_covariates_width, [0], constants=["classes"], optional=["shift", "scale"]),
     "total": Op(lambda node: 1, [0]),
+    # For each column of x, 1 in a gap and else 0. A model that has it takes gaps by default.
+    "missing": Op(_stated_width, [0], ["width"]),
     "latent": Op(_stated_width, [0, 2], ["width"], constants=["mean", "sigma", "weights"]),
     "dense": Op(
         _dense_width,
@@ -130,6 +136,12 @@ OPS = {
         constants=["gain", "shift"],
         forward=lambda node, u: (u * node.tensors["gain"] + node.tensors["shift"]).astype(u.dtype),
         backward=lambda node, delta, u: [(delta * node.tensors["gain"]).astype(u.dtype)],
+    ),
+    "floor": Op(
+        _same_width,
+        constants=["low"],
+        forward=lambda node, u: np.maximum(u, node.tensors["low"].astype(u.dtype)),
+        backward=lambda node, delta, u: [delta * (u >= node.tensors["low"].astype(u.dtype))],
     ),
     "prelu": Op(
         _same_width,
