@@ -28,7 +28,7 @@ typedef struct {
 
 typedef struct {
     tape tape;
-    real *x, *eps;
+    real *x, *eps, *packed;
     uint32_t *words, *latest;
     lane_totals *totals;
     frame_set frames;
@@ -57,6 +57,7 @@ static pair_block carve_pairs(vb_arena *arena, const wave *w) {
     b.eps = vb_carve(arena, 1, w->block * width + LANES, sizeof(real));
     b.words = vb_carve(arena, 1, w->block * width + LANES, sizeof(uint32_t));
     b.latest = vb_carve(arena, w->rule->replicates, padded(width), sizeof(uint32_t));
+    b.packed = vb_carve(arena, VB_MAX_OUTPUTS, (w->block + 1) * LANES, sizeof(real));
     b.totals = vb_carve(arena, 1, w->block, sizeof(lane_totals));
     if (w->rule->noise == VB_CUBATURE) {
         b.frames = carve_frames(arena, net->m);
@@ -131,6 +132,37 @@ static void move_points(const wave *w, pair_block b, int64_t first_pair) {
     }
 }
 
+/* A strip of half a vector or less takes several draws at once, side by side in `packed`. */
+static void add_narrow_strip(const vb_term *term, strip cells, int64_t draws, pair_block b,
+                             double *log_p) {
+    const int64_t width = cells.count, across = LANES / width, vectors = ceil_div(draws, across);
+    real x[LANES] = {0};
+    strip wide = {x, .count = across * width, .total = cells.total, .gaps = cells.gaps};
+    for (int64_t lane = 0; lane < wide.count; lane += width) {
+        for (int64_t j = 0; j < width; j++) {
+            x[lane + j] = cells.x[j];
+        }
+    }
+    for (int k = 0; k < VB_MAX_OUTPUTS && cells.outputs[k]; k++) {
+        real *to = b.packed + k * (b.tape.rows + 1) * LANES;
+        wide.outputs[k] = to;
+        wide.strides[k] = cells.strides[k] ? wide.count : 0;
+        for (int64_t l = 0, end = cells.strides[k] ? vectors * across : across; l < end; l++) {
+            store(to + l * width,
+                  load(cells.outputs[k] + smaller(l, draws - 1) * cells.strides[k]));
+        }
+    }
+    FAMILIES[term->family].values(&wide, vectors, b.totals);
+    for (int64_t v = 0; v < vectors; v++) {
+        store(b.packed + v * wide.count, lane_densities(b.totals[v]));
+    }
+    for (int64_t j = 0; j < width; j++) {
+        for (int64_t l = 0; l < draws; l++) {
+            log_p[l] += b.packed[l * width + j];
+        }
+    }
+}
+
 /* Decodes the strip of a term that starts at its column `first`, and adds its log-likelihood to
  * each pair's. */
 static void add_strip(const wave *w, pair_block b, int64_t first_pair, const vb_term *term,
@@ -138,15 +170,20 @@ static void add_strip(const wave *w, pair_block b, int64_t first_pair, const vb_
     const vb_network *net = w->net;
     const vb_stage *outputs = net->programs[VB_SCORE].outputs;
     const int64_t pairs = b.tape.rows, stride = b.tape.stride;
+    const bool narrow = 2 * term->width <= LANES;
     run_strip(net, term, b.tape, first);
     const row_pairs start = first_row_pairs(w, first_pair, pairs);
     for (row_pairs s = start; s.count; s = next_row_pairs(w, s, pairs)) {
         const real *x = b.x + (s.row - start.row) * net->row_cells;
         strip cells =
             strip_of(net, term, outputs, x, first, b.tape.value + s.offset * stride, stride);
-        FAMILIES[term->family].values(&cells, s.count, b.totals + s.offset);
+        if (narrow) {
+            add_narrow_strip(term, cells, s.count, b, w->log_p + first_pair + s.offset);
+        } else {
+            FAMILIES[term->family].values(&cells, s.count, b.totals + s.offset);
+        }
     }
-    add_totals(b.totals, pairs, w->log_p + first_pair);
+    add_totals(b.totals, narrow ? 0 : pairs, w->log_p + first_pair);
 }
 
 static void pairs_task(void *context, int64_t task, int thread) {

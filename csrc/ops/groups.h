@@ -117,7 +117,62 @@ WHOLE_FORWARD(normalize) {
     }
 }
 
+/* Groups this small would leave most lanes idle, so each row takes a lane instead. */
+enum { SMALL_GROUP = 24, CROSSED_COLUMNS = 4 * SMALL_GROUP };
+
+/* In place, on whole groups of columns. */
+static void log_softmax_of_columns(vec *columns, int64_t count, int64_t size) {
+    for (vec *group = columns; group < columns + count; group += size) {
+        vec largest = group[0], sum = splat(0);
+        for (int64_t k = 1; k < size; k++) {
+            largest = larger_of(largest, group[k]);
+        }
+        for (int64_t k = 0; k < size; k++) {
+            sum = take_in(OF_EXPONENTIALS, sum, group[k], largest);
+        }
+        const vec logarithm = log_anywhere(sum);
+        for (int64_t k = 0; k < size; k++) {
+            group[k] = group[k] - largest - logarithm;
+        }
+    }
+}
+
+/* Of up to LANES rows from `top` on; the last stands in for any that are missing. */
+static void log_softmax_across(const vb_stage *s, tape t, int64_t top, int64_t size) {
+    const int64_t run = CROSSED_COLUMNS / size * size;
+    real *rows[LANES];
+    for (int i = 0; i < LANES; i++) {
+        rows[i] = t.value + smaller(top + i, t.rows - 1) * t.stride;
+    }
+    for (int64_t first = 0; first < s->width; first += run) {
+        const int64_t count = smaller(run, s->width - first);
+        vec columns[CROSSED_COLUMNS], square[LANES];
+        for (int64_t j = 0; j < count; j += LANES) {
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                square[i] = load(rows[i] + s->inputs[0].column + first + j);
+            }
+            transpose(square);
+            memcpy(columns + j, square, sizeof square);
+        }
+        log_softmax_of_columns(columns, count, size);
+        for (int64_t j = 0; j < count; j += LANES) {
+            memcpy(square, columns + j, sizeof square);
+            transpose(square);
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                store(rows[i] + s->column + first + j, square[i]);
+            }
+        }
+    }
+}
+
 WHOLE_FORWARD(log_softmax) {
+    const grouping shape = grouping_of(s, t.value);
+    if (shape.cells == shape.channels && shape.size <= SMALL_GROUP) {
+        for (int64_t top = 0; top < t.rows; top += LANES) {
+            log_softmax_across(s, t, top, shape.size);
+        }
+        return;
+    }
     EACH_ROW(row) {
         const real *u = row + s->inputs[0].column;
         grouping g = grouping_of(s, row + s->column);

@@ -14,10 +14,12 @@ from vaeber import VAE, Bernoulli, Gaussian, Prior, backends, fit, load
 from vaeber.backends import stages
 from vaeber.backends.lowering import Lowering
 from vaeber.backends.protocol import Objective, Rule
+from vaeber.model.column_steps import ColumnSteps
 from vaeber.model.families import FAMILIES
 from vaeber.model.graph import frozen_nodes
 from vaeber.model.ops import OPS, Node
 from vaeber.model.ops.windows import AXES
+from vaeber.model.plain import with_inputs
 
 PYTHON = backends.select("python")
 
@@ -59,6 +61,45 @@ def test_gradients(native, seed, gradients):
     if gradients == "parameters":
         objective = Objective("bound", Rule("A", 2, seed))
         assert_close(ours.gradient(x, objective, 2), twin.gradient(x, objective, 1))
+
+
+@cache
+def with_gaps(seed):
+    """Its columns have steps, and one cell in five is missing or outside its column."""
+    model, x = random_graph(seed, "parameters")
+    random, d = np.random.default_rng(seed), model.n_features
+    free, order = ~model.indispensable[:d], random.permutation(d)
+    logged = free & np.repeat(
+        [t.family is Gaussian for t in model.terms], [t.width for t in model.terms]
+    )
+    steps = ColumnSteps(
+        order * 1.0,
+        np.zeros(d),
+        np.full(d, 2.0),
+        model.terms.discrete * 1.0,
+        logged * 1.0,
+        logged * 0.5,
+    )
+    x[:, order] = np.where(
+        (random.random((len(x), d)) < 0.2) & free, random.choice([np.nan, 9], d), x[:, :d]
+    )
+    return model.changed(nodes=with_inputs(model.taking_gaps().nodes, None, None, steps)), x
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_gaps_and_column_steps(native, seed):
+    model, x = with_gaps(seed)
+    objective, found = Objective("bound", Rule("A", 2, seed)), []
+    for learner in native.learner(model), PYTHON.learner(model):
+        q = learner.encode(x, 1, True)
+        columns, flags, _ = learner.score(x, q, Rule("A", 11, seed), 2)
+        starts = q.mu[:, None], np.tile(np.eye(model.latent_dim) / 9, (len(x), 1, 1, 1))
+        fits = learner.fit(x[:2], starts[0][:2], starts[1][:2], seed, 1)
+        found.append(
+            [*q, columns["elbo"], flags, *learner.gradient(x, objective, 2), fits.bounds / 1e4 + 1]
+        )
+    assert np.isfinite(found[0][2]).all()
+    assert_close(*found)
 
 
 @pytest.mark.parametrize("seed", range(12))

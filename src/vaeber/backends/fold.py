@@ -12,14 +12,17 @@ from vaeber.model.ops.elementwise import ELEMENTWISE
 from vaeber.model.ops.windows import AXES, CONVOLUTIONS
 from vaeber.model.structure import CONTEXT
 
-FOLDED = ("affine", "select")
+FOLDED = ("affine", "floor", "select")
 _MOST_MOVES = 100
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def fold(nodes: Sequence[Node], widths: Mapping[str, int]) -> list[Node]:
-    """Nodes that compute the same with no more work, in float64 where they change."""
-    folder = _Folder(nodes, widths)
+def fold(nodes: Sequence[Node], widths: Mapping[str, int], undivided: int = 0) -> list[Node]:
+    """Nodes that compute the same with no more work, in float64 where they change.
+
+    A layer of up to `undivided` outputs is not cut up for its readers: narrow products waste lanes.
+    """
+    folder = _Folder(nodes, widths, undivided)
     for node in nodes:
         folder.add(node)
     ends, kept = {node.name for node in nodes} - folder.readers.keys(), []
@@ -31,7 +34,8 @@ def fold(nodes: Sequence[Node], widths: Mapping[str, int]) -> list[Node]:
 
 
 class _Folder:
-    def __init__(self, nodes: Sequence[Node], widths: Mapping[str, int]) -> None:
+    def __init__(self, nodes: Sequence[Node], widths: Mapping[str, int], undivided: int) -> None:
+        self.undivided = undivided
         self.readers = Counter(name for node in nodes for name in node.inputs)
         self.widths, self.made, self.same = dict(widths), dict[str, Node](), dict[str, str]()
 
@@ -76,6 +80,9 @@ class _Folder:
                 rows = np.zeros((width + 1, weight.shape[1]))
                 np.add.at(rows, _columns(before), weight)
                 return _with(node, before.inputs, weight=rows[:-1], bias=node.tensors["bias"])
+            case "dense", "floor" if not before.inputs:
+                bias = np.maximum(before.tensors["bias"], node.tensors["low"])
+                return before._replace(name=node.name, tensors={**before.tensors, "bias": bias})
             case "select", "conv" if len(before.inputs) == 1:
                 return _padded(before, node, self.widths[before.inputs[0]])
             case _, "select":
@@ -90,7 +97,8 @@ class _Folder:
             return None
         if before.op in CONVOLUTIONS:
             return _cropped(before, node) if self.readers[before.name] <= 1 else None
-        if not self._from_dense(before):
+        shared = self.readers[before.name] > 1 and width <= self.undivided
+        if shared or not self._from_dense(before):
             return None
         tensors = {
             k: a[..., columns] if a.shape[-1:] == (width,) else a for k, a in before.tensors.items()

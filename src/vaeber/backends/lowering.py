@@ -36,6 +36,8 @@ class Kernel(NamedTuple):
     spare: int = 0
     """Columns that it needs after its own."""
     cost: int = 0
+    skipped: int = 0
+    """The columns of its input that it passes over."""
 
 
 class Lowering(NamedTuple):
@@ -55,6 +57,8 @@ class Lowering(NamedTuple):
             yield from self._convolution(node, kernel)
         elif op == "dense":
             yield kernel._replace(layers=(Layer((tensors["weight"], tensors["bias"])),))
+        elif op == "select" and not self.backward and _is_run(tensors["columns"], inputs):
+            yield kernel._replace(op="copy", skipped=int(tensors["columns"][0]))
         elif op == "select":
             yield self._gather(kernel, tensors["columns"].astype(np.int64)[:, None], 1, inputs)
         elif op.endswith("_pool"):
@@ -134,6 +138,10 @@ class Lowering(NamedTuple):
         return kernel._replace(
             op="convolution", attributes=(depthwise,), layers=tuple(layers), cost=cost
         )
+
+
+def _is_run(columns: Array, inputs: list[int]) -> bool:
+    return len(inputs) == 1 and columns[0] >= 0 and bool((np.diff(columns) == 1).all())
 
 
 def _is_depthwise(weight: Array) -> bool:

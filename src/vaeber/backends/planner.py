@@ -112,7 +112,10 @@ class _Programs(NamedTuple):
             operands = [0] * 2 * _MAX_INPUTS
             for k, read in enumerate(op.inputs):
                 delta = _SET if last[read] == (name, k) else _ADD
-                operands[2 * k : 2 * k + 2] = columns[read], delta if read in self.moved else _SKIP
+                operands[2 * k : 2 * k + 2] = (
+                    columns[read] + op.skipped,
+                    delta if read in self.moved else _SKIP,
+                )
             varies, own = not self.varying.isdisjoint(op.inputs), self._kernel(op)
             fields = self.first_layer.get(op.name, -1), columns[name], op.width, varies, *operands
             tail = b"".join(map(self._kernel, functions)).ljust(MAX_FUNCTIONS * len(own), b"\0")

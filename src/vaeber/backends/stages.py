@@ -9,6 +9,7 @@ from vaeber.backends.lowering import Kernel
 from vaeber.model.ops.elementwise import ELEMENTWISE
 
 MAX_FUNCTIONS = 4  # as in csrc/vaeber.h
+_NARROWEST_STRIP = 128  # as in csrc/families/family.h
 _FUNCTIONS = {*ELEMENTWISE, "scale_shift"}
 _BY_STRIPS = {"dense", "copy", "add", "multiply", "affine", "floor", "prelu"}
 
@@ -40,13 +41,21 @@ def fuse(
     def has_room(stage: Stage) -> bool:  # a log-softmax's backward pass reads its own value
         return len(stage.functions) < MAX_FUNCTIONS and stage.op.op != "log_softmax"
 
+    def by_strips(stage: Stage) -> bool:
+        op = stage.op
+        return op.op in _BY_STRIPS or (op.op == "log_softmax" and op.width <= _NARROWEST_STRIP)
+
     for kernel in kernels:
         if kernel.op in _FUNCTIONS:
             stage = own(kernel.inputs[0], kernel.name, has_room)
             stages[kernel.name] = stage._replace(functions=(*stage.functions, kernel))
+        elif kernel.op == "log_softmax":  # which can read a part of a value where that lies
+            part = own(kernel.inputs[0], None, lambda s: s.op.op == "copy" and not s.functions).op
+            reading = kernel._replace(inputs=part.inputs, skipped=part.skipped)
+            stages[kernel.name] = Stage(kernel.name, reading)
         else:
             stages[kernel.name] = Stage(kernel.name, kernel)
-    last = [own(name, i, lambda s: s.op.op in _BY_STRIPS) for i, name in enumerate(outputs)]
+    last = [own(name, index, by_strips) for index, name in enumerate(outputs)]
     return list(stages.values()), last
 
 
@@ -59,7 +68,7 @@ def place(
     stage takes the first gap that holds it.
     """
     sizes = {stage.name: stage.op.width + stage.op.spare for stage in inner}
-    sizes |= {stage.name: min(stage.op.width, strip or stage.op.width) for stage in outputs}
+    sizes |= {s.name: min(s.op.width, strip or s.op.width) + s.op.spare for s in outputs}
     sizes = {name: -(-size // lanes) * lanes for name, size in sizes.items()}
     columns, front = dict[Any, int](), -(-source // lanes) * lanes
     for name in (name for stage in outputs for name in (*stage.op.inputs, stage.name)):

@@ -11,6 +11,8 @@ from vaeber.backends.protocol import Gradients, Learner, require_backward
 from vaeber.data import checks
 from vaeber.model.graph import Graph, frozen_nodes
 
+_UNDIVIDED = 128
+
 
 class NativeBackend(Core):
     """Runs the fastest instruction set of this CPU, or the one that VAEBER_ISA names."""
@@ -33,7 +35,7 @@ class NativeBackend(Core):
 
     def engine(self, model: Graph, gradients: Gradients = None) -> Learner:
         if gradients != "parameters" and any(node.op in FOLDED for node in model.nodes):
-            model = Graph(frozen_nodes(fold(model.nodes, model.widths), model.dtype))
+            model = Graph(frozen_nodes(fold(model.nodes, model.widths, _UNDIVIDED), model.dtype))
         key = gradients, *self.layout(model.dtype.itemsize)
         planned = model.plans.get(key) or plan(model, *key, self.find_kernel)
         if planned.weights is None:
