@@ -109,8 +109,8 @@ def p_values(folder: Path) -> Iterator[Line]:
 
 
 def _seconds(calls: list[Callable[[], object]]) -> np.ndarray:
-    """The best of three for each, taken in turn."""
-    times = np.empty((3, len(calls)))
+    """The best of two for each, taken in turn."""
+    times = np.empty((2, len(calls)))
     for turn, index in np.ndindex(times.shape):
         start = time.perf_counter()
         calls[index]()
@@ -129,11 +129,10 @@ def _plain_twin(model: vaeber.VAE, n: int) -> tuple[vaeber.VAE, pd.DataFrame]:
 
 
 def speed(folder: Path) -> Iterator[Line]:
-    """Microseconds a row for a million rows, and the speed as a share of a plain model's."""
-    yield ["Table", "Frame", "Parquet file", "With its own gaps", "MB for 1 and 3 million rows"]
-    n = 10**6
+    """Microseconds a row, and the speed as a share of a plain model's."""
+    yield ["Table", "Rows", "Frame", "Parquet file", "With its gaps", "MB, and at thrice the rows"]
     for name in TABLES:
-        frame = table(folder, name)
+        frame, n = table(folder, name), 10**5 if name == "taxis" else 10**6
         model = vaeber.fit(frame, epochs=100, validation=0.1).model
         own = frame.sample(n, replace=True, random_state=0).reset_index(drop=True)
         whole = model.impute(frame).sample(n, replace=True, random_state=0).reset_index(drop=True)
@@ -151,8 +150,8 @@ def speed(folder: Path) -> Iterator[Line]:
                 pd.concat([own] * times).to_parquet(path, index=False)
                 command = [sys.executable, "-c", _PEAK, saved, path, output]
                 peaks.append(f"{int(subprocess.check_output(command)) / 1024:.0f}")
-        cells = (f"{t[0]:.1f} ({t[1] / t[0]:.0%})" for t in (in_memory, on_files))
-        yield [name, *cells, f"{on_files[2]:.1f}", ", ".join(peaks)]
+        cells = (f"{t[0] / n * 1e6:.1f} ({t[1] / t[0]:.0%})" for t in (in_memory, on_files))
+        yield [name, f"{n:,}", *cells, f"{on_files[2] / n * 1e6:.1f}", ", ".join(peaks)]
 
 
 def main() -> None:

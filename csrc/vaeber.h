@@ -184,9 +184,8 @@ typedef struct {
 } vb_sizes;
 
 /* A column of x as src/vaeber/model/column_steps.py describes it. */
-enum { VB_PENALTY = 1000 };
 typedef struct {
-    double source, low, high, whole, logged, offset;
+    double source, low, high, whole, logged, offset, penalty;
 } vb_column;
 
 typedef struct {

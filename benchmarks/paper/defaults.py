@@ -32,7 +32,7 @@ def splits(folder: Path) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
 
 
 def one_normal(train: np.ndarray, test: np.ndarray) -> float:
-    """A full-covariance normal, with the floor that `fit` has added to its variances."""
+    """A full-covariance normal, with the floor of images added to its variances."""
     mean, spread = train.mean(axis=0), np.where(np.ptp(train, axis=0), train.std(axis=0), 1)
     covariance = np.cov(((train - mean) / spread).T) + MIN_SCALE**2 * np.eye(len(mean))
     log_p = multivariate_normal(cov=covariance).logpdf((test - mean) / spread)
@@ -42,10 +42,11 @@ def one_normal(train: np.ndarray, test: np.ndarray) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    print('| Data | Rows x columns | No options | `scale="feature"` | One full normal |')
-    print("|---|---|---|---|---|")
+    scales = '`scale="head"` | `scale="feature"`'
+    print(f"| Data | Rows x columns | No options | {scales} | One full normal |")
+    print("|---|---|---|---|---|---|")
     for name, train, test in splits(parser.parse_args().data):
-        runs = (vaeber.fit(train, scale=scale) for scale in (None, "feature"))
+        runs = (vaeber.fit(train, scale=scale) for scale in (None, "head", "feature"))
         bounds = [*(run.model.elbo(test, 8).elbo for run in runs), one_normal(train, test)]
         cells = " | ".join(f"{bound:,.1f}" for bound in bounds)
         print(f"| {name} | {len(train):,} x {train.shape[1]} | {cells} |", flush=True)

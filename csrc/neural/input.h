@@ -119,7 +119,7 @@ static const double *stepped_cells(const vb_network *net, const vb_matrix *x, in
             found->missing = true;
         } else if (c && (cell < c->low || cell > c->high || (c->whole && cell != rint(cell)))) {
             cell = NAN;
-            found->constant -= VB_PENALTY;
+            found->constant -= c->penalty;
             found->impossible = true;
         } else if (c) {
             cell = c->logged ? log(cell + c->offset) : cell + c->offset;

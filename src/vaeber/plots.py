@@ -114,7 +114,7 @@ def reconstructions(
     n = checks.count(n, "n", 1, _MAX_SIDE)
     rows: Array = np.empty((0, model.n_features), bool)  # takes the type of what is added
     for _, table in tables(
-        flattened(x, "x", model.row_shape), "x", model.n_features, model.feature_names
+        flattened(x, "x", model.row_shape), "x", model.n_features, model.feature_names, model.coding
     ):
         rows = np.vstack([rows, table.take(slice(0, min(table.n, n - len(rows))))])
         if len(rows) == n:

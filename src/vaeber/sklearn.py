@@ -43,6 +43,7 @@ class _Estimator(base.BaseEstimator):
     activation: str | None = None
     likelihood: str | Mapping[str, str] = "auto"
     min_scale: float | None = None
+    keep_wild: bool = False
     binarize: bool = False
     epochs: int | None = None
     batch_size: int = 100
@@ -178,8 +179,8 @@ class VAEOutlierDetector(base.OutlierMixin, _Estimator):
     array's Bernoulli likelihood, one with a value outside [0, 1].
 
     Args:
-        contamination: The share of new normal rows to flag, up to 0.5. With 0, or less than the
-            held-out rows can tell, the threshold lies below every training row.
+        contamination: The share of new normal rows to flag, up to 0.5. With 0, the threshold lies
+            below every training row.
         model: A `vaeber.VAE` or its file, to use in place of training. `fit` then needs rows only
             if it has no p-values, and takes them as held out. The rest is as in `VAEDensity`.
 
@@ -209,11 +210,15 @@ class VAEOutlierDetector(base.OutlierMixin, _Estimator):
             held_out = self.model_.held_out
         else:
             held = [self._possible_scores(*fold) for fold in folds or [(self.model_, rows)]]
-            held_out = Quantiles.of(scores := np.concatenate(held), 0 * scores, np.zeros((1, 3)))
+            scores = np.concatenate(held)
+            if self.model is None and self.model_.held_out:  # which left wild cells out
+                bounds = np.hstack([completed_scores(*f, threads=self.n_threads) for f in folds])
+                scores = scores[bounds >= min(bounds.max(), self.model_.held_out.scores[0])]
+            held_out = Quantiles.of(scores, 0 * scores, np.zeros((1, 3)))
         offset = held_out.threshold(share)
         own = np.empty(0) if X is None else self._scores(rows)
         if offset == -np.inf:
-            offset = own.min(initial=held_out.scores[0])
+            offset = held_out.scores[0] if share else own.min(initial=held_out.scores[0])
         elif self.model is None:
             # scikit-learn expects just this share of the training rows, if that is as good.
             usual = np.quantile(own, [share])

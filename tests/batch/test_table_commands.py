@@ -68,6 +68,17 @@ def test_a_stray_word_among_numbers_is_an_error_and_not_a_category(cli):
     assert cli("fit a.csv -o m --epochs 1 --na-values n.d. --json").json["takes_gaps"]
 
 
+def test_codes_with_leading_zeros_are_text_and_any_file_can_show_a_kind(cli):
+    rows = orders(60).assign(
+        zip=["02134", "10001", "94110"] * 20, share=[f"{k}%" for k in range(20)] * 3
+    )
+    rows.assign(box=None).to_csv("a.csv", index=False)
+    rows.to_csv("b.csv", index=False)
+    result = cli("fit a.csv b.csv -o m --epochs 1 --ignore note --json").json
+    assert [len(column["levels"]) for column in result["columns"]] == [0, 3, 0, 0, 0, 0, 0, 3]
+    assert result["set_aside"]["share"] == "numbers with a unit, such as 0%"
+
+
 def test_a_file_of_text_alone_and_one_without_a_header(cli):
     orders(50)[["box", "box"]].set_axis(["a", "b"], axis=1).to_csv("text.csv", index=False)
     orders(50).drop(columns="spare").to_csv("bare.csv", index=False, header=False)
@@ -103,6 +114,8 @@ def test_score_gives_reasons_counts_and_p_values(cli, fitted, today, suffix):
     assert blamed[9]["expected"] == pytest.approx(today.height[9] / 10, abs=8)
     counts = [result[key] for key in ("n_impossible", "n_marginalized", "n_missing", "drifted")]
     assert counts == [3, 61, 1, False]
+    assert result["gaps"] == {"box": 41, "price": 41}
+    assert result["impossible"] == {"box": 1, "price": 1, "items": 1}
 
 
 @pytest.mark.usefixtures("today")
@@ -149,13 +162,16 @@ def test_drift_is_said_and_text_stays_text(cli, today):
 def test_impute_fills_gaps_and_keeps_all_else(cli, fitted, today):
     assert "Left with empty cells" in cli("impute m today.csv -o f.parquet").out
     filled = pd.read_parquet("f.parquet")
-    assert list(filled) == ["id", "placed", "note", "spare", *fitted.feature_names]
+    assert list(filled) == list(today)
     assert filled.note.tolist() == today.note.tolist()
     expected = fitted.impute(today.drop(11))
     for name in fitted.feature_names:
         assert filled[name].drop(11).tolist() == expected[name].tolist()
-    cli("impute m today.csv --id id -o f.csv")
-    assert pd.read_csv("f.csv").box[3] == "'=crate()<b>"
+    today.assign(key=2**60 + today.id).to_csv("more.csv")
+    assert "41 in price" in cli("impute m more.csv --ignore note -o f.csv").out
+    filled = pd.read_csv("f.csv")
+    assert list(filled) == ["row_name", *today.drop(columns="note"), "key"]
+    assert (filled.box[3], filled.key[1]) == ("'=crate()<b>", 2**60 + 1001)
 
 
 def test_encode_keeps_ids(cli, fitted, today):

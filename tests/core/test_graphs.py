@@ -79,6 +79,7 @@ def with_gaps(seed):
         model.terms.discrete * 1.0,
         logged * 1.0,
         logged * 0.5,
+        1.0 + order,
     )
     x[:, order] = np.where(
         (random.random((len(x), d)) < 0.2) & free, random.choice([np.nan, 9], d), x[:, :d]

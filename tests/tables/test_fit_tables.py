@@ -21,7 +21,7 @@ def area(model, rows):
     return roc_auc_score(FAULTY, -model.elbo(rows).elbo_per_point)
 
 
-@pytest.mark.parametrize("wild", [1, 30])
+@pytest.mark.parametrize("wild", [1, 80])
 def test_wild_values_are_left_out_and_reported(wild):
     x, new = sensors(1000), sensors(1000, seed=1)
     x[:wild, 2], new[:100, 2] = -9999, new[:100, 2] + 3
@@ -33,6 +33,73 @@ def test_wild_values_are_left_out_and_reported(wild):
     assert not run.model.takes_gaps
     assert len(run.model.decoder) == 2
     assert area(vaeber.fit(x, model=run.model, epochs=5, learning_rate=0.01).model, new) > 0.995
+
+
+def test_wild_values_set_no_p_value_and_can_be_kept():
+    x, new = sensors(400), sensors(50, seed=1)
+    x[:12, 0], new[:, 1] = -500, new[:, 1] + 100
+    assert vaeber.fit(x, epochs=5, validation=0.1).model.p_value(new).max() < 0.003
+    assert vaeber.fit(x, epochs=1, keep_wild=True).model.scaler.scale[0] > 88
+
+
+def test_named_families_keep_their_tails():
+    counts = RANDOM.poisson(np.exp(RANDOM.normal(-2, 1.5, (2000, 5))))
+    assert vaeber.fit(counts, likelihood="poisson", epochs=1).left_out == {}
+    counts[7, 2] = 10**6
+    assert vaeber.fit(counts, likelihood="poisson", epochs=1).left_out == {2: 1}
+    assert (
+        vaeber.fit(RANDOM.standard_t(3, (2000, 3)), likelihood="student_t", epochs=1).left_out == {}
+    )
+
+
+def test_none_is_a_category_and_so_is_na_among_codes():
+    words = {
+        "plan": ["None", "Pro", "?"],
+        "region": ["NA", "EU", "APAC"],
+        "sex": ["NA", "male", "female"],
+    }
+    frame = pd.DataFrame({name: np.tile(cells, 10) for name, cells in words.items()})
+    model = vaeber.fit(frame, epochs=1).model
+    assert [c.levels for c in model.schema.columns] == [
+        ("None", "Pro"),
+        ("APAC", "EU", "NA"),
+        ("female", "male"),
+    ]
+    assert (model.impute(frame) != frame)[:3].to_numpy().tolist() == [
+        [0, 0, 1],
+        [0, 0, 0],
+        [1, 0, 0],
+    ]
+    assert vaeber.fit(frame.set_axis(range(3), axis=1), epochs=1).model.feature_names == (
+        "0",
+        "1",
+        "2",
+    )
+
+
+def test_spellings_of_one_category_match():
+    model = vaeber.fit(pd.DataFrame({"a": ["é", "-x"] * 9, "b": ["yes", "no"] * 9}), epochs=1).model
+    new = pd.DataFrame({"a": ["e\u0301", "'-X"], "b": [True, False]})
+    assert model.elbo(new) == model.elbo([[1, 1], [0, 0]])
+
+
+def test_impute_keeps_the_types_of_a_frame():
+    pl, pa = pytest.importorskip("polars"), pytest.importorskip("pyarrow")
+    rows = holed(orders(100)[["height", "floor", "express", "items", "box"]], 0.1)
+    rows = rows.astype({"height": "f4", "floor": "Int64", "express": "boolean", "items": "Int64"})
+    sizes = pd.CategoricalDtype(["small", "medium", "large", "huge"], ordered=True)
+    rows = rows.astype({"floor": "category", "box": sizes})
+    model = vaeber.fit(rows, epochs=1).model
+    filled = model.impute(rows)
+    assert filled.dtypes.equals(rows.dtypes)
+    assert filled.notna().all(axis=None)
+    assert filled.mask(rows.isna()).equals(rows)
+    for other in (
+        pl.from_pandas(rows.astype({"floor": "Int64"})),
+        pa.table(rows.astype({"box": str})),
+    ):
+        assert model.impute(other)["items"].to_numpy().dtype == np.int64
+        assert model.elbo(model.impute(other)) == model.elbo(filled)
 
 
 def test_heavy_tails_ties_and_images_are_not_wild():
@@ -96,7 +163,13 @@ def test_each_column_gets_a_family_or_is_set_aside():
     [
         ("x", np.arange(1, 101), "ids or times"),
         ("x", RANDOM.permutation(100), "ids or times"),
-        ("x", np.arange(100) / 4, "ids or times"),
+        ("t", np.arange(100) / 4, "times"),
+        ("x", np.arange(100) / 4, "gaussian"),
+        ("salary", np.sort(RANDOM.integers(4e4, 9e4, 100)), "gaussian"),
+        ("runtime", 3e9 + RANDOM.normal(size=100), "gaussian"),
+        ("key", RANDOM.integers(2**55, 2**56, 100), "ids"),
+        ("x", np.append(RANDOM.poisson(1, size=300), [-1] * 5), "negative_binomial"),
+        ("x", np.append(RANDOM.integers(2, size=300), [99] * 99), "bernoulli"),
         ("customerId", RANDOM.integers(50, size=100), "ids"),
         ("created_at", 1.7e9 + RANDOM.normal(size=100), "times"),
         ("date", 20240101 + RANDOM.integers(28, size=100), "times"),
@@ -111,7 +184,7 @@ def test_each_column_gets_a_family_or_is_set_aside():
     ],
 )
 def test_the_choice_for_numbers(name, values, outcome):
-    choice = choices.for_numbers(name, values.astype(float), None)
+    choice = choices.for_numbers(name, values.astype(float), len(values), None)
     assert (choice if isinstance(choice, str) else choice.column.family) == outcome
 
 
@@ -121,7 +194,7 @@ def test_the_choice_for_numbers(name, values, outcome):
 def test_dates_are_set_aside_however_they_are_spelled(spelling):
     counts = np.array([50, 50])
     assert choices.for_text("x", [spelling.format(k) for k in (1, 2)], counts, False) == "times"
-    assert choices.for_text("x", ["10-19", "Mar"], counts, False).high == 1
+    assert choices.for_text("x", ["10-19", "Mar", "1.10.2"], counts, False).high == 2
 
 
 def test_one_option_overrides_any_choice():
@@ -135,6 +208,10 @@ def test_one_option_overrides_any_choice():
         "categorical",
     ]
     assert families["height"] == "lognormal"
+    again = vaeber.fit(
+        orders(), likelihood=vaeber.fit(orders(), epochs=1).options["likelihood"], epochs=1
+    )
+    assert again.model.feature_names == orders_model().feature_names
     with pytest.raises(ValueError, match=r"2.5 at row 0, column 5 \('items'\), but a Poisson"):
         model.elbo(orders().assign(items=2.5))
 
@@ -256,6 +333,7 @@ def test_a_column_that_is_nearly_empty_costs_no_row():
 def test_both_backends_train_alike_on_a_table_with_gaps(method):
     frame, dose = holed(orders(60), 0.05), pd.Series(np.arange(60) % 7, name="dose")
     options = {"epochs": 2, "hidden": 5, "method": method, "dtype": "float64", "covariates": dose}
+    options |= {"validation": frame[:2].assign(dose=1)}
     ours, twin = (vaeber.fit(frame, backend=name, **options) for name in ("auto", "python"))
     np.testing.assert_allclose(ours.model.flatten(), twin.model.flatten(), atol=1e-7)
     np.testing.assert_allclose(np.array(ours.history)[:, 3], np.array(twin.history)[:, 3])

@@ -47,6 +47,15 @@ def test_a_linear_model_gives_its_closed_forms(d, m, dtype, backend):
     assert not errors[~np.isnan(x)].any()
 
 
+def test_the_chains_take_gaps():
+    model, mean, covariance = linear_model()
+    x = holed(model.sample(3), 0.4)
+    annealed = vaeber.annealed_log_likelihood(model, x, 30, 8, **MARGINAL)
+    np.testing.assert_allclose(
+        annealed.log_likelihood_per_point, marginals(x, mean, covariance), atol=0.1
+    )
+
+
 def test_unit_normals_at_their_means():
     zero = Dense(np.zeros((3, 1)))
     model = VAE(

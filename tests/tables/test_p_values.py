@@ -53,11 +53,20 @@ def test_gaps_hide_no_fault_and_an_empty_row_is_not_rare():
     assert model.p_value(np.full((1, 7), np.nan)) == pytest.approx(0.5, abs=0.1)
 
 
-def test_categories_that_come_once_count_as_new():
-    rows = orders(300)
+def test_where_new_categories_are_routine_they_count_and_bury_no_typo():
+    rows, new = orders(300), orders(50, 1)
     rows.loc[:14, "box"] = [f"crate {k}" for k in range(15)]
     model = vaeber.fit(rows, epochs=3, validation=0.1).model
-    assert model.p_value(orders(50, 1).assign(box="barrel")).max() == pytest.approx(0.05, abs=0.01)
+    assert model.p_value(new.assign(box="barrel")).max() == pytest.approx(0.05, abs=0.01)
+    assert model.p_value(new.assign(height=1700)).max() < 0.005
+
+
+def test_penalties_among_held_out_rows_shift_no_row_with_gaps():
+    held_out = orders(500, 2)
+    held_out.loc[:39, "box"] = "crate"
+    p = orders_model().calibrated(held_out).p_value(holed(orders(500, 3), 0.15))
+    assert p.min() > 0.08
+    assert 0.02 < (p <= 0.13).mean() < 0.1
 
 
 def test_a_model_without_held_out_rows_says_how_to_get_p_values():

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,7 @@ from vaeber.data import Array, NanPolicy, checks
 from vaeber.data.extras import require
 from vaeber.data.formats.options import ReadOptions
 from vaeber.data.formats.source import place_name
-from vaeber.data.frames import OTHER
 from vaeber.data.input_steps import InputSteps
-from vaeber.data.labels import Finder
 from vaeber.estimate.coders import Coders
 from vaeber.estimate.driver import Part, Task, policy_for
 from vaeber.vae import VAE
@@ -39,28 +36,22 @@ def encoding(
         values = np.hstack([part.columns["mu"], part.columns["logvar"]], dtype=float)
         return Output(dict(zip(names, values.T, strict=True)), block.ids)
 
-    return Job(model, task._replace(nan_policy="omit"), inputs, names, present, ["encode", policy])
+    task, columns = task._replace(nan_policy="omit"), [*read.ids, *names]
+    return Job(model, task, inputs, columns, present, ["encode", policy])
 
 
 def imputing(model: VAE, paths: Any, read: ReadOptions, **running: Any) -> Job:
-    """It writes any ids, the columns that the model set aside, and its features, in raw units."""
+    """It writes the first file's columns, in raw units."""
     model = model.with_input_steps(steps_for(model, read) or None)
-    opened = partial(Inputs, paths, model=model.with_input_steps(None))
-    inputs = opened(read := replace(read, scale=None, binarize=None))
-    reasons, finders = (
-        model.schema.set_aside if model.schema else {},
-        [Finder(source.labels) for source in inputs.sources],
-    )
-    aside = [n for n in reasons if reasons[n] != OTHER and all(len(f(n)) == 1 for f in finders)]
-    if aside := [name for name in aside if name not in (*read.ids, *read.ignore)]:
-        inputs = opened(replace(read, ids=(*read.ids, *aside)))
+    inputs = Inputs(paths, replace(read, scale=None, binarize=None), model.with_input_steps(None))
+    columns = inputs.pass_others()
     task = Coders(model, **running).imputation()._replace(nan_policy="omit")
 
     def present(block: Block, part: Part) -> Output:
         cells = np.hstack([part.columns["x"], block.x[:, model.n_features :]], dtype=float)
         return _as_table(model, inputs.labels, block, cells, part.columns["gaps"])
 
-    return Job(model, task, inputs, inputs.labels, present, ["impute"])
+    return Job(model, task, inputs, columns, present, ["impute"])
 
 
 def sampling(
@@ -100,17 +91,13 @@ class _RowNumbers(Inputs):
 
 def _as_table(model: VAE, names: Sequence[str], block: Block, rows: Array, gaps: Any) -> Output:
     """Categories become text, beside the ids. Text that was read stays as it was."""
-    numbers, texts = dict(zip(names, rows.T, strict=True)), {}
-    for at, column in enumerate(model.schema.columns if model.schema else ()):
-        if column.levels:
-            made = require("pyarrow", "tables").array(
-                column.spelled(numbers.pop(names[at])), "string"
-            )
-            if at in block.texts:
-                read = block.texts[at].cast("string")
-                made = require("pyarrow.compute", "tables").if_else(gaps[:, at], made, read)
-            texts[names[at]] = made
-    ids = {} if block.ids is None else dict(zip(block.ids.schema.names, block.ids, strict=True))
-    return Output(
-        numbers, require("pyarrow", "tables").record_batch(ids | texts) if texts else block.ids
-    )
+    numbers = dict(zip(names, rows.T, strict=True))
+    if not (model.schema and model.coding):
+        return Output(numbers, block.ids)
+    pa, compute = require("pyarrow", "tables"), require("pyarrow.compute", "tables")
+    texts = {} if block.ids is None else dict(zip(block.ids.schema.names, block.ids, strict=True))
+    for at in model.coding.vocabularies:
+        made = pa.array(model.schema.columns[at].spelled(numbers.pop(names[at])), "string")
+        read = block.texts[at].cast("string") if block.texts else None
+        texts[names[at]] = made if read is None else compute.if_else(gaps[:, at], made, read)
+    return Output(numbers, pa.record_batch(texts))

@@ -2,8 +2,10 @@
 
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -57,7 +59,7 @@ class Inputs:
         covariates: The names of the columns that follow the features in each block, if known.
         labels: Both kinds of names, or the columns' places.
         n: The number of rows, if every file states its own.
-        coding: Of the features that are text. One that is not settled is, by the first file.
+        coding: Of the features that are text. One that is not settled is, by the files.
         steps: The input steps that the blocks have had.
         paths: The files and folders as they were given.
         stamps: Of each file, from before it was opened.
@@ -103,7 +105,7 @@ class Inputs:
             self.labels[-self.n_covariates :] = self.covariates
         self.coding = (model.coding if model else coding) or Coding()
         if not self.coding.settled:
-            self._settle(first, features[: len(features) - self.n_covariates])
+            self._settle()
         counts = [source.n for source in self.sources if source.n is not None]
         self.n = sum(counts) if len(counts) == len(self.sources) else None
 
@@ -140,21 +142,49 @@ class Inputs:
         units = {str(source.path): list(source.units) for source in self.sources if source.units}
         return {"preparation": self.steps.given, "empty_rows_skipped": skipped, "units": units}
 
-    def _settle(self, source: Source, features: list[int]) -> None:
-        """A file without a header is a plain array, unless it holds text."""
-        kinds: Any = list(map(source.kind, features))
-        if "text" in kinds:
-            from vaeber.data.formats.kinds import kinds_of
+    def counted(self, marked: Array) -> Counter[str]:
+        """The marked cells of a block, by column."""
+        counts = marked.sum(axis=0) if marked.any() else np.empty(0)
+        return Counter({self.labels[at]: int(counts[at]) for at in np.flatnonzero(counts)})
 
+    def pass_others(self) -> list[str]:
+        """Makes an id of each column that is neither read nor ignored. Gives all names in order."""
+        first, features, ids = self._selections[0]
+        if isinstance(first, ArraySource):
+            return self.labels
+        names = dict(zip([*features, *ids], [*self.labels, *self.options.ids], strict=True))
+        ignored = set(map(name_key, self.options.ignore))
+        others = [
+            n for at, n in enumerate(first.labels) if at not in names and name_key(n) not in ignored
+        ]
+        self.options = replace(self.options, ids=(*self.options.ids, *others))
+        for source, _, own in self._selections:
             with naming(source.path):
-                kinds = kinds_of(source, features, self.options.na_values)
+                own += map(partial(_find, Finder(source.labels)), others)
+                source.check_ids(own)
+        return [names.get(at, n) for at, n in enumerate(first.labels) if at in names or n in others]
+
+    def _settle(self) -> None:
+        """By the first file with values in a column. Without a header or text, it is an array."""
+        source, d = self.sources[0], len(self.labels) - self.n_covariates
+        kinds: list[Any] = [None] * d
+        for own, features, _ in self._selections:
+            places = [features[at] for at in range(d) if kinds[at] is None]
+            found: list[Any] = list(map(own.kind, places))
+            if "text" in found:
+                from vaeber.data.formats.kinds import kinds_of
+
+                with naming(own.path):
+                    found = kinds_of(own, places, self.options.na_values)
+            kinds = [kind or found.pop(0) for kind in kinds]
+        kinds = [kind or "numbers" for kind in kinds]
         asked = self.coding.categories or self.coding.ignored or self.coding.numbers
         if (
             source.named
             or {*kinds} != {"numbers"}
             or (asked and not isinstance(source, ArraySource))
         ):
-            self.names = self.labels[: len(features)]
+            self.names = self.labels[:d]
             self.coding.settle(self.names, kinds.__getitem__)
 
     def _cells(self, selection: _Selection, most: int) -> Iterator[tuple[Array, Any, Any]]:

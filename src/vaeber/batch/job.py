@@ -1,10 +1,13 @@
 """A job: files in, a file of as many rows out, in bounded memory, and resumable."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 import vaeber
 from vaeber import backends
@@ -28,6 +31,8 @@ class Done(NamedTuple):
     summary: Summary
     resumed: int
     """The rows that an earlier run had finished."""
+    gaps: dict[str, int]
+    """The number of missing cells in each column that has any."""
 
 
 @dataclass
@@ -36,7 +41,7 @@ class Job:
     task: Task
     inputs: Inputs
     columns: Sequence[str]
-    """Of the output, after the ids."""
+    """Of the output, with the ids."""
     present: Callable[[Block, Part], Output]
     options: Any
     """All else that decides the output's values."""
@@ -58,7 +63,7 @@ class Job:
             parts = ((block, done or self._run_here(block), not done) for block, done in blocks)
         else:
             parts = run_on_cluster(self.task, blocks, self.scheduler)
-        summary, resumed = Summary(0, True, {}, {}), 0
+        summary, resumed, gaps = Summary(0, True, {}, {}), 0, Counter[str]()
         with closing(blocks), closing(parts), progress_bar(self.progress, inputs.n) as advance:
             for index, (block, part, is_new) in enumerate(parts):
                 if is_new:
@@ -66,17 +71,18 @@ class Job:
                 watch(block, part)
                 summary += part.summary
                 resumed += 0 if is_new else len(block.x)
+                gaps += inputs.counted(np.isnan(block.x))
                 advance(len(block.x))
         inputs.require_unchanged()
-        return Done(summary, resumed)
+        return Done(summary, resumed, dict(gaps))
 
     def write(
         self, output: Path, resume: bool, overwrite: bool, watch: Watch = lambda *seen: None
     ) -> Done:
         """`run`, with each block saved as a part, and the parts joined at the end."""
-        write, ids = writer_for(output), self.inputs.options.ids
+        write = writer_for(output)
         check_output(output, self.inputs.paths, overwrite)
-        for name in {*ids} & {*self.columns}:
+        for name in (name for name, count in Counter(self.columns).items() if count > 1):
             raise ValueError(f"the id column {name!r} has the name of a column of the output")
         parts, count, done = Parts(output.resolve(), self._description()), 0, None
 
@@ -95,8 +101,7 @@ class Job:
                         counted, save, parts.finished if resume else lambda *block: None
                     )
                 with atomic_path(output, parts.folder) as temporary:
-                    order = [*ids, *self.columns]
-                    write(temporary, order, lambda values: read_ahead(parts.rows(count, values)))
+                    write(temporary, self.columns, lambda full: read_ahead(parts.rows(count, full)))
                     check_output(output, self.inputs.paths, overwrite)  # it may exist by now
             except BaseException as error:
                 # Bad input must be edited, after which no part of this job can be used again.

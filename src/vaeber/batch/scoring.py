@@ -1,6 +1,7 @@
 """The job that scores files."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -102,7 +103,7 @@ class Scoring:
         threads = 1 if n_threads is None and scheduler else n_threads
         task = job_task(self.model, requests, policy, backend, threads)
         names = list(task.kept or ())
-        columns = sorted([*names, "reason"], key=lambda name: name in _AFTER_REASON)
+        columns = [*read.ids, *sorted([*names, "reason"], key=lambda name: name in _AFTER_REASON)]
         task = task._replace(nan_policy="omit", kept=names + ["completed"] * self.marginal)
         running = backend, progress, scheduler
         self.job = Job(
@@ -114,7 +115,11 @@ class Scoring:
     ) -> ScoreSummary:
         """`watch` gets the scores that rank the rows, which are over all of their cells."""
 
+        impossible, steps = Counter[str](), self.model.column_steps
+
         def seen(block: Block, part: Part) -> None:
+            if steps and part.summary.impossible:
+                impossible.update(self.inputs.counted(steps.outside(block.x)))
             columns = dict(part.columns)
             scores = columns.pop("completed", columns["elbo"])
             self.worst.add(block, scores, columns)
@@ -124,6 +129,7 @@ class Scoring:
         done = self.job.write(output, resume, overwrite, seen) if output else self.job.run(seen)
         top = self.worst.explained(self.inputs.labels, self.requests[0].rule.seed)
         notes = {"n_resumed": done.resumed, "top": top, **self.inputs.notes}
+        notes |= {"gaps": done.gaps, "impossible": dict(impossible)}
         return job_summary(self.model, self.requests, done.summary, **notes)
 
     def _present(self, block: Block, part: Part) -> Output:
@@ -135,9 +141,8 @@ class Scoring:
             column = outside[rows := np.flatnonzero(outside.any(axis=1))].argmax(axis=1)
             unseen = np.isin(column, list(model.coding.vocabularies if model.coding else ()))
             causes[rows] = len(_CAUSES) * column + 3 + unseen
-        cells = x[rows := np.flatnonzero(np.isnan(elbo))]
-        spared = np.isnan(cells) & ~model.indispensable & self.marginal
-        column = (np.isfinite(cells) | spared).argmin(axis=1)
+        rows = np.flatnonzero(np.isnan(elbo))
+        column = model.lacking(x[rows], self.marginal).argmax(axis=1)
         causes[rows] = len(_CAUSES) * column + 1 + np.isinf(x[rows, column])
         return Output(part.columns, block.ids, *_reasons(causes, self.inputs.labels))
 

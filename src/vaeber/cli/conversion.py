@@ -23,9 +23,11 @@ def run_job(arguments: Namespace, make: Callable[..., Job], *own: Any) -> dict[s
     check_output(arguments.output, [arguments.model], arguments.overwrite)
     job = make(load(arguments.model), *own, **shared.picked(arguments, ""))
     job = replace(job, backend=arguments.backend, progress=shared.shows_progress(arguments))
-    summary, resumed = job.write(Path(arguments.output), arguments.resume, arguments.overwrite)
+    summary, resumed, gaps = job.write(
+        Path(arguments.output), arguments.resume, arguments.overwrite
+    )
     counts = {"n": summary.n, "n_incomplete": summary.missing, "n_resumed": resumed}
-    return {"output": arguments.output, **counts, **job.inputs.notes}
+    return {"output": arguments.output, **counts, "gaps": gaps, **job.inputs.notes}
 
 
 def describe(result: dict[str, Any]) -> Iterator[str]:

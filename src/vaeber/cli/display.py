@@ -11,7 +11,6 @@ from vaeber.batch import ReadOptions
 from vaeber.data.input_steps import InputSteps
 from vaeber.data.result import plain
 from vaeber.estimate.rarity import RARE
-from vaeber.model.column_steps import PENALTY
 
 _FLAGS = [
     *vars(ReadOptions()),
@@ -69,22 +68,27 @@ def cautions(result: Mapping[str, Any]) -> Iterator[str]:
     """What a reader must know about the rows behind a result."""
     if result.get("drifted"):
         yield (
-            f"These rows have drifted from the training data: {result['rare_share']:.0%} are rare, "
-            f"and {result['low_share']:.0%} score below its median, where 5% and 50% would."
+            f"These rows have drifted from the training data: {result['low_share']:.0%} score "
+            f"below its median, and {result['rare_share']:.0%} below its lowest twentieth."
         )
     if result.get("preparation"):
         yield f"Values were read with {with_flags(str(InputSteps(**result['preparation'])))}."
     if result.get("n_missing"):
         yield f"Left out for a missing or infinite value: {counted(result['n_missing'], 'row')}."
+    if result.get("gaps"):
+        unused = "elbo" in result and not result["n_marginalized"]
+        advice = " --nan-policy marginalize scores the other cells of their rows." * unused
+        yield f"Missing cells: {_by_column(result['gaps'])}.{advice}"
     if result.get("n_incomplete"):
         rows = counted(result["n_incomplete"], "row")
         yield f"Left with empty cells, for a missing or infinite value: {rows}."
     if result.get("n_marginalized"):
         rows = counted(result["n_marginalized"], "row")
-        yield f"Scored on fewer cells, for a missing value: {rows}. Their scores do not compare."
+        yield f"Scored on the cells that they have: {rows}. Their ELBOs do not compare with others."
     if result.get("n_impossible"):
         rows = counted(result["n_impossible"], "row")
-        yield f"Charged {PENALTY:,.0f} nats for each unseen category or impossible value: {rows}."
+        where = _by_column(result["impossible"])
+        yield f"Penalised for an unseen category or an impossible value: {rows} ({where})."
     if result.get("n_resumed"):
         yield f"Kept from the earlier run: {counted(result['n_resumed'], 'row')}."
     if result.get("n_overflowed"):
@@ -102,6 +106,13 @@ def cautions(result: Mapping[str, Any]) -> Iterator[str]:
         yield "Not all values are 0 or 1, so these Bernoulli scores are no log-probabilities."
 
 
+def _by_column(counts: Mapping[str, int]) -> str:
+    names = sorted(counts, key=counts.__getitem__, reverse=True)
+    return ", ".join(f"{counts[name]:,} in {name:.60}" for name in names[:8]) + ", ..." * (
+        len(names) > 8
+    )
+
+
 def rarity(result: Mapping[str, Any]) -> str:
     share = f"{result['rare_share']:.1%} of these rows"
     return f"Rare (p_value <= {RARE}): {share}, and {RARE:.0%} of the model's held-out rows."
@@ -117,7 +128,9 @@ def worst_rows(top: Sequence[Mapping[str, Any]], separator: str = "; ") -> list[
     digits = {"elbo": 6, "kl": 4} | ({"p_value": 2} if "p_value" in top[0] else {})
     table = [["file"] * several_files + ["row", *top[0]["ids"], *digits, "costliest features"]]
     for row in top:
-        blamed = row["features"][:1] + [f for f in row["features"][1:] if f["cost"] >= _LEAST_COST]
+        first, *others = row["features"] or [None]
+        least = first and max(_LEAST_COST, first["cost"] / 4)  # one bad cell also burdens others
+        blamed = row["features"][:1] + [other for other in others if other["cost"] >= least]
         features = separator.join(
             f"{feature['name']} = {_cell(feature['value'])} "
             f"(expected {_cell(feature['expected'])}, {number(feature['cost'], 4)} nats)"

@@ -48,7 +48,7 @@ def _family(text: str) -> tuple[str, str]:
     return column, name
 
 
-_LISTED, _COPIED_CELLS = 12, 2**20
+_LISTED, _COPIED_CELLS = 40, 2**20
 _FAMILY = f"for all columns, or repeatably for one: {', '.join(OVERRIDES)} (default: auto)"
 _HIDDEN = "the hidden layers, or none for a linear model (default: one, 64 to 500 wide)"
 # Options of `vaeber.fit`. One that is not given keeps its default there.
@@ -63,6 +63,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "activation": {"choices": ACTIVATIONS, "metavar": "NAME", "help": ", ".join(ACTIVATIONS)},
     "preset": {"choices": ("paper",), "help": "take the defaults of Kingma and Welling (2014)"},
+    "keep_wild": {"action": "store_true", "help": "learn even far-out values, such as -9999"},
     "epochs": {"type": int, "metavar": "N", "help": "default: until held-out rows stop gaining"},
     "batch_size": {"type": int, "metavar": "N", "help": "rows in a minibatch (default: 100)"},
     "optimizer": {"choices": ("adam", "adagrad"), "help": "default: adam"},

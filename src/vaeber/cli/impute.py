@@ -1,11 +1,11 @@
 """Fill in the missing cells of some files.
 
-The output has a row for each input row, in order: any --id columns, those that
-the model set aside, and its features. A gap gets the value that the rest of its
-row suggests, and every other cell stays as it is.
+The output has the input's rows and columns, less any that you --ignore. A gap in
+a feature gets the value that the rest of its row suggests. Every other cell
+keeps its value, and a feature's true and false become 1 and 0.
 
 example:
-  vaeber impute model.safetensors today.csv --id serial -o filled.csv
+  vaeber impute model.safetensors today.csv -o filled.csv
 """
 
 from argparse import ArgumentParser, Namespace

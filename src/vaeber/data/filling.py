@@ -9,6 +9,7 @@ from vaeber.data.frames import frame_of
 from vaeber.data.labels import places
 from vaeber.data.schema import Schema
 from vaeber.data.tables import with_text
+from vaeber.data.text import level_key
 
 
 def filled_like(x: Any, rows: Array, gaps: Array, names: Names, schema: Schema | None) -> Any:
@@ -19,10 +20,12 @@ def filled_like(x: Any, rows: Array, gaps: Array, names: Names, schema: Schema |
         return rows.reshape(shape) if shape and np.prod(shape) == rows.size else rows
     found, changed = places(frame.labels, names or (), "x") or range(rows.shape[1]), {}
     for index in np.flatnonzero(gaps.any(axis=0)).tolist():
-        values, at = rows[:, index], found[index]
-        if schema and schema.columns[index].levels:
-            distinct, where = frame.words(at, slice(0, len(rows)))
-            kept = np.array([*distinct, None], object)[where]
-            values = np.where(gaps[:, index], schema.columns[index].spelled(values), kept)
-        changed[at] = values
+        numbers = np.flatnonzero(gaps[:, index])
+        values, at = rows[numbers, index], found[index]
+        if schema and schema.columns[index].levels:  # as the column itself spells them
+            distinct = frame.words(at, slice(0, len(rows))).distinct
+            own = {level_key(str(cell)): cell for cell in distinct[::-1]}
+            levels = schema.columns[index].spelled(values)
+            values = np.array([own.get(level_key(level), level) for level in levels], object)
+        changed[at] = numbers, values
     return frame.replaced(changed)

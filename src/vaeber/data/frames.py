@@ -4,6 +4,7 @@ import datetime
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Number
 from typing import Any, Literal, TypeAlias
 
@@ -15,6 +16,8 @@ from vaeber.data.text import Words
 
 Kind: TypeAlias = Literal["numbers", "text", "times", "neither numbers nor text"]
 OTHER: Kind = "neither numbers nor text"
+Filled: TypeAlias = dict[int, tuple[Array, Array]]
+"""For some columns, the numbers of some rows and their new values."""
 
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 _PANDAS_KINDS: dict[str, Kind] = {"M": "times", "m": "times", "U": "text"}
@@ -49,8 +52,8 @@ class Frame(ABC):
     def words(self, place: int, rows: slice) -> Words: ...
 
     @abstractmethod
-    def replaced(self, columns: dict[int, Array]) -> Any:
-        """A copy of the data, with other values in some columns."""
+    def replaced(self, columns: Filled) -> Any:
+        """A copy of the data. A column keeps its type if that can hold its new values."""
 
 
 def frame_of(value: Any) -> Frame | None:
@@ -84,11 +87,23 @@ class _Pandas(Frame):
         places, distinct = self.data.iloc[rows, place].factorize()
         return Words(distinct.tolist(), places)
 
-    def replaced(self, columns: dict[int, Array]) -> Any:
-        frame, types = self.data.copy(), self.types
-        for at, values in columns.items():
-            categories = str(types[at]) == "category"
-            frame.isetitem(at, sys.modules["pandas"].Categorical(values) if categories else values)
+    def replaced(self, columns: Filled) -> Any:
+        frame = self.data.copy()
+        for at, (rows, values) in columns.items():
+            column = frame.iloc[:, at].copy()
+            if str(column.dtype) == "category":
+                new = sorted({*values} - {*column.cat.categories})
+                column = column.cat.add_categories(new) if new else column
+            elif column.dtype.kind != "O" and values.dtype != object:
+                own = getattr(column.dtype, "numpy_dtype", column.dtype)
+                fits = own.kind == "f" or (values.astype(own) == values).all()
+                column, values = (
+                    (column, values.astype(own)) if fits else (column.astype(float), values)
+                )
+            elif self.kind(at) != "text":
+                column = column.astype(object)
+            column.iloc[rows] = values
+            frame.isetitem(at, column)
         return frame
 
 
@@ -113,9 +128,16 @@ class _Polars(Frame):
         places = column.cast(polars.Enum(distinct)).to_physical().cast(polars.Int64).fill_null(-1)
         return Words(distinct.to_list(), places.to_numpy())
 
-    def replaced(self, columns: dict[int, Array]) -> Any:
-        series, labels = sys.modules["polars"].Series, self.labels
-        made = (series(labels[at], v.tolist(), strict=False) for at, v in columns.items())
+    def replaced(self, columns: Filled) -> Any:
+        polars, made = sys.modules["polars"], []
+        for at, (rows, values) in columns.items():
+            column, text = self.data.to_series(at), values.dtype == object
+            wide = column.cast(polars.String if text else polars.Float64).clone()
+            wide.scatter(rows, list(map(str, values)) if text else values)
+            same = wide.cast(column.dtype, strict=False)
+            made.append(
+                same if column.dtype.is_float() or same.cast(wide.dtype).equals(wide) else wide
+            )
         return self.data.with_columns(made)
 
 
@@ -141,11 +163,16 @@ class _Arrow(Frame):
     def words(self, place: int, rows: slice) -> Words:
         return arrow_words(self.data.column(place)[rows])
 
-    def replaced(self, columns: dict[int, Array]) -> Any:
-        table, labels = self.data, self.labels
-        for at, values in columns.items():
-            cells = values if values.dtype != object else list(map(str, values))
-            table = table.set_column(at, labels[at], sys.modules["pyarrow"].array(cells))
+    def replaced(self, columns: Filled) -> Any:
+        pa, table = sys.modules["pyarrow"], self.data
+        for at, (rows, values) in columns.items():
+            column, text = table.column(at), values.dtype == object
+            cells = np.array(column.cast("string" if text else "float64", safe=False))
+            cells[rows] = list(map(str, values)) if text else values
+            wide = pa.array(cells, from_pandas=True)
+            with suppress(pa.ArrowException):
+                wide = wide.cast(column.type)
+            table = table.set_column(at, table.column_names[at], wide)
         return table
 
 
@@ -173,10 +200,10 @@ class Objects(Frame):
         distinct, places = np.unique(self.data[rows, place].astype(str), return_inverse=True)
         return Words(distinct.tolist(), places)
 
-    def replaced(self, columns: dict[int, Array]) -> Any:
+    def replaced(self, columns: Filled) -> Any:
         cells = self.data.copy()
-        for at, values in columns.items():
-            cells[:, at] = values
+        for at, (rows, values) in columns.items():
+            cells[rows, at] = values
         return cells
 
 

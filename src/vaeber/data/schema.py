@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaeber.data import Array, Floats, checks
-from vaeber.data.text import Vocabulary
+from vaeber.data import Array, Floats, Names, checks
+from vaeber.data.text import Vocabulary, level_key
 
 MAX_DECIMALS = 6
 
@@ -18,8 +18,8 @@ class Column(NamedTuple):
     """Of text. An array holds each as its place here."""
     decimals: int | None = None
     """That its values were written with, if they were rounded."""
-    signed: bool = True
-    """False if it had no negative value."""
+    least: float | None = None
+    """If it had no negative value: a made-up one that is below this becomes 0."""
 
     def spelled(self, values: Array) -> Array:
         """Places as their levels, with None for any other value. Numbers stay as they are."""
@@ -49,9 +49,19 @@ class Schema(NamedTuple):
         for column, cells in zip(self.columns, rows.T, strict=True):
             if column.decimals is not None:
                 cells[:] = cells.round(column.decimals) + 0.0  # which turns -0 into 0
-            if not column.signed:
-                np.maximum(cells, 0, out=cells)
+            if column.least is not None:
+                cells[cells < column.least] = 0
         return rows
+
+    def fitted(self, names: Names, highest: Floats) -> "Schema":
+        """For a model whose features have these names and highest values, if it suits that."""
+        if names is None or len(names) != len(self.columns):
+            raise ValueError("a model needs a feature name for each column of its schema")
+        for (name, _, levels, *_), most in zip(self.columns, highest.tolist(), strict=True):
+            if levels and not len(levels) == len(set(map(level_key, levels))) == most + 1:
+                raise ValueError(f"the levels of {name!r} do not fit the model")
+        renamed = (column._replace(name=n) for column, n in zip(self.columns, names, strict=True))
+        return self._replace(columns=tuple(renamed))
 
     def plain(self) -> dict[str, Any]:
         return {"columns": [c._asdict() for c in self.columns], "set_aside": self.set_aside}
@@ -60,8 +70,10 @@ class Schema(NamedTuple):
     def read(cls, plain: Any) -> "Schema":
         """From `plain`, as a file gives it."""
         columns = [Column(**own | {"levels": tuple(own["levels"])}) for own in plain["columns"]]
-        for name, family, levels, decimals, _ in columns:
-            checks.count(decimals or 0, "decimals", 0, MAX_DECIMALS)
+        for name, family, levels, decimals, least in columns:
+            if not (decimals is None or (type(decimals) is int and 0 <= decimals <= MAX_DECIMALS)):
+                raise ValueError(f"decimals must be a whole number up to {MAX_DECIMALS}")
+            checks.non_negative(0 if least is None else least, "least")
             if not all(isinstance(text, str) for text in (name, family, *levels)):
                 raise ValueError("a column's name, family and levels must be text")
         return cls(tuple(columns), {name: str(why) for name, why in plain["set_aside"].items()})

@@ -196,6 +196,12 @@ def _from_frame(frame: Frame, name: str, columns: Names, first_row: int, coding:
     if names != columns and (found := places(labels, columns, name)) is not None:
         names, frame = tuple(columns or ()), frame.picked(found)
     (n, d), types = frame.data.shape, frame.types
+    if (
+        coding
+        and not (coding.settled or names)
+        and any(frame.kind(at) != "numbers" for at in range(d))
+    ):
+        names = tuple(map(str, labels))  # text makes it a table, whatever its labels
     if coding and names and n:
         coding.settle(names, frame.kind)
     numeric = coding.numeric(d) if coding else range(d)

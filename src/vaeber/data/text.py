@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -15,6 +16,10 @@ MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", *_SPREAD
 TRUTH_VALUES = {"true": "1", "false": "0"}
 MAX_LEVELS = 10_000
 UNSEEN = -1
+DOUBTFUL = ("na", "none")
+"""Words for a missing value that can be categories too: they are, where a model has them."""
+_SYNONYMS = {"true": "yes", "false": "no"}
+_ESCAPED = re.compile(r"^'(?=[=+\-@])")  # as formulas are in our own CSV
 _ROUND_NUMBER = re.compile(r"([+-]?\d+)[.,]0*")
 
 
@@ -52,19 +57,20 @@ class Vocabulary:
         return np.array([*known, math.nan])[words.places]
 
     def _code(self, text: str, na_values: Sequence[str]) -> float:
-        if is_missing(text, na_values):
+        key, missing = level_key(text), is_missing(text, na_values)
+        if missing and (key in na_values or key not in DOUBTFUL):
             return math.nan
-        if (key := level_key(text)) not in self._codes and self._grows and not self.full:
+        if key not in self._codes and self._grows and not self.full:
             self._codes[key] = len(self.levels)
             self.levels.append(text)
-        return self._codes.get(key, UNSEEN)
+        return self._codes.get(key, math.nan if missing else UNSEEN)
 
 
 def level_key(text: str) -> str:
     """What the spellings of one category share. A column of whole numbers that has a gap is often
     saved as 1.0, 2.0, ..."""
-    key = " ".join(text.casefold().split())
-    return whole[1] if (whole := _ROUND_NUMBER.fullmatch(key)) else key
+    key = _ESCAPED.sub("", " ".join(unicodedata.normalize("NFKC", text).casefold().split()))
+    return whole[1] if (whole := _ROUND_NUMBER.fullmatch(key)) else _SYNONYMS.get(key, key)
 
 
 def _spelling(cell: Any) -> str:

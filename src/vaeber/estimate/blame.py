@@ -2,7 +2,7 @@
 
 A cell is left out, the posterior is fitted to the others, and the cell is given the value that they
 suggest. Its blame is how far log p of the row then rises: half its squared z-score given the other
-cells, if they are jointly normal. So it has no unit, and one bad cell does not taint the rest.
+cells, if they are jointly normal. So it has no unit, and if one cell is off, no other gains more.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,6 @@ from vaeber.estimate.driver import Task, policy_for
 from vaeber.estimate.effort import Chooser
 from vaeber.estimate.marginal import decoded, fitted_rows
 from vaeber.estimate.request import can_fit, log_likelihood_request
-from vaeber.model.column_steps import PENALTY
 from vaeber.model.families import Outputs
 from vaeber.model.graph import Graph
 from vaeber.model.terms import Term
@@ -53,7 +52,7 @@ class _Blamer:
 
     @np.errstate(all="ignore")
     def __call__(self, x: Array) -> Scores:
-        flags = self.model.screen(x, self.marginal & self.model.can_marginalize(x))
+        flags = self.model.screen(x, self.model.usable(x, self.marginal))
         blame, expected = np.full((2, len(x), self.model.n_features), np.nan)
         if (good := flags & Flag.UNSCORED == 0).any():
             blame[good], expected[good] = self._explained(x[good].astype(np.float64))
@@ -66,21 +65,18 @@ class _Blamer:
             whole = proposals.best(self._chooser.search(x, q)[0])
             centres = np.where(np.isfinite(whole.bounds), whole.centres[:, 0], centres)
         blame, expected = self._at(x, centres)
-        outside = (
-            model.column_steps.outside(x) if model.column_steps else np.zeros(blame.shape, bool)
-        )
+        penalties = model.column_steps.penalties(x) if model.column_steps else np.zeros(blame.shape)
+        outside = penalties > 0
         if fitted and len((suspects := self._suspects(x, blame, outside))[0]):
             after, expected[suspects] = self._repaired(x, *suspects, whole)
             blame[suspects] = np.fmax(after - whole.bounds[suspects[0], 0], 0)
         if len(
-            lost := np.flatnonzero(
-                ~np.isfinite(np.where(np.isnan(cells), 0, blame)).all(1, where=~outside)
-            )
+            lost := np.flatnonzero(~(np.isfinite(blame) | np.isnan(cells) | outside).all(axis=1))
         ):
             # The networks overflowed, so the largest input is to blame.
             sizes = np.nan_to_num(abs(model.standardised(x[lost])[:, np.argsort(model.order)]))
             blame[lost] = np.where(sizes == sizes.max(axis=1, keepdims=True), np.inf, 0)
-        blame[outside] = PENALTY
+        blame[outside] = penalties[outside]
         return np.where(np.isnan(cells), np.nan, blame), expected
 
     def _at(self, x: Floats, z: Array) -> tuple[Floats, Floats]:

@@ -105,7 +105,7 @@ class _Work:
     def _whole(self, x: Array, *given: Array) -> Scores:
         model, engine = self.model, backends.engine(self.model, self.backend)
         if given:
-            usable = model.can_marginalize(x) if self.marginal else np.isfinite(x).all(axis=1)
+            usable = model.usable(x, self.marginal)
             x = blanked(x, given)
             usable &= np.isfinite(np.hstack(given)).all(axis=1)
             # Clipped, a value too large for the dtype overflows the bound instead of making it NaN.

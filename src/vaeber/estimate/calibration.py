@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vaeber.data import Array, BackendName, Floats
-from vaeber.data.tables import Table, Tables, array_table
+from vaeber.data.tables import Tables, array_table
 from vaeber.estimate.driver import run_tables
 from vaeber.estimate.rarity import completed_task
 from vaeber.model.graph import Graph
@@ -22,8 +22,6 @@ class HeldOut(NamedTuple):
     model: Graph
     tables: Tables
     """Of prepared rows that it was not trained on."""
-    ordinary: Table | None = None
-    """The same, if they can be had without their wild cells."""
 
 
 def quantiles_of(parts: Sequence[HeldOut], backend: BackendName, threads: int | None) -> Quantiles:
@@ -32,7 +30,7 @@ def quantiles_of(parts: Sequence[HeldOut], backend: BackendName, threads: int | 
     budget = min(_TRIAL_ROWS, _TRIAL_WORK // first.cost, _TRIAL_CELLS // first.n_columns)
     tried = budget >= _FEWEST_TRIAL_ROWS and not first.indispensable[: first.n_features].all()
     random, real, trials = np.random.default_rng(0), [], []
-    for model, tables, ordinary in parts:
+    for model, tables in parts:
         task = completed_task(model.changed(held_out=None), 0, "marginalize", backend, threads)
         task, kept = task._replace(kept=["completed", "n_observed"]), list[Array]()
 
@@ -41,12 +39,9 @@ def quantiles_of(parts: Sequence[HeldOut], backend: BackendName, threads: int | 
             return np.array([columns["completed"], 1 - columns["n_observed"] / first.n_features])
 
         real.append(scored(_keeping(tables, kept, wanted := max(1, budget // len(parts)))))
-        x = (
-            np.concatenate(kept)
-            if ordinary is None
-            else ordinary.take(slice(0, min(wanted, ordinary.n)))
-        )
-        x = np.tile(x.astype(float), (_MOST_COPIES, 1))[:wanted]
+        x = np.tile(np.concatenate(kept, dtype=float), (_MOST_COPIES, 1))[:wanted]
+        if steps := model.column_steps:  # a penalty that a gap removes is no shift
+            x[:, : model.n_features][steps.outside(x)] = np.nan
         chances = np.where(model.indispensable, 1, random.random(x.shape))
         holed = (np.where(chances < share, np.nan, x) for share in (0, *_REMOVED * tried))
         trials.append([scored(iter([(0, array_table(rows, "x"))])) for rows in holed])
@@ -65,5 +60,5 @@ def _keeping(tables: Tables, kept: list[Array], count: int) -> Tables:
 
 def _levels(scores_and_gaps: Floats) -> Iterable[float]:
     scores, gaps = scores_and_gaps
-    some = scores[gaps < 1] if (gaps < 1).any() else scores
-    return [gaps.mean(), *np.quantile(np.fmax(some, -1e300), LEVELS)]
+    usable = scores[(gaps < 1) & np.isfinite(scores)]
+    return [gaps.mean(), *np.quantile(usable if len(usable) else [0], LEVELS)]

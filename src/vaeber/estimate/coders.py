@@ -115,8 +115,7 @@ class Coders:
         if model.labels or any(term.family.whole for term in model.terms):
             flags = (model.screen(x, marginal) & Flag.OUTSIDE).astype(np.uint8)
         if counts:
-            usable = model.can_marginalize(x) if marginal else np.isfinite(x).all(axis=1)
-            flags[~usable] = Flag.MISSING
+            flags[~model.usable(x, marginal)] = Flag.MISSING
         return Scores(work(x, marginal), flags, {})
 
 

@@ -228,10 +228,8 @@ def _shared_tables(a: Graph, b: Graph, x: Any, covariates: Any) -> Tables:
 def _kinds(model: Graph, columns: Any) -> Array:
     """For each shared feature, whether it is discrete, and whether its total is given."""
     places = np.arange(model.n_columns)[columns][: model.n_features]
-    given = [term.family.takes_total or "total" in model.widths for term in model.terms]
-    kinds = np.array(
-        [model.by_column([t.family.discrete for t in model.terms]), model.by_column(given)]
-    )
+    discrete = model.by_column([term.family.discrete for term in model.terms])
+    kinds = np.array([discrete, model.indispensable[: model.n_features]])
     return kinds[:, np.argsort(places)]
 
 

@@ -197,8 +197,7 @@ def _refuse(task: Task, flags: Array, inputs: list[Array], first: int, names: li
     for row in np.flatnonzero(flags & refused)[:1].tolist():
         named = list(zip(names, inputs, strict=True))
         if task.model and task.nan_policy == "marginalize":
-            spared = np.isnan(inputs[0]) & ~task.model.indispensable
-            named[0] = names[0], np.where(spared, 0, inputs[0])
+            named[0] = names[0], np.where(task.model.lacking(inputs[0], True), inputs[0], 0)
         if task.model and task.model.n_covariates:
             x, covariates = np.hsplit(named[0][1], [task.model.n_features])
             named[:1] = (names[0], x), ("covariates", covariates)

@@ -26,7 +26,7 @@ def with_gaps(model: Graph, x: Array) -> Array:
     """The numbers of the rows that lack some cells, and can do without them."""
     if x.dtype.kind != "f" or not np.isnan(x).any():
         return np.empty(0, np.intp)
-    return np.flatnonzero(np.isnan(x).any(axis=1) & model.can_marginalize(x))
+    return np.flatnonzero(np.isnan(x).any(axis=1) & model.usable(x, True))
 
 
 def fitted_rows(model: Graph) -> int:

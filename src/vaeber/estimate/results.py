@@ -36,7 +36,7 @@ class Estimate(Mean):
     binary: bool | None
     """Whether Bernoulli data held only 0 and 1. If not, the values are no log-probabilities."""
     n_impossible: int
-    """The rows with a value outside a family that `fit` chose, which costs 1,000 nats."""
+    """The rows with a value outside a family that `fit` chose, which costs a penalty."""
     n_marginalized: int
     """The rows that were scored on some of their cells."""
     n_observed_per_point: Floats

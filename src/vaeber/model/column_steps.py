@@ -6,9 +6,6 @@ import numpy as np
 
 from vaeber.data import Array, Floats
 
-PENALTY = 1000.0  # as in csrc/vaeber.h
-"""The nats that a cell costs if its column cannot hold it. The likelihood then skips it."""
-
 
 class ColumnSteps(NamedTuple):
     """The tensors of the op "columns". Each has a number for each column that the networks see."""
@@ -22,6 +19,8 @@ class ColumnSteps(NamedTuple):
     logged: Floats
     """1 if the networks see log(x + offset) in place of x + offset."""
     offset: Floats
+    penalty: Floats
+    """The nats that a cell costs if the column cannot hold it. The likelihood then skips it."""
 
     @property
     def order(self) -> Array:
@@ -47,7 +46,10 @@ class ColumnSteps(NamedTuple):
         """What each row's density gains from the logarithms' Jacobian, less its penalties."""
         logs = self.apply(x)[:, np.flatnonzero(self.logged)]
         jacobian = -logs.sum(axis=1, where=np.isfinite(logs))
-        return np.asarray(jacobian - PENALTY * self.outside(x).sum(axis=1))
+        return np.asarray(jacobian - self.penalties(x).sum(axis=1))
+
+    def penalties(self, x: Array) -> Floats:
+        return np.asarray(self.outside(x) * self.penalty[np.argsort(self.source)])
 
     @np.errstate(over="ignore")
     def invert(self, rows: Array) -> Floats:
@@ -60,6 +62,8 @@ class ColumnSteps(NamedTuple):
             raise ValueError(f"each of the columns' steps must have {width} values")
         if not np.array_equal(np.sort(self.source), np.arange(width)):
             raise ValueError("the columns' steps must take each column once")
+        if not np.isin([self.whole, self.logged], [0, 1]).all() or (self.penalty <= 0).any():
+            raise ValueError("a column's whole and logged must be 0 or 1, and its penalty positive")
         if np.any((self.low > self.high) | ((self.logged != 0) & (self.low <= -self.offset))):
             raise ValueError("a column needs low <= high, and under a logarithm low > -offset")
         return width

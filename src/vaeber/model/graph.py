@@ -103,8 +103,12 @@ class Graph:
         self._set(covariate_names=_clean_names(others, self.n_covariates, "covariate_names"))
         for name in {*(self.feature_names or ())} & {*(self.covariate_names or ())}:
             raise ValueError(f"{name!r} cannot be both a feature and a covariate")
-        if schema and len(schema.columns) != self.n_features:
-            raise ValueError(f"the schema must have {self.n_features} columns")
+        if schema:
+            limits = self.column_steps
+            highest = (
+                limits.high[np.argsort(self.order)] if limits else np.full(self.n_features, -1)
+            )
+            self._set(schema=schema.fitted(self.feature_names, highest))
         if logvar is not None:
             logvar = frozen_array(logvar, "weight_logvar", self.dtype)
             if logvar.shape != (rest,):
@@ -217,9 +221,13 @@ class Graph:
         totalled = [term.family.takes_total or "total" in self.widths for term in self.terms]
         return np.append(self.by_column(totalled), np.ones(self.n_covariates, bool))
 
-    def can_marginalize(self, x: Array) -> Array:
-        """For each row, whether all that it lacks can be left out. An infinite cell cannot."""
-        return np.asarray((np.isfinite(x) | (np.isnan(x) & ~self.indispensable)).all(axis=1))
+    def lacking(self, x: Array, marginal: bool) -> Array:
+        """The cells that keep their rows from being scored. An infinite one always does."""
+        spared = np.isnan(x) & ~self.indispensable if marginal else False
+        return np.asarray(~(np.isfinite(x) | spared))
+
+    def usable(self, x: Array, marginal: bool) -> Array:
+        return np.asarray(~self.lacking(x, marginal).any(axis=1))
 
     @cached_property
     def cost(self) -> int:

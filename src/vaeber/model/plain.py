@@ -181,7 +181,11 @@ def read(nodes: Sequence[Node]) -> Plain:
         alike = Counter(node.op for node in written) == Counter(node.op for node in given)
         if alike and all(node.op != "columns" for node in nodes):
             return plain
-    raise NotPlainError("this model is not two plain stacks of dense layers: see its `nodes`")
+    typed = any(node.op == "columns" for node in nodes)
+    advice = "; for one that is, pass fit likelihood='gaussian' or 'bernoulli'" * typed
+    raise NotPlainError(
+        f"this model is not two plain stacks of dense layers: see its `nodes`{advice}"
+    )
 
 
 def is_plain(nodes: Sequence[Node]) -> bool:

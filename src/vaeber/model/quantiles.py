@@ -49,8 +49,10 @@ class Quantiles(NamedTuple):
         shaped = scores.ndim == 1 and scores.shape == ranks.shape and by_gaps.shape[1:] == (3,)
         if not (shaped and all(part.size and np.isfinite(part).all() for part in self)):
             raise ValueError("the held-out scores are not finite, or have the wrong shape")
-        if (np.diff(ranks, prepend=0) < 1).any() or (scores[1:] < scores[:-1]).any():
-            raise ValueError("the held-out scores and their ranks must rise")
+        if (np.diff(ranks, prepend=0) < 1).any() or any(
+            (a[1:] < a[:-1]).any() for a in (scores, by_gaps[:, 0])
+        ):
+            raise ValueError("the held-out scores, their ranks and the shares of gaps must rise")
         return self
 
 

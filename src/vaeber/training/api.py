@@ -58,6 +58,7 @@ def fit(
     prior: Prior | None = None,
     dtype: DTypeLike | None = None,
     feature_names: Sequence[str] | None = None,
+    keep_wild: bool = False,
     batch_size: int = 100,
     optimizer: Literal["adam", "adagrad"] | None = None,
     learning_rate: float | None = None,
@@ -111,6 +112,7 @@ def fit(
         prior: p(z), by default the standard normal.
         dtype: float32 (the default for a new model) or float64.
         feature_names: By default a data frame's column names. They also pick its columns.
+        keep_wild: Learn even the values that lie far outside the rest of their columns.
         batch_size: Rows in a minibatch.
         optimizer: "adam" (the default) or "adagrad".
         learning_rate: By default 0.02 for Adagrad and 0.001 for Adam, or down to a quarter of
@@ -152,14 +154,16 @@ def fit(
         prior, dtype, None if feature_names is None else tuple(feature_names),
     )  # fmt: skip
     earlier = earlier_inputs(checkpoint) if resume and checkpoint is not None else {}
-    surveys = "survey" in earlier or not earlier  # a run goes on as it began
+    surveys = (
+        not earlier or "keep_wild" in earlier
+    )  # else it began without a survey, and goes on so
     if model is None:
-        recipe_options = {"preset": preset, "binarize": binarize}
+        recipe_options = {"preset": preset, "binarize": binarize, "keep_wild": keep_wild}
         begun = new_model(x, covariates, architecture, input_steps, seed, recipe_options, surveys)
     elif input_steps is not None:
         raise ValueError("input_steps describes a new model, so it cannot be set beside model=")
     else:
-        begun = given_model(x, covariates, architecture, model, surveys)
+        begun = given_model(x, covariates, architecture, model, keep_wild or not surveys)
     start, rows, open_ended = begun.model, begun.rows, epochs is None
     if earlier:
         # Both defaults depend on `epochs`, which may have changed.
@@ -190,7 +194,9 @@ def fit(
         recipe = asked.completed(start, training.n, held_out is not None)
         options = begun.options | recipe._asdict()
         inputs = (
-            {"x": rows, "validation": held_out} | options | ({"survey": True} if surveys else {})
+            {"x": rows, "validation": held_out}
+            | options
+            | ({"keep_wild": bool(keep_wild)} if surveys else {})
         )
         store = None if path is None else Checkpoint(path, resume, inputs)
         stepper = learning(start, training, recipe, backends.select(backend), threads)
@@ -205,7 +211,7 @@ def fit(
         folds = [Fold(run.model, held)]
         if run.stopped_by != "callback":
             folds = cross_fitted(rows.n, folds[0], lambda own: loop(own).run(None, progress), seed)
-        parts = held_out_parts(rows, begun.tame, folds)
+        parts = held_out_parts(begun.tame, folds)
     return replace(
         run,
         model=run.model.changed(held_out=quantiles_of(parts, backend, n_threads)),

@@ -48,7 +48,7 @@ def cross_fitted(n: int, first: Fold, train: Callable[[Array], Run], seed: int) 
     return folds
 
 
-def held_out_parts(rows: Rows, tame: Rows, folds: Sequence[Fold]) -> list[HeldOut]:
+def held_out_parts(rows: Rows, folds: Sequence[Fold]) -> list[HeldOut]:
     """A category that only one row has counts as unseen, as it would if that row were new."""
     coding = folds[0].model.coding
     counts = level_counts(rows, coding) if coding else {}
@@ -58,7 +58,4 @@ def held_out_parts(rows: Rows, tame: Rows, folds: Sequence[Fold]) -> list[HeldOu
             x[np.isin(x[:, at], np.flatnonzero(own == 1)), at] = UNSEEN
         return x
 
-    return [
-        HeldOut(model, iter([(0, rows.only(held).mapped(as_new))]), tame.only(held))
-        for model, held in folds
-    ]
+    return [HeldOut(model, iter([(0, rows.only(held).mapped(as_new))])) for model, held in folds]

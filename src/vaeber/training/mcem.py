@@ -65,8 +65,7 @@ class MonteCarloEm(Method):
         return self.learner.latent_gradient(x, z, self.threads)[0][:, 0]
 
     def validate(self, model: VAE, rows: Rows) -> tuple[Floats, Floats]:
-        """Without an encoder, a short annealed importance sampling gives the lower bound. It is
-        of the rows without gaps."""
+        """Without an encoder, a short annealed importance sampling gives the lower bound."""
         values = annealed_log_likelihood(
             model.with_input_steps(None),
             self._held_out(rows),
@@ -74,8 +73,8 @@ class MonteCarloEm(Method):
             n_chains=2,
             n_leapfrog=3,
             seed=self.recipe.seed,
-            nan_policy="omit",
+            nan_policy="marginalize",
             n_threads=self.threads or None,
             backend=self.backend.name,
         ).log_likelihood_per_point
-        return (whole := values[~np.isnan(values)]), whole
+        return values, values

@@ -9,7 +9,6 @@ from vaeber.backends.protocol import require_backward
 from vaeber.data.covariates import covariate_table
 from vaeber.data.images import flattened
 from vaeber.data.input_steps import InputSteps, Preparer
-from vaeber.model.families import Family
 from vaeber.model.likelihood import covering, groups_of
 from vaeber.training import survey, wild
 from vaeber.training.architecture import Architecture, going_on_from
@@ -53,7 +52,7 @@ def new_model(
     recipe: Mapping[str, Any],
     surveys: bool,
 ) -> Start:
-    """`recipe` has the options `preset` and `binarize`. Unless it `surveys`, columns are alike."""
+    """`recipe` has `preset`, `binarize` and `keep_wild`. Unless it `surveys`, columns are alike."""
     given = None if covariates is None else covariate_table(covariates)
     others, shape = given.names if given else None, tuple(getattr(x, "shape", ()))[1:]
     c, likelihood, paper = given.d if given else 0, architecture.likelihood, bool(recipe["preset"])
@@ -71,48 +70,46 @@ def new_model(
     else:
         alike = paper or not surveys
         table = survey.Typed(rows, likelihood, images=alike or survey.are_images(rows, rows.d - c))
-    tabular = not table.images
-    rows = table.rows.gathered()
-    columns = Columns(rows, c, table.steps)
-    gaps = any(np.isnan(block).any() for _, block in rows.blocks()) if len(columns.gaps) else False
-    tame, found = rows, wild.Found()
-    if tabular and isinstance(architecture.scaler, str):
-        groups = covering(
-            groups_of(architecture.family(columns, bool(recipe["binarize"]))), columns.d
-        )
-        unbounded = np.repeat([_unbounded(g.family) for g in groups], [g.columns for g in groups])
-        tame, found = wild.without_wild(
-            rows, wild.limits_for(rows.sample(), unbounded, table.steps)
-        )
-    columns = Columns(tame := tame.gathered(), c, table.steps) if found else columns
+    rows, binarize = table.rows.gathered(), bool(recipe["binarize"])
+    columns, tame, found = Columns(rows, c, table.steps), rows, wild.Found()
+    if not (table.images or recipe["keep_wild"]):
+        groups = covering(groups_of(architecture.family(columns, binarize)), columns.d)
+        families = [group.family for group in groups for _ in range(group.columns)]
+        tame, found = wild.without_wild(rows, families, table.steps)
+    gaps = _has_gaps(columns, found)
+    columns = Columns(tame, c, table.steps) if found else columns
     columns.require_values()
-    architecture = architecture.completed(columns, paper, bool(recipe["binarize"]), tabular)
+    architecture = architecture.completed(columns, paper, binarize, not table.images)
     model = architecture.build(columns, paper, seed, shape, others, gaps).with_input_steps(steps)
     columns.require_support(model)
-    model = model.changed(schema=table.schema) if table.schema else model
-    notes = survey.left_out(table.schema, found, model.feature_names)
-    return Start(model, rows, tame, architecture._asdict(), notes)
+    options = architecture._asdict()
+    if schema := table.schema:
+        model = model.changed(schema=schema)
+        if table.steps or schema.set_aside:  # the model's own groups are in another order
+            chosen = {column.name: column.family for column in schema.columns}
+            options["likelihood"] = chosen | dict.fromkeys(schema.set_aside, "ignore")
+    return Start(model, rows, tame, options, survey.left_out(schema, found, model.feature_names))
 
 
 def given_model(
-    x: Any, covariates: Any, architecture: Architecture, model: VAE, surveys: bool
+    x: Any, covariates: Any, architecture: Architecture, model: VAE, keep_wild: bool
 ) -> Start:
     model = going_on_from(model, architecture)
     require_backward(model, "parameters")
     options, rows = {"model": model}, model_rows(model, x, "x", covariates).gathered()
     columns, tame, found = Columns(rows, model.n_covariates, model.column_steps), rows, wild.Found()
     columns.require_support(model)
-    if surveys and not survey.are_images(rows, columns.d):
-        terms = model.terms
-        unbounded = np.repeat([_unbounded(t.family) for t in terms], [t.width for t in terms])
-        unbounded &= ~model.indispensable[model.order]
-        limits = wild.limits_for(rows.sample(), unbounded, model.column_steps)
-        tame, found = wild.without_wild(rows, limits)
-    if not model.takes_gaps and any(np.isnan(block).any() for _, block in rows.blocks()):
+    if not (keep_wild or model.takes_totals or survey.are_images(rows, columns.d)):
+        families = [term.family for term in model.terms for _ in range(term.width)]
+        tame, found = wild.without_wild(rows, families, model.column_steps)
+    if not model.takes_gaps and _has_gaps(columns, found):
         model = model.taking_gaps()
     notes = survey.left_out(None, found, model.feature_names)
-    return Start(model.with_parameters({}), rows, tame.gathered(), options, notes)
+    return Start(model.with_parameters({}), rows, tame, options, notes)
 
 
-def _unbounded(family: type[Family]) -> bool:
-    return family.support[1] == np.inf and not family.takes_total
+def _has_gaps(columns: Columns, found: wild.Found) -> bool:
+    """Missing cells, or so many wild ones that they must stand for such."""
+    rows = columns.rows
+    common = any(count > 2 * wild.TAIL * rows.n for count, _ in found.values())
+    return common or bool(len(columns.gaps) and any(np.isnan(x).any() for _, x in rows.blocks()))

@@ -12,7 +12,6 @@ from vaeber.data import Array, Floats, Names, checks
 from vaeber.data.coding import Coding
 from vaeber.data.labels import name_key
 from vaeber.data.schema import Column, Schema
-from vaeber.data.text import level_key
 from vaeber.model.column_steps import ColumnSteps
 from vaeber.model.families import Categorical
 from vaeber.training import choices
@@ -60,12 +59,15 @@ def typed(rows: Rows, names: Sequence[str], likelihood: Any) -> Typed:
     for at, name in enumerate(names):
         family = asked.get(name_key(name))
         if vocabulary := coding.vocabularies.get(at):
-            order = sorted(range(len(counts[at])), key=lambda k: level_key(vocabulary.levels[k]))
+            order = choices.real_levels(vocabulary.levels)
             levels = [vocabulary.levels[k] for k in order]
-            found = choices.for_text(name, levels, counts[at], bool(family))
-            recodes[at] = np.append(np.argsort(order), np.nan)
+            found = choices.for_text(name, levels, counts[at][order], bool(family))
+            recodes[at] = np.full(len(counts[at]) + 1, np.nan)
+            recodes[at][order] = range(len(order))
         else:
-            found = coding.unread.get(at) or choices.for_numbers(name, sample[:, at], family)
+            found = coding.unread.get(at) or choices.for_numbers(
+                name, sample[:, at], rows.n, family
+            )
         if isinstance(found, str):
             set_aside[name] = found
         else:
@@ -111,7 +113,10 @@ def _likelihood_and_steps(chosen: list[Choice]) -> tuple[Any, ColumnSteps | None
     likelihood = groups[0][1] if len(groups) == 1 else groups
     if len(groups) == 1 and all(choice == Choice(choice.column) for choice in chosen):
         return likelihood, None
-    values = [(c.low, c.high, c.whole, c.column.family == "lognormal", c.offset) for c in ordered]
+    values = [
+        (c.low, c.high, c.whole, c.column.family == "lognormal", c.offset, c.penalty)
+        for c in ordered
+    ]
     return likelihood, ColumnSteps(*np.column_stack([order, np.array(values, float)]).T)
 
 

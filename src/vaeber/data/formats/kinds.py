@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from vaeber.data.formats.numbers import is_number
 from vaeber.data.formats.source import Source
@@ -15,8 +16,11 @@ _ROWS = 2000
 _FEW_NUMBERS, _FEW_WORDS, _STRAY_SHARE = 10, 3, 0.02
 
 
-def kinds_of(source: Source, places: Sequence[int], na_values: Sequence[str]) -> list[Kind]:
-    """By a column's type, or where that is text, by its first cells that are not missing."""
+def kinds_of(source: Source, places: Sequence[int], na_values: Sequence[str]) -> list[Kind | None]:
+    """By a column's type, or where that is text, by its first cells that are not missing.
+
+    None for one that has no such cell.
+    """
     kinds = {at: source.kind(at) for at in places}
     open_ones = [at for at in places if kinds[at] == "text"]
     undecided = set(open_ones)
@@ -27,11 +31,14 @@ def kinds_of(source: Source, places: Sequence[int], na_values: Sequence[str]) ->
                 undecided.remove(at)
         if not undecided:
             break
-    return ["numbers" if at in undecided else kinds[at] for at in places]
+    return [None if at in undecided else kinds[at] for at in places]
 
 
 def _kind(column: pa.Array, na_values: Sequence[str]) -> Kind | None:
     """A few words among numbers are faults or marks of a gap, which the reader will name."""
+    padded = pc.match_substring_regex(column := column.cast("string"), r"^0\d+$")
+    if pc.any(padded).as_py() and pc.max(pc.utf8_length(column.filter(padded))).as_py() > 2:
+        return "text"  # a code, such as the zip code 02134
     with suppress(pa.ArrowInvalid):
         if np.isfinite(np.asarray(column.cast(pa.float64()))).any():
             return "numbers"

@@ -149,7 +149,7 @@ def annealed_log_likelihood(
     *,
     start: Start = "fitted",
     covariates: Any = None,
-    nan_policy: NanPolicy = "raise",
+    nan_policy: NanPolicy | None = None,
     n_threads: int | None = None,
     backend: BackendName = "auto",
     progress: bool = False,

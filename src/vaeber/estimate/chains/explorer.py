@@ -13,7 +13,7 @@ from vaeber.data.bad_rows import Flag, warn
 from vaeber.data.result import Mean
 from vaeber.estimate import proposals
 from vaeber.estimate.chains import hmc
-from vaeber.estimate.driver import Part, Task, blank, checked_policy, run
+from vaeber.estimate.driver import Part, Task, blank, policy_for, run
 from vaeber.estimate.error_bars import monte_carlo_error, pooled_t, replicate_sums
 from vaeber.estimate.request import ENOUGH_REPLICATES, can_fit
 from vaeber.estimate.summary import student_t
@@ -84,7 +84,7 @@ class Explorer:
 
     def encoder_draws(self, x: Array, count: int) -> tuple[hmc.State, hmc.LogDensity, Array]:
         """`count` draws for each row from q(z | x), that density, and its sigma."""
-        mu, logvar = (part[:, None] for part in self.learner.encode(x, self.threads))
+        mu, logvar = (part[:, None] for part in self.learner.encode(x, self.threads, True))
         sigma, density = np.exp(logvar / 2), hmc.states(normal_density(mu, logvar))
         eps = self.random.standard_normal((len(x), count, mu.shape[-1]), mu.dtype)
         return density(mu + sigma * eps), density, sigma
@@ -99,7 +99,7 @@ class Explorer:
         if not self.can_fit:
             return None
         model, m = self.model, self.model.latent_dim
-        q = self.learner.encode(x, self.threads) if model.posterior else None
+        q = self.learner.encode(x, self.threads, True) if model.posterior else None
         count = max(1, proposals.start_counts(model, _FIT_EFFORT if thorough else 1)[0])
         offsets = proposals.spread_offsets(count, m, self.random)
         ranked = proposals.ranked_components(self.learner, model, x, self.threads)
@@ -149,17 +149,20 @@ class Explorer:
         covariates: Any,
         method: Callable[[Array], Scores],
         block_rows: int,
-        nan_policy: NanPolicy,
+        nan_policy: NanPolicy | None,
         progress: bool,
         averaged: Sequence[str],
         failure: Callable[[int], Exception] | None = None,
     ) -> Part:
-        """Applies `method` to the rows without missing cells. The others get NaN."""
-        model = self.model
+        """Applies `method` to the rows that the policy lets through. The others get NaN."""
+        model, policy = self.model, policy_for(self.model, nan_policy)
+
+        def screened(block: Array) -> Array:
+            return model.screen(block, model.usable(block, policy == "marginalize"))
 
         @np.errstate(all="ignore")
         def work(block: Array) -> Scores:
-            flags = model.screen(block)
+            flags = screened(block)
             good = flags & Flag.UNSCORED == 0
             if not good.any():
                 return Scores({}, flags, {})
@@ -170,9 +173,9 @@ class Explorer:
                 columns[key][good] = values
             return Scores(columns, flags, sums)
 
-        task = Task(work, model, block_rows, checked_policy(nan_policy))
+        task = Task(work, model, block_rows, policy)
         if not hasattr(x, "__next__"):  # refuse a bad row before the chains have run for hours
-            only_screen = task._replace(work=lambda block: Scores({}, model.screen(block), {}))
+            only_screen = task._replace(work=lambda block: Scores({}, screened(block), {}))
             run(only_screen._replace(block_rows=self.block_rows(1)), x, covariates=covariates)
         task = task._replace(averaged=averaged, with_error=averaged, failure=failure)
         part = run(task, x, (), progress, covariates)

@@ -51,7 +51,7 @@ def inference_gap(
     n_samples: int = 1024,
     start: Start = "fitted",
     covariates: Any = None,
-    nan_policy: NanPolicy = "raise",
+    nan_policy: NanPolicy | None = None,
     n_threads: int | None = None,
     backend: BackendName = "auto",
     progress: bool = False,
@@ -64,7 +64,7 @@ def inference_gap(
     scorer = Scorer(learner, explorer.model, elbo_request(model, n_samples, seed), threads)
 
     def both(block: Array) -> Scores:
-        fits, q = explorer.fits(block, thorough=True), learner.encode(block, threads)
+        fits, q = explorer.fits(block, thorough=True), learner.encode(block, threads, True)
         columns, flags, sums = annealing.scores(block, fits)
         bound = scorer(block, q)
         columns["elbo"] = elbo = bound.columns["elbo"]

@@ -40,7 +40,7 @@ def marginal_log_likelihood(
     *,
     n_warmup: int = 45,
     covariates: Any = None,
-    nan_policy: NanPolicy = "raise",
+    nan_policy: NanPolicy | None = None,
     n_threads: int | None = None,
     backend: BackendName = "auto",
     progress: bool = False,

@@ -61,7 +61,7 @@ def sample_posterior(
     n_warmup: int = 150,
     start: Start = "fitted",
     covariates: Any = None,
-    nan_policy: NanPolicy = "raise",
+    nan_policy: NanPolicy | None = None,
     n_threads: int | None = None,
     backend: BackendName = "auto",
     progress: bool = False,
