@@ -51,7 +51,8 @@ def printable(line: str) -> str:
 
 
 def number(value: float, digits: int = 7) -> str:
-    return "n/a" if math.isnan(value) else f"{value:.{digits}g}"
+    """Few digits bring no exponent: 100, and not 1e+02."""
+    return "n/a" if math.isnan(value) else f"{float(f'{value:.{digits}g}'):.{max(digits, 6)}g}"
 
 
 def counted(count: int, noun: str) -> str:

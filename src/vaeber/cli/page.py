@@ -22,7 +22,7 @@ _HEAD = """<!doctype html>
 <title>vaeber report</title>
 <style>
 :root { color-scheme: light dark; }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em; }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em; }
 h2 { margin: 1.8em 0 .4em; font-size: 1.2em; }
 p { margin: .5em 0; overflow-wrap: anywhere; }
 .note { opacity: .75; }
@@ -31,6 +31,7 @@ p { margin: .5em 0; overflow-wrap: anywhere; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; vertical-align: top; padding: .3em 1em .3em 0; white-space: pre;
   border-bottom: 1px solid #8884; }
+td:last-child { white-space: pre-wrap; min-width: 14em; }
 svg { max-width: 100%; height: auto; }
 </style>
 <h1>vaeber report</h1>"""
