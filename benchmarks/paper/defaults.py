@@ -46,8 +46,13 @@ def main() -> None:
     print(f"| Data | Rows x columns | No options | {scales} | One full normal |")
     print("|---|---|---|---|---|---|")
     for name, train, test in splits(parser.parse_args().data):
-        runs = (vaeber.fit(train, scale=scale) for scale in (None, "head", "feature"))
-        bounds = [*(run.model.elbo(test, 8).elbo for run in runs), one_normal(train, test)]
+        default = vaeber.fit(train)
+        runs = [
+            default if default.options["scale"] == scale else vaeber.fit(train, scale=scale)
+            for scale in ("head", "feature")
+        ]
+        bounds = [run.model.elbo(test, 8).elbo for run in (default, *runs)]
+        bounds.append(one_normal(train, test))
         cells = " | ".join(f"{bound:,.1f}" for bound in bounds)
         print(f"| {name} | {len(train):,} x {train.shape[1]} | {cells} |", flush=True)
 

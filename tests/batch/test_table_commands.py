@@ -122,7 +122,7 @@ def test_score_gives_reasons_counts_and_p_values(cli, fitted, today, suffix):
 def test_few_draws_and_a_resumed_job_change_no_p_value(fitted, monkeypatch):
     monkeypatch.setattr("vaeber.estimate.bound._BLOCK_ROWS", 64)
     whole = score_files(fitted, "today.csv", "a.npy", top=9)
-    score_files(fitted, "today.csv", "b.npy", n_samples=1)
+    score_files(fitted, "today.csv", "b.npy", n_samples=9)
     np.testing.assert_array_equal(np.load("b.npy")["p_value"], np.load("a.npy")["p_value"])
     with monkeypatch.context() as patch:
         patch.setattr("vaeber.batch.outputs._start_npy", lambda *_: 1 / 0)

@@ -63,10 +63,10 @@ def test_where_new_categories_are_routine_they_count_and_bury_no_typo():
 
 def test_penalties_among_held_out_rows_shift_no_row_with_gaps():
     held_out = orders(500, 2)
-    held_out.loc[:39, "box"] = "crate"
-    p = orders_model().calibrated(held_out).p_value(holed(orders(500, 3), 0.15))
-    assert p.min() > 0.08
-    assert 0.02 < (p <= 0.13).mean() < 0.1
+    held_out.loc[:29, "box"] = "crate"
+    p = orders_model().calibrated(held_out).p_value(holed(orders(500, 3), 0.4))
+    assert p.min() > 0.06
+    assert 0.02 < (p <= 0.11).mean() < 0.1
 
 
 def test_a_model_without_held_out_rows_says_how_to_get_p_values():

@@ -70,9 +70,8 @@ class _Blamer:
         if fitted and len((suspects := self._suspects(x, blame, outside))[0]):
             after, expected[suspects] = self._repaired(x, *suspects, whole)
             blame[suspects] = np.fmax(after - whole.bounds[suspects[0], 0], 0)
-        if len(
-            lost := np.flatnonzero(~(np.isfinite(blame) | np.isnan(cells) | outside).all(axis=1))
-        ):
+        settled = np.isfinite(blame) | np.isnan(cells) | outside
+        if len(lost := np.flatnonzero(~settled.all(axis=1))):
             # The networks overflowed, so the largest input is to blame.
             sizes = np.nan_to_num(abs(model.standardised(x[lost])[:, np.argsort(model.order)]))
             blame[lost] = np.where(sizes == sizes.max(axis=1, keepdims=True), np.inf, 0)

@@ -187,17 +187,12 @@ def fit(
     )  # fmt: skip
 
     def loop(held: Array, path: PathLike | None = None) -> Loop:
-        training, held_out = (
-            begun.tame.without(held),
-            begun.tame.only(held) if len(held) else own_rows,
-        )
+        training = begun.tame.without(held)
+        held_out = begun.tame.only(held) if len(held) else own_rows
         recipe = asked.completed(start, training.n, held_out is not None)
         options = begun.options | recipe._asdict()
-        inputs = (
-            {"x": rows, "validation": held_out}
-            | options
-            | ({"keep_wild": bool(keep_wild)} if surveys else {})
-        )
+        inputs = {"x": rows, "validation": held_out} | options
+        inputs |= {"keep_wild": bool(keep_wild)} if surveys else {}
         store = None if path is None else Checkpoint(path, resume, inputs)
         stepper = learning(start, training, recipe, backends.select(backend), threads)
         return Loop(stepper, held_out, options, store)
@@ -212,8 +207,5 @@ def fit(
         if run.stopped_by != "callback":
             folds = cross_fitted(rows.n, folds[0], lambda own: loop(own).run(None, progress), seed)
         parts = held_out_parts(begun.tame, folds)
-    return replace(
-        run,
-        model=run.model.changed(held_out=quantiles_of(parts, backend, n_threads)),
-        folds=tuple(folds),
-    )
+    calibrated = run.model.changed(held_out=quantiles_of(parts, backend, n_threads))
+    return replace(run, model=calibrated, folds=tuple(folds))
