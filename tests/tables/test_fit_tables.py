@@ -79,7 +79,7 @@ def test_none_is_a_category_and_so_is_na_among_codes():
 
 def test_spellings_of_one_category_match():
     model = vaeber.fit(pd.DataFrame({"a": ["é", "-x"] * 9, "b": ["yes", "no"] * 9}), epochs=1).model
-    new = pd.DataFrame({"a": ["e\u0301", "'-X"], "b": [True, False]})
+    new = pd.DataFrame({"a": ["e\u0301", "'-X."], "b": [True, False]})
     assert model.elbo(new) == model.elbo([[1, 1], [0, 0]])
 
 

@@ -70,6 +70,7 @@ def level_key(text: str) -> str:
     """What the spellings of one category share. A column of whole numbers that has a gap is often
     saved as 1.0, 2.0, ..."""
     key = _ESCAPED.sub("", " ".join(unicodedata.normalize("NFKC", text).casefold().split()))
+    key = key.removesuffix(".")
     return whole[1] if (whole := _ROUND_NUMBER.fullmatch(key)) else _SYNONYMS.get(key, key)
 
 
