@@ -1,6 +1,12 @@
+import os
+
 import pytest
 
 from vaeber import backends
+
+# pytest's workers inherit these. Idle threads that spin would take the other worker's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 try:
     INSTRUCTION_SETS = backends.select("native").describe()["instruction_sets"]
