@@ -71,7 +71,8 @@ class Job:
                 watch(block, part)
                 summary += part.summary
                 resumed += 0 if is_new else len(block.x)
-                gaps += inputs.counted(np.isnan(block.x))
+                if block.x.dtype.kind == "f":
+                    gaps += inputs.counted(np.isnan(block.x))
                 advance(len(block.x))
         inputs.require_unchanged()
         return Done(summary, resumed, dict(gaps))

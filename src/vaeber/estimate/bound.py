@@ -12,7 +12,7 @@ from vaeber.data import Array, BackendName, NanPolicy, checks
 from vaeber.data.tables import Table, as_table
 from vaeber.estimate.driver import Check, Task, merged, policy_for
 from vaeber.estimate.effort import Chooser, block_cells
-from vaeber.estimate.marginal import Posterior, fitted_rows, with_gaps
+from vaeber.estimate.marginal import Posterior, posteriors, with_gaps
 from vaeber.estimate.request import Request
 from vaeber.estimate.scorer import Scorer
 from vaeber.model.graph import Graph
@@ -88,19 +88,22 @@ class _Work:
     """The backend makes each row's choices again, and the twin gives the values."""
 
     def __call__(self, x: Array, *given: Array) -> Scores:
-        gaps = with_gaps(self.model, x) if self.marginal and not given else ()
-        if len(gaps):
-            size, others = fitted_rows(self.model), np.delete(np.arange(len(x)), gaps)
-            groups = np.split(gaps, range(size, len(gaps), size))
-            parts = [(rows, self._with_gaps(x[rows])) for rows in groups]
-            scores = merged(len(x), parts + [(others, self._whole(x[others])) for _ in others[:1]])
-        else:
-            scores = self._whole(x, *given)
-        if self.marginal:
-            observed = np.isfinite(x[:, : self.model.n_features])
-            scores.columns["n_observed"] = observed.sum(axis=1, dtype=np.float64)
-            scores.sums["marginalized"] = len(with_gaps(self.model, x) if given else gaps)
+        if not self.marginal:
+            return self._whole(x, *given)
+        gaps = with_gaps(self.model, x)
+        scores = self._whole(x, *given) if given or not len(gaps) else self._apart(x, gaps)
+        observed = np.isfinite(x[:, : self.model.n_features])
+        scores.columns["n_observed"] = observed.sum(axis=1, dtype=np.float64)
+        scores.sums["marginalized"] = len(gaps)
         return scores
+
+    def _apart(self, x: Array, gaps: Array) -> Scores:
+        engine, seed = backends.engine(self.model, self.backend), self.requests[0].rule.seed
+        groups = posteriors(engine, self.model, x, gaps, seed, self.threads)
+        parts = [(rows, self._with_gaps(posterior)) for rows, posterior in groups]
+        if len(others := np.delete(np.arange(len(x)), gaps)):
+            parts.append((others, self._whole(x[others])))
+        return merged(len(x), parts)
 
     def _whole(self, x: Array, *given: Array) -> Scores:
         model, engine = self.model, backends.engine(self.model, self.backend)
@@ -121,9 +124,8 @@ class _Work:
             scores.columns["completed"] = scores.columns["elbo"]
         return scores
 
-    def _with_gaps(self, x: Array) -> Scores:
-        model, seed = self.model, self.requests[0].rule.seed
-        posterior = Posterior(backends.engine(model, self.backend), model, x, seed, self.threads)
+    def _with_gaps(self, posterior: Posterior) -> Scores:
+        model, x = self.model, posterior.x
         requests = [request.for_gaps(model) for request in self.requests]
         scores = self._scores(x, posterior.q, posterior.q, requests, posterior.effort)
         if self.completes:

@@ -16,7 +16,7 @@ from vaeber.data.input_steps import InputSteps, Preparer
 from vaeber.data.tables import tables
 from vaeber.estimate.bound import block_rows
 from vaeber.estimate.driver import Task, given_covariates, policy_for, run
-from vaeber.estimate.marginal import Posterior, decoded, fitted_rows, with_gaps
+from vaeber.estimate.marginal import Posterior, decoded, posteriors, with_gaps
 from vaeber.model.families import Outputs
 from vaeber.model.graph import Graph
 from vaeber.model.layers import Scaler
@@ -46,15 +46,13 @@ class Coders:
 
         return run(self._task(work, self.block, None), x, covariates=covariates).columns["x"]
 
-    def imputation(self, nan_policy: NanPolicy = "marginalize") -> Task:
+    def imputation(self) -> Task:
         """It gives "x" and "gaps". It takes raw rows, whose other cells must stay as they are."""
-        task = self._task(self._imputed, self.block, nan_policy)
+        task = self._task(self._imputed, self.block, "marginalize")
         return task._replace(model=self.model.with_input_steps(None))
 
     def _posteriors(self, x: Array) -> Iterator[tuple[Array, Posterior]]:
-        gaps, size = with_gaps(self.model, x), fitted_rows(self.model)
-        for rows in (gaps[start : start + size] for start in range(0, len(gaps), size)):
-            yield rows, Posterior(self.engine, self.model, x[rows], 0, self.threads)
+        return posteriors(self.engine, self.model, x, with_gaps(self.model, x), 0, self.threads)
 
     def _posterior(self, x: Array, marginal: bool) -> dict[str, Array]:
         q = self.engine.encode(x, self.threads)

@@ -130,3 +130,12 @@ class Posterior:
             cells, model.schema.tidied(values) if model.schema else values, where=np.isnan(cells)
         )
         return rows
+
+
+def posteriors(
+    engine: Engine, model: Graph, x: Array, gaps: Array, seed: int, threads: int
+) -> Iterator[tuple[Array, Posterior]]:
+    """For these rows of x, a few at a time, each group with its numbers."""
+    size = fitted_rows(model)
+    for rows in (gaps[start : start + size] for start in range(0, len(gaps), size)):
+        yield rows, Posterior(engine, model, x[rows], seed, threads)

@@ -36,13 +36,13 @@ def held_out_rows(n: int, validation: Any, open_ended: bool, seed: int) -> Array
 
 def cross_fitted(n: int, first: Fold, train: Callable[[Array], Run], seed: int) -> list[Fold]:
     """Further models, each without some other rows, until enough or all have been held out."""
-    others = (
-        np.delete(np.arange(n), first.rows) if len(first.rows) < _ENOUGH_ROWS else first.rows[:0]
-    )
-    others = generator(seed, Purpose.SPLIT, 1).permutation(others)
+    folds = [first]
+    if (lacking := _ENOUGH_ROWS - len(first.rows)) <= 0:
+        return folds
+    others = generator(seed, Purpose.SPLIT, 1).permutation(np.delete(np.arange(n), first.rows))
     parts = np.array_split(others, _FOLDS)
-    folds, wanted = [first], math.ceil((_ENOUGH_ROWS - len(first.rows)) / max(1, len(parts[-1])))
-    for rows in (np.sort(part) for part in parts[: max(0, wanted)] if len(part)):
+    wanted = math.ceil(lacking / max(1, len(parts[-1])))
+    for rows in (np.sort(part) for part in parts[:wanted] if len(part)):
         with suppress(DivergenceError):
             folds.append(Fold(train(rows).model, rows))
     return folds
