@@ -12,6 +12,7 @@
  *   block    the rows, or the pairs, of one task
  *   pair     a row and one of its draws
  *   wave     the tasks of one parallel run, whose results fit a buffer of fixed size
+ *   stretch  neighbouring draws of one row in a block
  *   lane     one number of a vector
  *   tile     the cells of a matrix product that are held in registers
  *   panel    the columns of a matrix that one tile spans
@@ -22,6 +23,10 @@
  *   tape     a program's values, side by side, with a row for each of a block's rows or pairs
  *   delta    the gradient of the objective in a value
  *   frame    m orthogonal directions, with a point either way along each
+ *   centre   the z of a row that its draws lie around
+ *   offset   a draw's value less the centre's
+ *   couple   two int16 that lie side by side, in the place of one float
+ *   doubt    an estimate of what rounding to integers has done to a pair's value
  *   term     a family of likelihoods on a range of x's columns
  *   context  what the decoder reads of a row: its covariates, and perhaps the total of its x
  *   gap      a cell of x that the likelihood skips
@@ -137,7 +142,8 @@ typedef struct {
 /* An op, and then element-wise functions on its output. */
 typedef struct {
     vb_kernel op;
-    int64_t layer; /* -1 for an op that keeps nothing */
+    int64_t layer;   /* -1 for an op that keeps nothing */
+    int64_t rounded; /* the same layer in integers, or -1 */
     int64_t column, width;
     int64_t varies; /* between the draws of a row */
     vb_operand inputs[VB_MAX_INPUTS];
@@ -292,6 +298,8 @@ typedef struct {
 
     /* What a plan must allow for: columns are multiples of `lanes`. */
     int64_t lanes, strip_width;
+    /* Whether it may have rounded layers, which `score` then uses. They need VB_DECODE_KEPT. */
+    bool (*has_integers)(void);
     /* The index of the op, function or family of this name, or -1. */
     int (*find_kernel)(const char *name);
     vb_status (*create_network)(const vb_plan *, vb_network **);

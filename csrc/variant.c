@@ -19,6 +19,7 @@ const vb_variant VB_VARIANT = {
 #endif
     .lanes = LANES,
     .strip_width = STRIP_WIDTH,
+    .has_integers = has_integers,
     .find_kernel = find_kernel,
     .create_network = create_network,
     .write = write_slot,

@@ -138,7 +138,12 @@ static void decode_frame(const vb_network *net, fit_block b) {
     run_inner_stages(net, b);
     for (const vb_term *term = net->terms; term < net->terms + net->n_terms; term++) {
         for (int64_t first = 0; first < term->width; first += STRIP_WIDTH) {
-            run_strip(net, term, b.tape, first);
+            for (int k = 0; k < VB_MAX_OUTPUTS; k++) {
+                if (term->outputs[k] >= 0) {
+                    run_stage(net, outputs + term->outputs[k], b.tape, first,
+                              smaller(STRIP_WIDTH, term->width - first));
+                }
+            }
             strip cells = strip_of(net, term, outputs, b.x, first, b.tape.value, b.tape.stride);
             FAMILIES[term->family].values(&cells, b.tape.rows, b.totals);
             add_totals(b.totals, b.tape.rows, b.log_p);

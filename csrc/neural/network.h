@@ -13,6 +13,7 @@ typedef struct {
     const vb_stage *stages, *outputs, *end; /* the outputs are the last of the stages */
     int64_t stride, front;                  /* of its tape */
     double cost;                            /* of one row, in multiply-adds */
+    bool rounds;                            /* whether any stage has a rounded layer */
 } program;
 
 struct vb_network {
@@ -94,6 +95,9 @@ static program carve_program(vb_arena *arena, const vb_plan *plan, int index) {
     if (p.stages) {
         p.end = p.stages + from->count;
         p.outputs = p.end - from->outputs;
+        for (const vb_stage *s = p.stages; s < p.end; s++) {
+            p.rounds |= s->rounded >= 0;
+        }
     }
     return p;
 }

@@ -44,29 +44,22 @@ static void forward(const vb_network *net, const program *p, tape t) {
     run_stages(net, p->stages, p->end, t);
 }
 
-/* From the deltas of the outputs to those of every stage, and of the source where it is z. */
-static void backward(const vb_network *net, const program *p, tape t) {
-    for (const vb_stage *s = p->end; s > p->stages;) {
-        s--;
-        for (int64_t row = 0; s->n_functions && row < t.rows; row++) {
-            int64_t first = row * t.stride + s->column;
-            for (int64_t j = first, end = first + s->width; j < end; j += LANES) {
-                store(t.delta + j, load(t.delta + j) * load(t.slope + j));
-            }
+static void backward_stage(const vb_network *net, const vb_stage *s, tape t) {
+    for (int64_t row = 0; s->n_functions && row < t.rows; row++) {
+        int64_t first = row * t.stride + s->column;
+        for (int64_t j = first, end = first + s->width; j < end; j += LANES) {
+            store(t.delta + j, load(t.delta + j) * load(t.slope + j));
         }
-        if (s->inputs[0].delta || s->inputs[1].delta) {
-            OPS[s->op.index].backward(s, layer_of(net, s), t);
-        }
+    }
+    if (s->inputs[0].delta || s->inputs[1].delta) {
+        OPS[s->op.index].backward(s, layer_of(net, s), t);
     }
 }
 
-/* Computes a term's outputs for the strip that starts at its column `first`. */
-static void run_strip(const vb_network *net, const vb_term *term, tape t, int64_t first) {
-    for (int k = 0; k < VB_MAX_OUTPUTS; k++) {
-        if (term->outputs[k] >= 0) {
-            const vb_stage *s = net->programs[VB_SCORE].outputs + term->outputs[k];
-            run_stage(net, s, t, first, smaller(STRIP_WIDTH, term->width - first));
-        }
+/* From the deltas of the outputs to those of every stage, and of the source where it is z. */
+static void backward(const vb_network *net, const program *p, tape t) {
+    for (const vb_stage *s = p->end; s > p->stages;) {
+        backward_stage(net, --s, t);
     }
 }
 

@@ -6,7 +6,10 @@
 #include "neural/blocks.h"
 #include "neural/sums.h"
 
-enum { WAVE_PAIRS = 1 << 18, GROUP_PAIRS = 1 << 13, GROUP_ROWS = 256 };
+#include <stdatomic.h>
+
+enum { WAVE_PAIRS = 1 << 18, GROUP_PAIRS = SPAN, GROUP_ROWS = 256 };
+enum { FEWEST_OFFSETS = 20 }; /* draws of a row, for which integers repay its centre */
 enum { LINE_DOUBLES = VB_CACHE_LINE / sizeof(double) }; /* keeps two threads off one line */
 
 typedef struct {
@@ -18,7 +21,22 @@ typedef struct {
     row_sums *unfinished; /* of a row that has more draws than a wave */
     double *heaps;        /* of the largest weights: one for each thread, or for that row */
     int64_t heap_size, n_heaps;
+    atomic_bool marked; /* whether any pair is to be done again */
 } score_job;
+
+static void doubt_task(void *context, int64_t group, int thread) {
+    (void)thread;
+    score_job *job = context;
+    const wave *w = &job->wave;
+    int64_t first = group * job->group_rows, end = smaller(first + job->group_rows, w->rows);
+    for (int64_t row = first; row < end; row++) {
+        const int64_t at = (w->first_row + row) * w->net->m;
+        const double kl = w->ratio ? 0 : add_latents(w->net, w->mu + at, w->logvar + at, NULL);
+        if (mark_doubtful(w, row, kl)) {
+            atomic_store(&job->marked, true);
+        }
+    }
+}
 
 static void fold_task(void *context, int64_t group, int thread) {
     const score_job *job = context;
@@ -43,6 +61,7 @@ static void carve_wave(vb_arena *arena, score_job *job, int64_t rows, int64_t dr
     w->log_p = vb_carve(arena, rows, draws, sizeof(double));
     w->ratio = closed_kl ? NULL : vb_carve(arena, rows, draws, sizeof(double));
     w->weights = w->rule->noise == VB_CUBATURE ? vb_carve(arena, rows, draws, sizeof(real)) : NULL;
+    w->doubts = vb_carve(arena, w->centres ? rows : 0, draws, sizeof(doubt));
     w->facts = vb_carve(arena, rows, 1, sizeof(row_facts));
     job->partials =
         vb_carve(arena, ceil_div(rows, job->group_rows), job->partial_stride, sizeof(double));
@@ -53,7 +72,12 @@ static void carve_wave(vb_arena *arena, score_job *job, int64_t rows, int64_t dr
 static void run_wave(vb_team *team, score_job *job) {
     wave *w = &job->wave;
     int64_t groups = ceil_div(w->rows, job->group_rows);
-    vb_run(team, ceil_div(w->rows * w->n_draws, w->block), pairs_task, w);
+    const int64_t blocks = ceil_div(w->rows * w->n_draws, w->block);
+    vb_run(team, blocks, pairs_task, w);
+    if (HAS_INTEGERS && w->centres && vb_run(team, groups, doubt_task, job) &&
+        atomic_exchange(&job->marked, false)) {
+        vb_run(team, blocks, redo_task, w);
+    }
     if (vb_run(team, groups, fold_task, job)) {
         for (int64_t group = 0; group < groups; group++) {
             for (int64_t k = 0; k < job->n_totals; k++) {
@@ -61,6 +85,14 @@ static void run_wave(vb_team *team, score_job *job) {
             }
         }
     }
+}
+
+/* Enough to fill tiles and to serve several blocks, within a thread's share of rows and memory. */
+static int64_t centres_to_keep(const wave *w, const vb_team *team) {
+    const int64_t stride = w->net->programs[VB_DECODE_KEPT].stride, needed = rows_in_block(w);
+    const int64_t room = MOST_SCRATCH / 2 / (4 * stride * (int64_t)sizeof(real));
+    const int64_t share = ceil_div(w->x->rows, team->size);
+    return larger(smaller(needed, w->x->rows), smaller(smaller(needed * TILE_ROWS, room), share));
 }
 
 static vb_status score(const vb_call *call, const vb_network *net, const vb_matrix *x,
@@ -86,6 +118,7 @@ static vb_status score(const vb_call *call, const vb_network *net, const vb_matr
     int64_t cells = decoder->stride + 2 * net->m + net->row_cells / count;
     w->block = block_rows(net, &team, wave_rows * wave_draws, cells, cost);
     w->helpers = helpers_for(&team, wave_rows * wave_draws, w->block);
+    w->centres = decoder->rounds && count >= FEWEST_OFFSETS ? centres_to_keep(w, &team) : 0;
     vb_arena shared = {0}, measured = {0};
     carve_wave(&shared, &job, wave_rows, wave_draws);
     if (!vb_reserve(&shared)) {
@@ -94,9 +127,15 @@ static vb_status score(const vb_call *call, const vb_network *net, const vb_matr
     carve_wave(&shared, &job, wave_rows, wave_draws);
     carve_pairs(&measured, w);
     w->scratch = vb_reserve_scratch(&team, measured);
-    for (int thread = 0; w->weights && team.status == VB_OK && thread < team.size; thread++) {
+    for (int thread = 0; team.status == VB_OK && thread < team.size; thread++) {
         vb_arena arena = vb_scratch_of(w->scratch, thread);
-        *carve_pairs(&arena, w).frames.key = 0;
+        const pair_block b = carve_pairs(&arena, w);
+        if (w->weights) {
+            *b.frames.key = 0;
+        }
+        if (w->centres) {
+            b.centres.held[0] = b.centres.held[1] = 0;
+        }
     }
 
     for (; w->first_row < x->rows && team.status == VB_OK; w->first_row += wave_rows) {

@@ -114,7 +114,7 @@ static void fold_draws(const wave *w, int64_t row, row_sums *t) {
     t->squares = squares;
 }
 
-/* Adds a row to the sums of mu, mu^2 and KL per latent. Returns its closed-form KL, which is 0
+/* Adds a row to any sums of mu, mu^2 and KL per latent. Returns its closed-form KL, which is 0
  * under a mixture prior, or infinity if a variance overflows. */
 static double add_latents(const vb_network *net, const real *mu, const real *logvar,
                           double *restrict sums) {
@@ -123,7 +123,7 @@ static double add_latents(const vb_network *net, const real *mu, const real *log
     for (int64_t j = 0; j < m; j += LANES) {
         real terms[LANES];
         store(terms, net->components == 1 ? latent_kl(net, mu, logvar, j) : splat(0));
-        for (int64_t k = 0; k < smaller(LANES, m - j); k++) {
+        for (int64_t k = 0; sums && k < smaller(LANES, m - j); k++) {
             sums[j + k] += mu[j + k];
             sums[m + j + k] += (double)mu[j + k] * mu[j + k];
             sums[2 * m + j + k] += terms[k];

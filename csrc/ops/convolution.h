@@ -125,9 +125,13 @@ static void convolve_chunk(void *context, int64_t chunk, int thread) {
     }
 }
 
+/* Whole vectors, so that the functions of one chunk never touch the next. */
+INLINE int64_t chunk_pixels(const layer *l) {
+    return padded(ceil_div(CHUNK_CELLS, l->weights.columns));
+}
+
 static void convolve(convolution job) {
-    /* Whole vectors, so that the functions of one chunk never touch the next. */
-    job.chunk = padded(ceil_div(CHUNK_CELLS, job.layer->weights.columns));
+    job.chunk = chunk_pixels(job.layer);
     int64_t chunks = ceil_div(job.layer->table[0], job.chunk);
     if (job.tape.helpers) {
         vb_run(job.tape.helpers, chunks, convolve_chunk, &job);

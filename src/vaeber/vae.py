@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.protocol import Estimator, Objective, Points
+from vaeber.backends.protocol import Estimator, Objective, Points, Precision
 from vaeber.data import Array, BackendName, Floats, NanPolicy, Noise, checks
 from vaeber.data.files import PathLike
 from vaeber.data.filling import filled_like
@@ -119,6 +119,7 @@ class VAE(Graph):
         tolerance: float | None = None,
         noise: Points | None = None,
         replicates: int | None = None,
+        precision: Precision = "auto",
         nan_policy: NanPolicy | None = None,
         check: bool = False,
         progress: bool = False,
@@ -142,13 +143,17 @@ class VAE(Graph):
             noise: By default "cubature" where the budget holds a frame. Shifted "sobol" points and
                 pseudo-"random" draws take exactly `n_samples` passes.
             replicates: The independent runs behind `mc_error`. 1 turns it off, which saves time.
+            precision: "auto" lets wide float32 layers run in integers, which moves a row's value by
+                under 0.002 nats, or 1e-6 of its size. "full" keeps to the model's dtype.
             nan_policy: "raise", "propagate" or "omit", as in `Vaeber`, or "marginalize" to score
                 the cells that a row has. By default that if the model `takes_gaps`, else "raise".
             check: Recompute a spread of rows on the Python backend, and raise if they differ.
             progress: Show a progress bar (needs tqdm).
         """
         request = elbo_request(self, n_samples, seed, estimator, noise, replicates, tolerance)
-        task = bound_task(self, [request], nan_policy, backend, n_threads, check)
+        task = bound_task(
+            self, [request], nan_policy, backend, n_threads, check, precision=precision
+        )
         part = run(task, x, given_posterior(self, mu, logvar), progress, covariates)
         return ElboResult(**result_fields(self, request, part))
 
@@ -167,6 +172,7 @@ class VAE(Graph):
         tolerance: float | None = None,
         noise: Noise = "sobol",
         replicates: int | None = None,
+        precision: Precision = "auto",
         nan_policy: NanPolicy | None = None,
         check: bool = False,
         progress: bool = False,
@@ -187,7 +193,9 @@ class VAE(Graph):
         bound = (
             [elbo_request(self, seed=seed, replicates=1)] if request.proposal == "fitted" else []
         )
-        task = bound_task(self, [*bound, request], nan_policy, backend, n_threads, check)
+        task = bound_task(
+            self, [*bound, request], nan_policy, backend, n_threads, check, precision=precision
+        )
         part = run(task, x, given_posterior(self, mu, logvar), progress, covariates)
         return LogLikelihoodResult(**result_fields(self, request, part))
 

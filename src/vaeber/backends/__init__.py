@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.backends.protocol import Backend, Engine
+from vaeber.backends.protocol import Backend, Engine, Precision
 from vaeber.data import BackendName, checks
 from vaeber.data.bad_rows import warn
 from vaeber.model.graph import Graph
@@ -24,13 +24,17 @@ def select(name: BackendName) -> Backend:
     return _load(checks.choice(name, "backend", ("auto", "native", "python")))
 
 
-def engine(model: Graph, name: BackendName) -> Engine:
+def engine(model: Graph, name: BackendName, precision: Precision = "full") -> Engine:
     """The model ready to evaluate, as it stands. It is kept for as long as the model is."""
     backend = select(name)
-    if backend.name not in model.cache:
+    if (key := (backend.name, precision)) not in model.cache:
         # Given a copy, the engine is in no cycle, and its memory goes when the model does.
-        model.cache[backend.name] = backend.engine(model.holding({}))
-    ready: Engine = model.cache[backend.name]
+        copy = model.holding({})
+        if precision == "auto":
+            model.cache[key] = backend.integer_engine(copy) or engine(model, name)
+        else:
+            model.cache[key] = backend.engine(copy)
+    ready: Engine = model.cache[key]
     return ready
 
 

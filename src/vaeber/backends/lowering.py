@@ -1,16 +1,17 @@
 """Turns each node into the kernels of csrc/ops that compute it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vaeber.backends import tables
+from vaeber.backends.rounding import rounded
 from vaeber.data import Array
 from vaeber.model.graph import Graph, cost_of
 from vaeber.model.ops import OPS, Node
 from vaeber.model.ops.groups import GROUP_OPS
-from vaeber.model.ops.windows import CONVOLUTIONS, pixels, taps
+from vaeber.model.ops.windows import CONVOLUTIONS, is_depthwise, pixels, taps
 
 _MOST_GROWTH = 3  # of a narrow convolution's products over its input, which bounds their memory
 
@@ -38,12 +39,18 @@ class Kernel(NamedTuple):
     cost: int = 0
     skipped: int = 0
     """The columns of its input that it passes over."""
+    rounded: bool = False
+    """Whether its last layer is its first in integers."""
+    shortcut: Any = None
+    """A faster kernel that has no backward pass."""
 
 
 class Lowering(NamedTuple):
     graph: Graph
     lanes: int
     backward: bool
+    integers: Container[str] = ()
+    """The nodes to round."""
 
     def kernels(self, nodes: Iterable[Node]) -> list[Kernel]:
         return [kernel for node in nodes for kernel in self._lowered(node)]
@@ -56,11 +63,10 @@ class Lowering(NamedTuple):
         if op in CONVOLUTIONS:
             yield from self._convolution(node, kernel)
         elif op == "dense":
-            yield kernel._replace(layers=(Layer((tensors["weight"], tensors["bias"])),))
-        elif op == "select" and not self.backward and _is_run(tensors["columns"], inputs):
-            yield kernel._replace(op="copy", skipped=int(tensors["columns"][0]))
+            kernel = kernel._replace(layers=(Layer((tensors["weight"], tensors["bias"])),))
+            yield self._rounded(kernel, tensors["weight"][None], np.zeros((1, 1), int), 1)
         elif op == "select":
-            yield self._gather(kernel, tensors["columns"].astype(np.int64)[:, None], 1, inputs)
+            yield self._select(kernel, tensors["columns"].astype(np.int64), inputs)
         elif op.endswith("_pool"):
             size = width // pixels(node, "out")
             kernel = self._gather(kernel, taps(node) * size, size, inputs)
@@ -86,6 +92,22 @@ class Lowering(NamedTuple):
     def _padded(self, count: int) -> int:
         return -(-count // self.lanes) * self.lanes
 
+    def _select(self, kernel: Kernel, columns: Array, inputs: list[int]) -> Kernel:
+        is_run = len(inputs) == 1 and columns[0] >= 0 and (np.diff(columns) == 1).all()
+        copy = kernel._replace(op="copy", skipped=int(columns[0])) if is_run else None
+        if copy and not self.backward:
+            return copy
+        return self._gather(kernel, columns[:, None], 1, inputs)._replace(shortcut=copy)
+
+    def _rounded(self, kernel: Kernel, weight: Array, links: Array, count: int) -> Kernel:
+        if kernel.name not in self.integers or not (whole := rounded(weight, links)):
+            return kernel
+        channels = weight.shape[1]
+        constants = np.pad(whole.balance, ((0, 0), (0, self._padded(channels) - channels)))
+        layer = Layer((whole.couples, whole.steps), constants, whole.table)
+        sizes = 0, channels, count, (links >= 0).sum(axis=1).max()
+        return kernel._replace(attributes=sizes, layers=(*kernel.layers, layer), rounded=True)
+
     def _gather(
         self,
         kernel: Kernel,
@@ -109,8 +131,9 @@ class Lowering(NamedTuple):
         wide, used = self._padded(len(weight) * channels), np.count_nonzero(links >= 0)
         work = count * wide * depth + 2 * used * self._padded(channels)
         plain = work >= used * self._padded(channels) * depth or wide > _MOST_GROWTH * depth
-        if plain or _is_depthwise(weight):
-            yield self._product(kernel, links, count, weight, bias)
+        if plain or node.name in self.integers or is_depthwise(weight):
+            kernel = self._product(kernel, links, count, weight, bias)
+            yield self._rounded(kernel, weight, links, count)
             return
         matrix = np.zeros((1, depth, wide), weight.dtype)
         matrix[0, :, : len(weight) * channels] = np.hstack(list(weight))
@@ -128,7 +151,7 @@ class Lowering(NamedTuple):
             table = tables.convolution_table(links, weight.shape[1], rows.shape[1])
             return Layer((rows.reshape(-1, len(bias)), bias), table=table)
 
-        depthwise = _is_depthwise(weight)
+        depthwise = is_depthwise(weight)
         layers = [layer(links, weight, bias)]
         if self.backward:
             layers.append(
@@ -138,13 +161,3 @@ class Lowering(NamedTuple):
         return kernel._replace(
             op="convolution", attributes=(depthwise,), layers=tuple(layers), cost=cost
         )
-
-
-def _is_run(columns: Array, inputs: list[int]) -> bool:
-    return len(inputs) == 1 and columns[0] >= 0 and bool((np.diff(columns) == 1).all())
-
-
-def _is_depthwise(weight: Array) -> bool:
-    """Whether each channel, of taps x inputs x outputs, reads only itself."""
-    square = weight.shape[1] == weight.shape[2] > 1
-    return square and bool(np.count_nonzero(weight) == np.count_nonzero(weight.diagonal(0, 1, 2)))

@@ -1,6 +1,6 @@
 """Packs a graph's kernels into the programs that the C core runs. csrc/vaeber.h has their terms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from struct import pack
 from typing import Any, NamedTuple, TypeAlias
 
@@ -45,36 +45,50 @@ class _Network(NamedTuple):
     outputs: list[Stage]
 
 
-def plan(graph: Graph, gradients: Gradients, lanes: int, strip_width: int, find: Find) -> Plan:
+def plan(
+    graph: Graph,
+    gradients: Gradients,
+    lanes: int,
+    strip_width: int,
+    find: Find,
+    integers: Collection[str] = (),
+) -> Plan:
+    """`integers` names the nodes to round."""
     learns, d, m = gradients == "parameters", graph.n_features, graph.latent_dim
     encoder = Lowering(graph, lanes, learns).kernels(graph.encoder_nodes)
-    decoder = Lowering(graph, lanes, bool(gradients)).kernels(graph.decoder_nodes)
+    backward = bool(gradients or integers)
+    decoder = Lowering(graph, lanes, backward, integers).kernels(graph.decoder_nodes)
     ranges, terms, row_width = _row(graph, find)
     kernels, after_z = encoder + decoder, -(-m // lanes) * lanes
-    moved = reached(kernels, {"z", *(k.name for k in kernels if k.op == "dense" and learns)})
+    starts = {k.inputs[0] for k in decoder if k.name in integers} or {"z"}
+    moved = reached(kernels, starts | {k.name for k in kernels if k.op == "dense" and learns})
 
-    def network(source: str, context: int, width: int, own: list[Kernel], ends: Any) -> _Network:
+    def network(source: str, kept: bool) -> _Network:
+        own, ends, context, width = {
+            "x": (encoder, graph.posterior, d, row_width),
+            "z": (decoder, graph.terms.outputs, after_z, after_z + graph.n_context),
+        }[source]
+        own = own if kept else [kernel.shortcut or kernel for kernel in own]
         sources = {source: 0, "covariates": context, "total": context + graph.n_covariates}
         sources["missing"] = context + graph.n_context
         return _Network(sources, width, *fuse(own, ends, graph.widths))
 
-    encoding = network("x", d, row_width, encoder, graph.posterior)
-    decoding = network("z", after_z, after_z + graph.n_context, decoder, graph.terms.outputs)
     layers, first_layer = list[bytes](), dict[str, int]()
     constants, tables, weights = _Store(graph.dtype), _Store(np.int32), _Store(graph.dtype)
     for kernel in (kernel for kernel in kernels if kernel.layers):
         first_layer[kernel.name] = len(layers)
-        passes_back = gradients and kernel.op == "dense" and not moved.isdisjoint(kernel.inputs)
+        passes_back = backward and kernel.op == "dense" and not moved.isdisjoint(kernel.inputs)
         for layer in kernel.layers:
             shape = layer.weights[0].shape if layer.weights else (0, 0)
             places = constants.add(layer.constants), tables.add(layer.table)
-            layers.append(pack("5q", *shape, bool(passes_back), *places))
+            layers.append(pack("5q", *shape, passes_back, *places))
+            passes_back = False
             weights.parts += layer.weights
     programs = _Programs(find, lanes, first_layer, reached(decoder, {"z"}), moved, [], [])
-    for each, strip in (encoding, 0), (decoding, 0), (decoding, strip_width):
-        programs.add(each, strip, kept=False)
-    for each, wanted in (encoding, learns), (decoding, gradients):
-        programs.add(each if wanted else _Network({}, m, [], []), 0, kept=True)
+    for source, strip in ("x", 0), ("z", 0), ("z", strip_width):
+        programs.add(network(source, False), strip, kept=False)
+    for source, wanted in ("x", learns), ("z", backward):
+        programs.add(network(source, True) if wanted else _Network({}, m, [], []), 0, kept=True)
 
     fixed = np.zeros((_MAX_OUTPUTS - 1, d), graph.dtype)
     for term in graph.terms:
@@ -84,7 +98,7 @@ def plan(graph: Graph, gradients: Gradients, lanes: int, strip_width: int, find:
     counts = len(layers), len(ranges), len(terms), constants.size, tables.size
     sizes = pack("11q", d, graph.n_covariates, graph.n_context, row_width, m, block, *counts)
     structs: Any = map(b"".join, (programs.stages, programs.headers, layers, ranges, terms))
-    own = weights.joined() if any(kernel.op == "convolution" for kernel in kernels) else None
+    own = weights.joined() if any(k.op == "convolution" or k.rounded for k in kernels) else None
     return Plan._make([sizes, *structs, constants.joined(), tables.joined(), fixed, own])
 
 
@@ -117,7 +131,9 @@ class _Programs(NamedTuple):
                     delta if read in self.moved else _SKIP,
                 )
             varies, own = not self.varying.isdisjoint(op.inputs), self._kernel(op)
-            fields = self.first_layer.get(op.name, -1), columns[name], op.width, varies, *operands
+            layer = self.first_layer[op.name] if op.layers else -1
+            rounded = layer + len(op.layers) - 1 if op.rounded else -1
+            fields = layer, rounded, columns[name], op.width, varies, *operands
             tail = b"".join(map(self._kernel, functions)).ljust(MAX_FUNCTIONS * len(own), b"\0")
             self.stages.append(own + pack(f"{len(fields) + 1}q", *fields, len(functions)) + tail)
 

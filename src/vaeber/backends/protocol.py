@@ -17,12 +17,14 @@ from vaeber.model.graph import Graph
 from vaeber.model.ops import OPS
 
 MAX_REPLICATES = 32
+PROMISED_NATS = 0.002
 MIXTURE_WORDS = 2
 """The numbers that a draw from a `Mixture` takes beside one for each latent."""
 
 Estimator: TypeAlias = Literal["A", "B", "importance"]
 Points: TypeAlias = Noise | Literal["cubature"]
 Gradients: TypeAlias = Literal["latents", "parameters"] | None
+Precision: TypeAlias = Literal["auto", "full"]
 Slot: TypeAlias = Literal["parameters", "first_moment", "second_moment"]
 
 
@@ -255,7 +257,7 @@ class Backend(Protocol):
     name: Literal["native", "python"]
 
     def describe(self) -> dict[str, Any]:
-        """The keys "instruction_set", "instruction_sets", "openmp" and "threads"."""
+        """What `vaeber.info` gives, but for the backend's name."""
 
     def ndtri(self, p: Floats, threads: int) -> Floats:
         """AS 241 of a flat contiguous array."""
@@ -266,6 +268,10 @@ class Backend(Protocol):
     def linear(self, model: LinearModel, threads: int) -> LinearEngine: ...
 
     def engine(self, model: Graph) -> Engine: ...
+
+    def integer_engine(self, model: Graph) -> Engine | None:
+        """One whose `score` is faster for moving a row's value by up to `PROMISED_NATS`, or 1e-6
+        of its size. None if there is no such gain for this model and CPU."""
 
     def learner(self, model: Graph, gradients: Gradients = "parameters") -> Learner:
         """For "latents", it is an engine with `latent_gradient` alone."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.protocol import Proposal, Scores
+from vaeber.backends.protocol import Engine, Precision, Proposal, Scores
 from vaeber.data import Array, BackendName, NanPolicy, checks
 from vaeber.data.tables import Table, as_table
 from vaeber.estimate.driver import Check, Task, merged, policy_for
@@ -38,6 +38,7 @@ def bound_task(
     n_threads: int | None,
     check: bool = False,
     completes: bool = False,
+    precision: Precision = "auto",
 ) -> Task:
     """It gives the columns of each request, and the first one's "recon" and "kl". It pickles.
 
@@ -46,7 +47,8 @@ def bound_task(
     model, metrics = backends.precise(model, backend), [each.rule.metric for each in requests]
     keys, threads, twin = [*metrics, "recon", "kl"], checks.threads(n_threads), None
     marginal = (nan_policy := policy_for(model, nan_policy)) == "marginalize"
-    work = _Work(model, requests, backend, threads, marginal, completes)
+    checks.choice(precision, "precision", ("auto", "full"))
+    work = _Work(model, requests, backend, threads, marginal, completes, precision)
     if check and backends.select(backend).name == "native":
         twin = Check(replace(work, replay=True), keys, _CHECK_TOLERANCE[model.dtype.itemsize])
     passes = sum(each.rule.n_samples * (8 if each.adapts else 1) for each in requests)
@@ -84,6 +86,7 @@ class _Work:
     threads: int
     marginal: bool
     completes: bool
+    precision: Precision
     replay: bool = False
     """The backend makes each row's choices again, and the twin gives the values."""
 
@@ -97,16 +100,20 @@ class _Work:
         scores.sums["marginalized"] = len(gaps)
         return scores
 
+    @property
+    def engine(self) -> Engine:
+        return backends.engine(self.model, self.backend, self.precision)
+
     def _apart(self, x: Array, gaps: Array) -> Scores:
-        engine, seed = backends.engine(self.model, self.backend), self.requests[0].rule.seed
-        groups = posteriors(engine, self.model, x, gaps, seed, self.threads)
+        seed = self.requests[0].rule.seed
+        groups = posteriors(self.engine, self.model, x, gaps, seed, self.threads)
         parts = [(rows, self._with_gaps(posterior)) for rows, posterior in groups]
         if len(others := np.delete(np.arange(len(x)), gaps)):
             parts.append((others, self._whole(x[others])))
         return merged(len(x), parts)
 
     def _whole(self, x: Array, *given: Array) -> Scores:
-        model, engine = self.model, backends.engine(self.model, self.backend)
+        model = self.model
         if given:
             usable = model.usable(x, self.marginal)
             x = blanked(x, given)
@@ -117,7 +124,7 @@ class _Work:
             mu[~usable] = np.nan
             q = chosen = Proposal(mu, logvar)
         else:
-            q = chosen = engine.encode(x, self.threads)
+            q = chosen = self.engine.encode(x, self.threads)
             q = backends.engine(model, "python").encode(x, self.threads) if self.replay else q
         scores = self._scores(x, q, chosen, self.requests)
         if self.completes:
@@ -146,7 +153,7 @@ class _Work:
         fitted: Any = None,
     ) -> Scores:
         """Efforts are chosen from `chosen`. The bound can use one that has been `fitted`."""
-        model, chooser = self.model, backends.engine(self.model, self.backend)
+        model, chooser = self.model, self.engine
         engine, parts = backends.engine(model, "python") if self.replay else chooser, []
         for request in requests:
             rule = request.rule

@@ -46,7 +46,7 @@ class Graph(Intake):
     posterior: tuple[str, ...]
     """The names of mu and logvar; none without an encoder."""
     prior: Prior
-    cache: dict[str, Any]
+    cache: dict[Any, Any]
     plans: dict[Any, Any]
     """Both are for the backends. Models that differ only in their parameters share `plans`."""
     _encoder: slice

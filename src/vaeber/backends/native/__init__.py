@@ -7,7 +7,8 @@ from vaeber.backends.fold import FOLDED, fold
 from vaeber.backends.native._core import Core, has_openmp, instruction_sets
 from vaeber.backends.native.quota import cpu_quota
 from vaeber.backends.planner import plan
-from vaeber.backends.protocol import Gradients, Learner, require_backward
+from vaeber.backends.protocol import Engine, Gradients, Learner, require_backward
+from vaeber.backends.rounding import chosen_layers
 from vaeber.data import checks
 from vaeber.model.graph import Graph, frozen_nodes
 
@@ -29,19 +30,36 @@ class NativeBackend(Core):
         return {
             "instruction_set": self.instruction_set,
             "instruction_sets": instruction_sets(),
+            "integer_tile": self.has_integers(),
             "openmp": has_openmp(),
             "threads": self.threads(),
         }
 
-    def engine(self, model: Graph, gradients: Gradients = None) -> Learner:
-        if gradients != "parameters" and any(node.op in FOLDED for node in model.nodes):
-            model = Graph(frozen_nodes(fold(model.nodes, model.widths, _UNDIVIDED), model.dtype))
+    def engine(self, model: Graph) -> Engine:
+        return self._network(_folded(model), None)
+
+    def integer_engine(self, model: Graph) -> Engine | None:
+        if model.dtype.itemsize != 4 or not self.has_integers():
+            return None
+        if not (chosen := chosen_layers(model := _folded(model))):
+            return None
+        return self.network(
+            model, plan(model, None, *self.layout(4), self.find_kernel, chosen), None
+        )
+
+    def learner(self, model: Graph, gradients: Gradients = "parameters") -> Learner:
+        require_backward(model, gradients)
+        return self._network(model if gradients == "parameters" else _folded(model), gradients)
+
+    def _network(self, model: Graph, gradients: Gradients) -> Learner:
         key = gradients, *self.layout(model.dtype.itemsize)
         planned = model.plans.get(key) or plan(model, *key, self.find_kernel)
         if planned.weights is None:
             model.plans[key] = planned
         return self.network(model, planned, gradients)
 
-    def learner(self, model: Graph, gradients: Gradients = "parameters") -> Learner:
-        require_backward(model, gradients)
-        return self.engine(model, gradients)
+
+def _folded(model: Graph) -> Graph:
+    if not any(node.op in FOLDED for node in model.nodes):
+        return model
+    return Graph(frozen_nodes(fold(model.nodes, model.widths, _UNDIVIDED), model.dtype))

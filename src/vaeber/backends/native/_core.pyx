@@ -200,6 +200,9 @@ cdef class Core:
         variant = self.float32 if itemsize == 4 else self.float64
         return variant.lanes, variant.strip_width
 
+    def has_integers(self):
+        return self.float32.has_integers()
+
     def find_kernel(self, str name):
         if (index := self.float64.find_kernel(name.encode())) < 0:
             raise ValueError(f"the native backend has no kernel for {name!r}")

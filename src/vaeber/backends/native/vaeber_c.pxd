@@ -162,6 +162,7 @@ cdef extern from "vaeber.h" nogil:
         vb_status (*score_linear)(const vb_call *, const vb_linear *, const vb_matrix *,
                                   const vb_linear_rows *, vb_linear_totals *) nogil
         int64_t lanes, strip_width
+        c_bool (*has_integers)()
         int (*find_kernel)(const char *)
         vb_status (*create_network)(const vb_plan *, vb_network **) nogil
         void (*write)(vb_network *, vb_slot, const void *) nogil

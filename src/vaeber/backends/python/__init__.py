@@ -10,6 +10,7 @@ from vaeber.backends.python.engine import PythonEngine
 from vaeber.backends.python.learner import PythonLearner
 from vaeber.backends.python.linear import LiteralEngine
 from vaeber.data import Floats
+from vaeber.model.graph import Graph
 
 
 class PythonBackend:
@@ -18,7 +19,8 @@ class PythonBackend:
     name: Literal["native", "python"] = "python"
 
     def describe(self) -> dict[str, Any]:
-        return {"instruction_set": None, "instruction_sets": [], "openmp": False, "threads": 1}
+        sets = {"instruction_set": None, "instruction_sets": list[str]()}
+        return sets | {"integer_tile": False, "openmp": False, "threads": 1}
 
     def ndtri(self, p: Floats, threads: int) -> Floats:
         return normal.ndtri(p)
@@ -28,5 +30,8 @@ class PythonBackend:
 
     def linear(self, model: LinearModel, threads: int) -> LiteralEngine:
         return LiteralEngine(model)
+
+    def integer_engine(self, model: Graph) -> None:
+        return None
 
     engine, learner = staticmethod(PythonEngine), staticmethod(PythonLearner)

@@ -46,6 +46,12 @@ def taps(node: Node) -> Array:
     return both.reshape(pixels(node, "out"), -1)
 
 
+def is_depthwise(weight: Array) -> bool:
+    """Whether each channel, of taps x inputs x outputs, reads only itself."""
+    square = weight.shape[1] == weight.shape[2] > 1
+    return square and bool(np.count_nonzero(weight) == np.count_nonzero(weight.diagonal(0, 1, 2)))
+
+
 def _width(node: Node, width: int) -> int:
     for key in node.attributes:
         size_of(node, key, -MAX_CELLS if key.startswith("pad") else 1)

@@ -1,0 +1,120 @@
+/* What makes integers safe. Each pair's error is estimated from the steps and norms of its rounded
+ * products. A row's most doubtful draws are then marked to be done again in floats, until SIGMAS
+ * standard deviations of its value's error are within the promise. Only the row decides. */
+#ifndef VB_NEURAL_DOUBTS_H
+#define VB_NEURAL_DOUBTS_H
+
+#include "neural/wave.h"
+
+enum { SIGMAS = 5 };
+/* A row with more draws keeps the promise for each span of them, and so for any mean of those. */
+enum { SPAN = 1 << 13 };
+
+/* The standard deviation that the error of a value may have. */
+INLINE double allowed_error(double value) {
+    return fmax(0.002, 1e-6 * fabs(value)) / SIGMAS;
+}
+
+/* A draw's variance above which so many would be done again that integers gain nothing. */
+INLINE real hopeless_variance(const wave *w, centre_facts centre) {
+    const double allowed = allowed_error(centre.log_p), draws = (double)w->rule->n_samples;
+    return (real)fmin(2 * allowed * allowed * fmin(draws, SPAN), 1e30);
+}
+
+/* Adds a rounded product's errors to a pair's. Says whether there is still hope, which a number
+ * that is not finite ends. */
+INLINE bool add_errors(pair_errors *e, offset_sizes sizes, sensitivity per_unit, real hopeless) {
+    e->offsets += per_unit.offsets * sizes.step * sizes.step;
+    e->weights += per_unit.weights * sizes.squares;
+    e->sketch = fmadd(sizes.sketch, splat(sqrtf(per_unit.weights)), e->sketch);
+    return e->offsets + e->weights < hopeless;
+}
+
+/* A draw whose log p has moved by D has a gradient that the centre did not show: about the typical
+ * one times sqrt(2 D / cells). Draws from a sound posterior move by about m / 2. Far beyond that,
+ * all of D may come from one output, whose offset is good to about 1e-4 of itself. */
+INLINE doubt doubt_of(const wave *w, const pair_errors *e, centre_facts centre, real hopeless,
+                      double log_p) {
+    const real moved = (real)fabs(log_p - centre.log_p), growth = 2 * moved / centre.cells;
+    const real excess = moved - (real)(4 * w->net->m + 16);
+    doubt d = {.apart = (e->offsets + e->weights) * (1 + growth)};
+    d.alike = sqrtf(e->weights * growth + centre.roundings) + (excess > 0 ? 1e-4f * excess : 0);
+    store(d.sketch, e->sketch);
+    d.redo = !(e->offsets + e->weights < hopeless) || !(d.apart + d.alike <= REAL_MAX);
+    return d;
+}
+
+/* Each draw's share in the value of `count` draws from this pair on, and that value. Under
+ * importance sampling, a draw's true weight could be higher than it seems; and the encoder's draws
+ * also give a bound, in which all count alike. */
+static double shares_of(const wave *w, int64_t pair, int64_t count, real *shares) {
+    const double *log_p = w->log_p + pair, *ratio = w->ratio ? w->ratio + pair : NULL;
+    const real even = 1 / (real)count;
+    double value = 0, peak = -DBL_MAX;
+    for (int64_t l = 0; l < count; l++) {
+        const double term = log_p[l] - (ratio ? ratio[l] : 0);
+        shares[l] = w->weights ? w->weights[pair + l] / (real)(count - (count > 1)) : even;
+        value += term * even;
+        peak = term > peak ? term : peak;
+    }
+    if (w->rule->estimator != VB_IMPORTANCE) {
+        return value;
+    }
+    vec sum = splat(0);
+    for (int64_t l = 0; l < padded(count); l++) {
+        shares[l] = l < count ? (real)(log_p[l] - ratio[l] - peak) : -INFINITY;
+    }
+    for (int64_t l = 0; l < count; l += LANES) {
+        sum += exp_vec(load(shares + l));
+    }
+    const real log_total = (real)log(lane_sum(sum));
+    for (int64_t l = 0; l < count; l++) {
+        const doubt *d = w->doubts + pair + l;
+        shares[l] += SIGMAS * (sqrtf(d->apart) + d->alike) - log_total;
+    }
+    for (int64_t l = 0; l < count; l += LANES) {
+        vec share = exp_vec(at_most(load(shares + l), 0));
+        store(shares + l, at_least(share, w->mixture.components ? 0 : even));
+    }
+    return peak + log_total + log(even);
+}
+
+/* The variance of the value's error if the draws that add `limit` or more to its standard deviation
+ * are done again. Marks those, and lowers the limit to the most that any other adds. */
+static real remaining_variance(doubt *doubts, const real *shares, int64_t count, real *limit) {
+    real apart = 0, alike = 0, most = 0;
+    vec sketch = splat(0);
+    for (int64_t l = 0; l < count; l++) {
+        doubt *d = doubts + l;
+        const real size = shares[l] * (sqrtf(d->apart) + d->alike);
+        if (size >= *limit) {
+            d->redo = true;
+            continue;
+        }
+        most = size > most ? size : most;
+        apart += shares[l] * shares[l] * d->apart;
+        alike += shares[l] * d->alike;
+        sketch = fmadd(splat(shares[l]), load(d->sketch), sketch);
+    }
+    *limit = most;
+    return apart + alike * alike + (real)lane_sum(sketch * sketch);
+}
+
+/* Marks the draws of a row of the wave that must be done again, and says whether there are any.
+ * `kl` is what its value loses beyond their ratios. */
+static bool mark_doubtful(const wave *w, int64_t row, double kl) {
+    bool marked = false;
+    for (int64_t draw = 0; draw < w->n_draws; draw += SPAN) {
+        const int64_t pair = row * w->n_draws + draw, count = smaller(SPAN, w->n_draws - draw);
+        real shares[SPAN], limit = INFINITY;
+        const double allowed = allowed_error(shares_of(w, pair, count, shares) - kl);
+        while (remaining_variance(w->doubts + pair, shares, count, &limit) > allowed * allowed &&
+               limit > 0) {
+            limit *= 0.9f;
+            marked = true;
+        }
+    }
+    return marked;
+}
+
+#endif
