@@ -18,6 +18,7 @@ GROUPS = {
     "linear": Group("Vaeber and ndtri", _KEPT_HEAP),
     "neural": Group("Neural evaluation", _KEPT_HEAP),
     "convolutional": Group("Convolutional networks", _KEPT_HEAP),
+    "images": Group("More on convolutional networks", _KEPT_HEAP),
     "counts": Group("Counts", _KEPT_HEAP),
     "accuracy": Group("Time to equal accuracy", _KEPT_HEAP),
     "avx2": Group("Forced to AVX2", {"VAEBER_ISA": "avx2"}),

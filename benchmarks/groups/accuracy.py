@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.groups.neural import peers
 from benchmarks.peers import neural
-from benchmarks.peers.libraries import LIBRARIES, run_numpy
+from benchmarks.peers.libraries import LIBRARIES, run_numpy, without
 from benchmarks.suite.inputs import EXAMPLES, FREY, MNIST, Array, Inputs
 from benchmarks.suite.workload import Entry, Facts, Workload, fact, just, speedup
 from vaeber import VAE
@@ -95,7 +95,7 @@ def _at_equal_error(model: VAE, x: Array) -> Workload:
         ("cubature", passes, 1, neural.frames(model, passes)),
     ):
         n = min(len(x), 1 << max(2, (_TIMED_PASSES // (count * pieces_a_row)).bit_length() - 1))
-        names = [name for name in LIBRARIES if (kind, name) != ("Sobol'", "ONNX Runtime")]  # ndtri
+        able = without("ONNX Runtime") if kind == "Sobol'" else LIBRARIES  # it has no ndtri
         rows, judged = (
             x[:n].repeat(pieces_a_row, 0),
             partial(judge, count * pieces_a_row, pieces_a_row),
@@ -103,7 +103,7 @@ def _at_equal_error(model: VAE, x: Array) -> Workload:
         entries += [
             Entry(f"{name}, {kind}", n, prepare, judged, f"{kind} peer", needs)
             for name, prepare, needs in peers(
-                names, neural.elbo(count), weights | points, rows, count
+                able, neural.elbo(count), weights | points, rows, count
             )
         ]
     roles = ["pseudo-random peer", "Sobol' peer", "cubature peer"]

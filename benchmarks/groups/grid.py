@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.groups import linear, neural
+from benchmarks.peers.libraries import LIBRARIES, without
 from benchmarks.suite.inputs import Inputs, binary_rows, normal_rows, random_model
 from benchmarks.suite.workload import Entry, Workload, speedup
 
@@ -25,12 +26,12 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
         # On few rows, making the default weights outweighs scoring, and peers get them ready-made.
         given = linear.given_model(n, d, m) if n <= _MOST_GIVEN_ROWS else {}
         x = normal_rows(n, d)
-        entries = [linear.ours(x, m, **given), *linear.peers(x, m, linear.UNCOMPILED, **given)]
+        entries = [linear.ours(x, m, **given), *linear.peers(x, m, linear.PEERS, **given)]
         yield _cell(f"Vaeber, {n:,} x {d}, m = {m}{', model given' * bool(given)}", entries)
     for n, d, hidden, m, n_samples in _NEURAL[::every]:
-        for dtype, more in {"float32": ["ONNX Runtime"], "float64": []}.items():
+        for dtype, able in {"float32": LIBRARIES, "float64": without("ONNX Runtime")}.items():
             model, x = random_model(d, hidden, m, dtype), binary_rows(n, d, dtype)
-            entries = neural.contest(model, x, n_samples, ["NumPy", "PyTorch", "JAX", *more])
+            entries = neural.contest(model, x, n_samples, able)
             yield _cell(f"ELBO, {d}-{hidden}-{m}, n = {n:,}, L = {n_samples}, {dtype}", entries)
 
 

@@ -1,6 +1,6 @@
 """`Vaeber` in float64 at L = 64, against the collapsed sum, the literal sum and morie."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -16,8 +16,8 @@ from benchmarks.suite.judges import require_close
 from benchmarks.suite.workload import PEAK_SHARE, Cost, Entry, Variants, Workload, just, speedup
 
 _DRAWS = 64
-_PEERS = LIBRARIES | {"Numba": Library(run_numba, ("numba",))}
-UNCOMPILED = ("NumPy", "PyTorch", "JAX", "Numba")
+PEERS = LIBRARIES | {"Numba": Library(run_numba, ("numba",))}
+_UNCOMPILED = ("NumPy", "PyTorch", "JAX", "Numba")
 """The peers that need no C++ compiler run for each shape."""
 
 
@@ -95,7 +95,7 @@ def given_model(n: int, d: int, m: int) -> dict[str, Any]:
 
 
 def peers(
-    x: Array, m: int, names: Sequence[str], formula: Formula = linear.collapsed, **given: Any
+    x: Array, m: int, names: Iterable[str], formula: Formula = linear.collapsed, **given: Any
 ) -> list[Entry]:
     (n, d), literal = x.shape, formula is linear.literal
     expected = cache(partial(vaeber.Vaeber, x, latent_dim=m, **given))
@@ -103,12 +103,12 @@ def peers(
     def prepare(name: str) -> Variants:
         if given:
             weights = linear.decoder_and_draws(d, m, _DRAWS) | given["encoder"] | given["decoder"]
-            return _PEERS[name].run(formula, weights, x, [n])
+            return PEERS[name].run(formula, weights, x, [n])
         width = max(d, m) * (_DRAWS if literal else 1)
         cells = (2**12, 2**13, 2**14, 2**15) if name == "Numba" else (2**14, 2**17, 2**20, 2**23)
         fewest = 1 if literal else m / 4  # Fewer rows would spend their time reading weights.
         sizes = chunk_sizes(n, [max(fewest, count / width) for count in cells])
-        return _PEERS[name].run(formula, linear.default_model(d, m, _DRAWS), x, sizes)
+        return PEERS[name].run(formula, linear.default_model(d, m, _DRAWS), x, sizes)
 
     def judge(answer: Any) -> None:
         mu, logvar, kl, recon, analytic, elbo = map(np.asarray, answer)
@@ -119,15 +119,15 @@ def peers(
 
     suffix, role = (", literal", "literal sum") if literal else ("", "peer")
     return [
-        Entry(name + suffix, n, partial(prepare, name), judge, role, _PEERS[name].needs)
+        Entry(name + suffix, n, partial(prepare, name), judge, role, PEERS[name].needs)
         for name in names
     ]
 
 
 def _all_peers(x: Array, m: int, literal_rows: int, morie_rows: int) -> list[Entry]:
     return [
-        *peers(x, m, (*UNCOMPILED, "torch.compile")),
-        *peers(x[:literal_rows], m, UNCOMPILED, linear.literal),
+        *peers(x, m, PEERS),
+        *peers(x[:literal_rows], m, _UNCOMPILED, linear.literal),
         _morie(x[:morie_rows], m, once=True),
     ]
 

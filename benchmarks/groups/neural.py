@@ -1,41 +1,57 @@
 """Neural evaluation in float32, from rows to per-row values."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from benchmarks.peers import evaluators, neural
-from benchmarks.peers.libraries import LIBRARIES, Formula, Weights, chunk_sizes
-from benchmarks.suite.inputs import FREY, MNIST, Array, Inputs, binary_rows, random_model
+from benchmarks.peers import evaluators, low_precision, neural
+from benchmarks.peers.libraries import LIBRARIES, Formula, Libraries, NumpyOps, Weights, chunk_sizes
+from benchmarks.suite.inputs import (
+    FREY,
+    MNIST,
+    Array,
+    Inputs,
+    binary_rows,
+    normal_rows,
+    random_model,
+)
 from benchmarks.suite.judges import require_another_run
-from benchmarks.suite.workload import PEAK_SHARE, Cost, Entry, Workload, just, speedup
+from benchmarks.suite.workload import Cost, Entry, Facts, Workload, fact, just, speedup
 from vaeber import VAE
 from vaeber.model.ops import Node
 from vaeber.model.ops.windows import taps
 
 _CHUNK_CELLS = (2**18, 2**20, 2**22, 2**24)
 _FEWEST_DRAWS = 128  # Smaller chunks would spend their time reading weights.
-_DRAWS_FOR_A_SHARE = 64
 _K, _K_PIECE = 5000, 1000
+_EVALUATORS = {"Pyro": evaluators.run_pyro, "pythae": evaluators.run_pythae}
+_ERROR, _LOW = "RMS error from rounding", "low precision"
+_FULL, _DEFAULT = "vaeber, full precision", "vaeber, defaults"
+FIGURES = (speedup(), speedup(of=_FULL), fact("share of FMA peak", "{:.1%}", _FULL))
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
+    warnings.filterwarnings("ignore", "the log-likelihood of")
     mnist, digits = inputs.model(MNIST), inputs.rows(MNIST)
-    faces = np.resize(inputs.rows(FREY), (inputs.size(480), 560))
-    table = binary_rows(inputs.size(10_240), 32)
-    tuned = [speedup(), PEAK_SHARE]
-    for name, model, x, n_samples, figures in (
-        ("MNIST 784-500-20", mnist, digits[: inputs.size(240)], 64, tuned),
-        ("MNIST 784-500-20", mnist, digits[: inputs.size(5000)], 1, [speedup()]),
-        ("Frey Face 560-200-10", inputs.model(FREY), faces, 64, [speedup()]),
-        ("tabular 32-64-8", random_model(32, 64, 8), table, 64, [speedup()]),
+    frey, faces = inputs.model(FREY), np.resize(inputs.rows(FREY), (inputs.size(480), 560))
+    for name, model, x in (
+        ("MNIST 784-500-20", mnist, digits[: inputs.size(240)]),
+        ("Frey Face 560-200-10", frey, faces),
+        ("tabular 32-64-8", random_model(32, 64, 8), binary_rows(inputs.size(10_240), 32)),
     ):
-        entries = contest(model, x, n_samples, LIBRARIES)
-        yield Workload(f"ELBO, {name}, L = {n_samples}", entries, figures, headline=True)
-    yield _log_likelihood(mnist, digits[: inputs.size(4)])
+        entries = [*contest(model, x, 64, LIBRARIES), *beside(model, x, 64)]
+        entries += _low_precision(model, x, 64) if model in (mnist, frey) else []
+        errors = [fact(_ERROR, "{:.1e}", e.name) for e in entries if e.role in ("ours", _LOW)]
+        low = [speedup(e.name) for e in entries if e.role == _LOW]
+        yield Workload(f"ELBO, {name}", entries, [*FIGURES, *low, *errors[:1], *errors[3:]], True)
+    entries = contest(mnist, digits[: inputs.size(5000)], 1, LIBRARIES)
+    yield Workload("ELBO, MNIST 784-500-20, one draw", entries, [speedup()], True)
+    yield _log_likelihood("MNIST 784-500-20", mnist, digits[: inputs.size(4)], _EVALUATORS)
+    yield _log_likelihood("Frey Face 560-200-10", frey, faces[: inputs.size(8)], {})
 
 
 def cost(model: VAE, n_samples: int, threads: int | None = None) -> Cost:
@@ -54,32 +70,55 @@ def cost(model: VAE, n_samples: int, threads: int | None = None) -> Cost:
 def ours(
     model: VAE, x: Array, n_samples: int, name: str = "vaeber", threads: int | None = None
 ) -> Entry:
-    def judge(_: Any) -> None:
-        model.elbo(x[:2], min(n_samples, 64), noise="sobol", check=True)
-
-    # As many passes as the peers make, which give no error bar.
+    """As many passes as the peers make, which give no error bar."""
     call = partial(model.elbo, x, n_samples, n_threads=threads, noise="sobol", replicates=1)
-    # The encoder skips zeros, so where it matters, its flops would count work that is never done.
-    work = cost(model, n_samples, threads) if n_samples >= _DRAWS_FOR_A_SHARE else None
-    return Entry(name, len(x), just(call), judge, cost=work)
+
+    def judge(answer: Any) -> Facts:
+        model.elbo(x[:2], min(n_samples, 64), noise="sobol", check=True)
+        return rounding_error(answer.elbo_per_point, call(precision="full").elbo_per_point)
+
+    return Entry(name, len(x), just(call), judge)
+
+
+def beside(model: VAE, x: Array, n_samples: int) -> list[Entry]:
+    """vaeber in floats throughout, and at its defaults."""
+    full = partial(model.elbo, x, n_samples, noise="sobol", replicates=1, precision="full")
+    return [
+        Entry(_FULL, len(x), just(full), cost=cost(model, n_samples)),
+        Entry(_DEFAULT, len(x), just(partial(model.elbo, x)), lambda r: {"passes": r.passes}),
+    ]
+
+
+def rounding_error(values: Any, exact: Any) -> Facts:
+    errors = np.asarray(values, np.float64) - exact
+    return {_ERROR: float(np.sqrt(np.mean(errors**2))), "largest": float(abs(errors).max())}
+
+
+def _low_precision(model: VAE, x: Array, n_samples: int) -> Iterator[Entry]:
+    """On points that are fixed in advance, so that their errors are from rounding alone."""
+    weights, formula = neural.weights_of(model), neural.elbo(n_samples)
+    weights["eps"] = normal_rows(n_samples, model.latent_dim).astype(np.float32)
+    exact = cache(lambda: formula(NumpyOps(0), weights, x.astype(np.float64))[0])
+    for name, prepare, needs in peers(low_precision.LIBRARIES, formula, weights, x, n_samples):
+        yield Entry(name, len(x), prepare, lambda a: rounding_error(a[0], exact()), _LOW, needs)
 
 
 def peers(
-    names: Iterable[str], formula: Formula, weights: Weights, x: Array, n_samples: int
+    libraries: Libraries, formula: Formula, weights: Weights, x: Array, n_samples: int
 ) -> Iterator[tuple[str, Callable[[], Any], tuple[str, ...]]]:
     """Each library's name, `Entry.prepare` and `Entry.needs`."""
     width = n_samples * max(len(array) for array in weights.values() if array.ndim == 1)
     sizes = chunk_sizes(
         len(x), [max(_FEWEST_DRAWS / n_samples, cells / width) for cells in _CHUNK_CELLS]
     )
-    for name in names:
-        yield name, partial(LIBRARIES[name].run, formula, weights, x, sizes), LIBRARIES[name].needs
+    for name, library in libraries.items():
+        yield name, partial(library.run, formula, weights, x, sizes), library.needs
 
 
-def contest(model: VAE, x: Array, n_samples: int, names: Iterable[str]) -> list[Entry]:
-    """vaeber and the named libraries on the ELBO."""
+def contest(model: VAE, x: Array, n_samples: int, libraries: Libraries) -> list[Entry]:
+    """vaeber and these libraries on the ELBO."""
     judge = noise_judge(lambda **noise: model.elbo(x[:64], n_samples, **noise).elbo_per_point)
-    rivals = peers(names, neural.elbo(n_samples), neural.weights_of(model), x, n_samples)
+    rivals = peers(libraries, neural.elbo(n_samples), neural.weights_of(model), x, n_samples)
     return [
         ours(model, x, n_samples),
         *(Entry(name, len(x), prepare, judge, "peer", needs) for name, prepare, needs in rivals),
@@ -91,29 +130,40 @@ def noise_judge(estimate: Callable[..., Array]) -> Callable[[Any], None]:
     return lambda answer: require_another_run(answer[0], runs())
 
 
-def _log_likelihood(model: VAE, x: Array) -> Workload:
-    """Peers are faster on pieces of a row's draws, which stay in cache, so they get pieces."""
-    n, pieces = len(x), _K // _K_PIECE
-    warnings.filterwarnings("ignore", "the log-likelihood of")
-    run = partial(model.log_likelihood, x, _K, proposal="encoder")
+def in_pieces(
+    model: VAE, x: Array, draws: int, piece: int, rivals: Callable[[Array], Any]
+) -> list[Entry]:
+    """The log-likelihood. Peers are faster on pieces of a row's draws, which stay in cache, so
+    `rivals` gets each row once for each piece."""
+    n, pieces = len(x), draws // piece
+    run = partial(model.log_likelihood, x, draws, proposal="encoder", replicates=1)
     judge = noise_judge(lambda **noise: run(**noise).log_likelihood_per_point)
 
     def judge_pieces(answer: Any) -> None:
-        estimates = np.asarray(answer[0], np.float64).reshape(n, pieces)
-        judge([np.logaddexp.reduce(estimates, axis=1) - np.log(pieces)])
+        estimates = np.asarray(answer[0], np.float64).reshape(n, -1)
+        judge([np.logaddexp.reduce(estimates, axis=1) - np.log(estimates.shape[1])])
 
-    formula, weights = neural.log_likelihood(_K_PIECE), neural.weights_of(model)
-    rivals = peers(LIBRARIES, formula, weights, x.repeat(pieces, axis=0), _K_PIECE)
-    entries = [
-        Entry("vaeber", n, just(run), cost=cost(model, _K)),
-        *(Entry(name, n, prepare, judge_pieces, "peer", needs) for name, prepare, needs in rivals),
+    def judge_ours(answer: Any) -> Facts:
+        full = run(precision="full").log_likelihood_per_point
+        return rounding_error(answer.log_likelihood_per_point, full)
+
+    return [
+        Entry("vaeber", n, just(run), judge_ours),
+        Entry(_FULL, n, just(partial(run, precision="full")), cost=cost(model, draws)),
         *(
-            Entry(name, n, partial(other, model, x, _K), judge, "evaluator", (name.lower(),))
-            for name, other in {
-                "Pyro": evaluators.run_pyro,
-                "pythae": evaluators.run_pythae,
-            }.items()
+            Entry(name, n, prepare, judge_pieces, "peer", needs)
+            for name, prepare, needs in rivals(x.repeat(pieces, axis=0))
         ),
     ]
-    figures = [speedup(), speedup("Pyro"), speedup("pythae")]
-    return Workload(f"Log-likelihood, MNIST 784-500-20, K = {_K:,}", entries, figures, True)
+
+
+def _log_likelihood(name: str, model: VAE, x: Array, others: dict[str, Any]) -> Workload:
+    formula, weights = neural.log_likelihood(_K_PIECE), neural.weights_of(model)
+    rivals = partial(peers, LIBRARIES, formula, weights, n_samples=_K_PIECE)
+    entries = in_pieces(model, x, _K, _K_PIECE, rivals)
+    entries += [
+        replace(entries[-1], name=other, prepare=partial(run, model, x, _K), role="evaluator",
+                needs=(other.lower(),))
+        for other, run in others.items()
+    ]  # fmt: skip
+    return Workload(f"Log-likelihood, {name}", entries, [*FIGURES, *map(speedup, others)], True)

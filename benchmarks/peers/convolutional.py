@@ -1,4 +1,4 @@
-"""The ELBO of a convolutional VAE as a formula for `libraries`, from its graph.
+"""The bounds of a convolutional VAE as formulas for `libraries`, from its graph.
 
 So peers get vaeber's folded batch-norm, and images with their channels last.
 """
@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.peers.libraries import Formula, Ops, Weights
 from benchmarks.peers.linear import LOG_2PI
+from benchmarks.peers.neural import importance
 from vaeber import VAE
 from vaeber.model.ops import Node
 
@@ -28,14 +29,15 @@ def channels_last(model: VAE, x: Any) -> Any:
     )
 
 
-def elbo(model: VAE, n_samples: int) -> Formula:
-    """Estimator B, for rows from `channels_last`."""
+def bound(model: VAE, n_samples: int, weighted: bool) -> Formula:
+    """Estimator B or the importance-`weighted` estimate, for rows from `channels_last`."""
     ((family, _, (output,), (_, *fixed), _),) = model.terms
     d, logvar = model.n_features, float(fixed[0][0]) if fixed else 0
 
     def formula(ops: Ops, w: Any, x: Any) -> tuple[Any, ...]:
         mu, spread = map(_run(ops, w, model.encoder_nodes, {"x": x}).get, model.posterior)
-        z = mu[:, None] + ops.xp.exp(spread / 2)[:, None] * ops.normal(mu, n_samples)
+        eps = ops.normal(mu, n_samples)
+        z = mu[:, None] + ops.xp.exp(spread / 2)[:, None] * eps
         values = _run(ops, w, model.decoder_nodes, {"z": z.reshape(-1, model.latent_dim)})
         decoded = ops.flat(values[output], d).reshape(-1, n_samples, d)
         if family.discrete:
@@ -48,6 +50,8 @@ def elbo(model: VAE, n_samples: int) -> Formula:
                 )
                 / 2
             )
+        if weighted:
+            return (importance(ops, recon, spread, eps, z),)
         return (recon.mean(-1) - (mu * mu + ops.xp.exp(spread) - 1 - spread).sum(-1) / 2,)
 
     return formula

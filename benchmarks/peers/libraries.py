@@ -253,7 +253,7 @@ def _torch_kernels(x: Array) -> dict[str, Ops]:
     return {"": TorchOps()} | ({", oneDNN": TorchOps(onednn=True)} if onednn else {})
 
 
-def _torch_call(function: Callable[[Any], Any], x: Array, size: int) -> Call:
+def torch_call(function: Callable[[Any], Any], x: Array, size: int) -> Call:
     import torch
 
     arguments = lambda chunk, _: function(chunk), torch.from_numpy(x), size, torch.cat, False
@@ -263,7 +263,7 @@ def _torch_call(function: Callable[[Any], Any], x: Array, size: int) -> Call:
 def run_torch(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> Variants:
     tensors = tensors_of(weights)
     return {
-        f"chunks of {size}{name}": _torch_call(partial(formula, ops, tensors), x, size)
+        f"chunks of {size}{name}": torch_call(partial(formula, ops, tensors), x, size)
         for size in sizes
         for name, ops in _torch_kernels(x).items()
     }
@@ -278,10 +278,10 @@ def run_compiled(formula: Formula, weights: Weights, x: Array, sizes: list[int])
     config.freezing = config.fallback_random = True  # The eager generator is the faster one.
     sizes = sizes[1:3] or sizes
     modules = {name: _module(formula, ops, weights) for name, ops in _torch_kernels(x).items()}
-    eager = {name: _torch_call(module, x[: sizes[0]], sizes[0]) for name, module in modules.items()}
+    eager = {name: torch_call(module, x[: sizes[0]], sizes[0]) for name, module in modules.items()}
     name = min(eager, key=lambda name: trial(eager[name]).seconds)
     compiled = torch.compile(modules[name], dynamic=False)
-    return {f"chunks of {size}{name}": _torch_call(compiled, x, size) for size in sizes}
+    return {f"chunks of {size}{name}": torch_call(compiled, x, size) for size in sizes}
 
 
 def run_jax(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> Variants:
@@ -308,7 +308,13 @@ def run_jax(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> V
     }
 
 
-def run_onnx(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> Variants:
+def run_onnx(
+    formula: Formula,
+    weights: Weights,
+    x: Array,
+    sizes: list[int],
+    convert: Callable[[bytes], bytes] = bytes,
+) -> Variants:
     import onnxruntime
     import torch
 
@@ -317,12 +323,13 @@ def run_onnx(formula: Formula, weights: Weights, x: Array, sizes: list[int]) -> 
     module, graph = _module(formula, OnnxOps(), weights), io.BytesIO()
     example, axes = (torch.from_numpy(x[:2]),), {"x": {0: "rows"}}
     torch.onnx.export(module, example, graph, input_names=["x"], dynamic_axes=axes, dynamo=False)
+    exported = convert(graph.getvalue())
 
     def runner(threads: int) -> Callable[..., Any]:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        session = onnxruntime.InferenceSession(graph.getvalue(), options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(exported, options, ["CPUExecutionProvider"])
         return lambda chunk, _: session.run(None, {"x": chunk})
 
     # One chunk a thread, where there are enough, also spreads the operators that it runs serially.
@@ -339,6 +346,8 @@ class Library(NamedTuple):
     needs: tuple[str, ...]
 
 
+Libraries: TypeAlias = dict[str, Library]
+
 LIBRARIES = {
     "NumPy": Library(run_numpy, ()),
     "PyTorch": Library(run_torch, ("torch",)),
@@ -346,3 +355,7 @@ LIBRARIES = {
     "JAX": Library(run_jax, ("jax",)),
     "ONNX Runtime": Library(run_onnx, ("onnxruntime", "onnx", "torch")),
 }
+
+
+def without(*names: str) -> Libraries:
+    return {name: library for name, library in LIBRARIES.items() if name not in names}

@@ -77,10 +77,14 @@ def log_likelihood(n_samples: int) -> Formula:
 
     def formula(ops: Ops, w: Any, x: Any) -> tuple[Any, ...]:
         _, logvar, eps, z = draw(ops, w, x, n_samples)
-        log_ratio = (ops.squares(eps) - ops.squares(z) + logvar.sum(-1)[:, None]) / 2
-        return (ops.logsumexp(reconstruction(ops, w, x, z) + log_ratio) - math.log(n_samples),)
+        return (importance(ops, reconstruction(ops, w, x, z), logvar, eps, z),)
 
     return formula
+
+
+def importance(ops: Ops, recon: Any, logvar: Any, eps: Any, z: Any) -> Any:
+    log_ratio = (ops.squares(eps) - ops.squares(z) + logvar.sum(-1)[:, None]) / 2
+    return ops.logsumexp(recon + log_ratio) - math.log(int(eps.shape[1]))
 
 
 def draw(ops: Ops, w: Any, x: Any, n_samples: int) -> tuple[Any, Any, Any, Any]:
@@ -89,6 +93,8 @@ def draw(ops: Ops, w: Any, x: Any, n_samples: int) -> tuple[Any, Any, Any, Any]:
     if "points" in w:
         cells = ops.xp.asarray(w["points"] ^ ops.bits(mu)[:, None], dtype=mu.dtype)
         eps = ops.ndtri((cells + 0.5) / 2**UNIFORM_BITS)
+    elif "eps" in w:
+        eps = w["eps"][None]
     elif "frames" in w:
         eps = w["frames"] * ops.xp.sign(ops.normal(mu, 1))
     else:

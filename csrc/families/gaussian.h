@@ -5,7 +5,7 @@
 #include "families/family.h"
 
 KNOWN(gaussian) {
-    return (known){.factor = exp_vec(last * -0.5f)};
+    return (known){.factor = exp_saturating(last * -0.5f)};
 }
 
 FAMILY(gaussian) {

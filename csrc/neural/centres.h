@@ -8,9 +8,10 @@
 #include "neural/program.h"
 #include "ops/offsets.h"
 
-/* The variance of a draw's error in nats, for a step of 1 in its offsets and for squares of 1. */
+/* The variance of a draw's error in nats, for a step of 1 in its offsets and for squares of 1.
+ * `aligned` is the part of `weights` that counts where the gradient moves with the offsets. */
 typedef struct {
-    real offsets, weights;
+    real offsets, weights, aligned;
 } sensitivity;
 
 typedef struct {
@@ -113,7 +114,8 @@ static real smoothest_squares(real *delta, const real *steps, int64_t pixels, in
 }
 
 /* Just after a rounded stage's backward pass. An error of rounding to a step of 1 has the variance
- * 1 / 12, and a chain of n FMAs errs by about epsilon sqrt(n / 24) of its partial sums. */
+ * 1 / 12, and a chain of n FMAs errs by about epsilon sqrt(n / 24) of its partial sums, which
+ * wander from the bias to the output. */
 static void weigh_errors(const vb_network *net, const vb_stage *s, centre_set c, int64_t row) {
     const rounded_layer r = rounded_layer_of(s, net->layers);
     const int64_t in = row * c.tape.stride + s->inputs[0].column;
@@ -121,14 +123,17 @@ static void weigh_errors(const vb_network *net, const vb_stage *s, centre_set c,
     const int64_t channels = r.layer->weights.columns, pixels = r.layer->table[0];
     const real *back = c.tape.delta + in, *inverse = r.layer->constants + padded(r.channels);
     real *delta = c.tape.delta + out;
-    real sizes = scaled_squares(back, c.tape.value + in, 0, 1, r.pixels * r.channels) +
-                 scaled_squares(delta, c.outputs + out, 0, 1, s->width) +
-                 scaled_squares(delta, layer_of(net, s)->bias, 0, pixels, channels);
+    real sizes = scaled_squares(back, c.tape.value + in, 0, 1, r.pixels * r.channels) / 6 +
+                 scaled_squares(delta, c.outputs + out, 0, 1, s->width) / 2 +
+                 scaled_squares(delta, layer_of(net, s)->bias, 0, pixels, channels) / 2;
     c.facts[row].roundings += sizes * r.taps * (real)r.channels * (FLT_EPSILON * FLT_EPSILON / 24);
     sensitivity *to = c.sensitivities + row * net->n_layers + s->rounded;
     to->offsets = scaled_squares(back, inverse, 0, r.pixels, r.channels) / 12;
     to->weights = smoothest_squares(delta, r.layer->bias, pixels, channels) / 12;
     to->weights *= r.taps / (real)r.pixels;
+    /* An output's gradient moves along each latent in its own way. Further back, they merge. */
+    to->aligned =
+        to->weights / (s < net->programs[VB_DECODE_KEPT].outputs ? 1 : sqrtf((real)net->m));
 }
 
 /* For the rows of x that are `held`, whose z is on the tape. */

@@ -18,7 +18,8 @@ INLINE double allowed_error(double value) {
 /* A draw's variance above which so many would be done again that integers gain nothing. */
 INLINE real hopeless_variance(const wave *w, centre_facts centre) {
     const double allowed = allowed_error(centre.log_p), draws = (double)w->rule->n_samples;
-    return (real)fmin(2 * allowed * allowed * fmin(draws, SPAN), 1e30);
+    const double variance = 2 * (allowed * allowed - centre.roundings) * fmin(draws, SPAN);
+    return (real)(variance > 1e30 ? 1e30 : variance);
 }
 
 /* Adds a rounded product's errors to a pair's. Says whether there is still hope, which a number
@@ -26,6 +27,7 @@ INLINE real hopeless_variance(const wave *w, centre_facts centre) {
 INLINE bool add_errors(pair_errors *e, offset_sizes sizes, sensitivity per_unit, real hopeless) {
     e->offsets += per_unit.offsets * sizes.step * sizes.step;
     e->weights += per_unit.weights * sizes.squares;
+    e->aligned += per_unit.aligned * sizes.squares;
     e->sketch = fmadd(sizes.sketch, splat(sqrtf(per_unit.weights)), e->sketch);
     return e->offsets + e->weights < hopeless;
 }
@@ -38,7 +40,7 @@ INLINE doubt doubt_of(const wave *w, const pair_errors *e, centre_facts centre, 
     const real moved = (real)fabs(log_p - centre.log_p), growth = 2 * moved / centre.cells;
     const real excess = moved - (real)(4 * w->net->m + 16);
     doubt d = {.apart = (e->offsets + e->weights) * (1 + growth)};
-    d.alike = sqrtf(e->weights * growth + centre.roundings) + (excess > 0 ? 1e-4f * excess : 0);
+    d.alike = sqrtf(e->aligned * growth + centre.roundings) + (excess > 0 ? 1e-4f * excess : 0);
     store(d.sketch, e->sketch);
     d.redo = !(e->offsets + e->weights < hopeless) || !(d.apart + d.alike <= REAL_MAX);
     return d;

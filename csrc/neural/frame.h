@@ -116,7 +116,8 @@ static void draw_radii(frame_set set, int64_t m, const vb_rule *rule, uint64_t k
         }
     }
     for (int64_t t = 0; t < count; t += LANES) {
-        vec score = normal_quantile(load(set.radii + t), at_least(load(set.tails + t), 0x1p-33f));
+        vec near = tail_distance(at_least(load(set.tails + t), 0x1p-33f));
+        vec score = normal_quantile(load(set.radii + t), near);
         store(set.radii + t, at_least(exp_vec(log_radius(rule, score)), LEAST_RADIUS));
     }
 }

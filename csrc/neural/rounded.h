@@ -83,7 +83,7 @@ static void run_rounded_stage(const wave *w, const pair_block *b, const vb_stage
             }
         }
     }
-    const int64_t chunk = chunk_pixels(l) * l->weights.columns;
+    const int64_t chunk = chunk_pixels(l, b->tape.rows) * l->weights.columns;
     for (int64_t done = 0; done < count; done += chunk) {
         const int64_t cells = smaller(chunk, count - done);
         multiply_offsets(l, *offsets, first, first + done, first + done + cells);

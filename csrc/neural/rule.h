@@ -47,14 +47,18 @@ static void draw_words(const vb_network *net, const vb_rule *rule, int64_t width
 }
 
 /* AS 241 of (word + 1/2) / 2^32. The centre and the tail are each formed from the integer, so
- * float32 loses nothing at either end. Both arrays are padded to whole vectors. */
+ * float32 loses nothing at either end. Both arrays are padded to whole vectors. In one loop, the
+ * chain of operations would be too long for the CPU to overlap several vectors. */
 static void normals_from(const uint32_t *from, real *eps, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES) {
         words word = *(const words *)(from + i);
         words folded = word ^ (words)((signed_words)word >> 31);
-        vec q = fmadd(as_reals(word ^ UINT32_C(0x80000000)), splat(0x1p-32f), splat(0x1p-33f));
-        vec tail = fmadd(as_reals(folded), splat(0x1p-32f), splat(0x1p-33f));
-        store(eps + i, normal_quantile(q, tail));
+        store(eps + i, tail_distance(fmadd(as_reals(folded), splat(0x1p-32f), splat(0x1p-33f))));
+    }
+    for (int64_t i = 0; i < count; i += LANES) {
+        words word = *(const words *)(from + i) ^ UINT32_C(0x80000000);
+        vec q = fmadd(as_reals(word), splat(0x1p-32f), splat(0x1p-33f));
+        store(eps + i, normal_quantile(q, load(eps + i)));
     }
 }
 

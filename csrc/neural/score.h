@@ -90,7 +90,7 @@ static void run_wave(vb_team *team, score_job *job) {
 /* Enough to fill tiles and to serve several blocks, within a thread's share of rows and memory. */
 static int64_t centres_to_keep(const wave *w, const vb_team *team) {
     const int64_t stride = w->net->programs[VB_DECODE_KEPT].stride, needed = rows_in_block(w);
-    const int64_t room = MOST_SCRATCH / 2 / (4 * stride * (int64_t)sizeof(real));
+    const int64_t room = MOST_SCRATCH / 2 / (3 * stride * (int64_t)sizeof(real));
     const int64_t share = ceil_div(w->x->rows, team->size);
     return larger(smaller(needed, w->x->rows), smaller(smaller(needed * TILE_ROWS, room), share));
 }

@@ -41,10 +41,10 @@ typedef struct {
     real *x;
 } stretch;
 
-/* The variances of a pair's errors so far, from its rounded offsets and from rounded weights. */
+/* The variances of a pair's errors so far, as in a `sensitivity`. */
 typedef struct {
     vec sketch;
-    real offsets, weights;
+    real offsets, weights, aligned;
 } pair_errors;
 
 typedef struct {

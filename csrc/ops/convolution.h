@@ -6,7 +6,8 @@
 
 #include "ops/elementwise.h"
 
-/* The outputs of a row that are computed, and then pass through the functions, while in cache. */
+/* The outputs of each row of a tile that are computed, and then pass through the functions, while
+ * in cache. */
 enum { CHUNK_CELLS = 2048 };
 
 /* `depth` inputs from `input` on, times as many rows of the weights. In a depthwise convolution,
@@ -126,12 +127,12 @@ static void convolve_chunk(void *context, int64_t chunk, int thread) {
 }
 
 /* Whole vectors, so that the functions of one chunk never touch the next. */
-INLINE int64_t chunk_pixels(const layer *l) {
-    return padded(ceil_div(CHUNK_CELLS, l->weights.columns));
+INLINE int64_t chunk_pixels(const layer *l, int64_t rows) {
+    return padded(ceil_div(CHUNK_CELLS, l->weights.columns * ceil_div(rows, TILE_ROWS)));
 }
 
 static void convolve(convolution job) {
-    job.chunk = chunk_pixels(job.layer);
+    job.chunk = chunk_pixels(job.layer, job.tape.rows);
     int64_t chunks = ceil_div(job.layer->table[0], job.chunk);
     if (job.tape.helpers) {
         vb_run(job.tape.helpers, chunks, convolve_chunk, &job);

@@ -9,17 +9,25 @@ typedef struct {
     vec value, slope;
 } dual;
 
-/* tanh u = (e^2u - 1) / (e^2u + 1). Error: 3. */
+/* In float32 a rational fit up to where tanh rounds to 1, and else (e^2u - 1) / (e^2u + 1).
+ * Error: 3.5. */
 INLINE dual tanh_vec(vec u) {
+#if VB_BITS == 32
+    static const real top[] = {1, 0.133826852f, 3.49745713e-3f, 2.06358127e-5f, 1.33842768e-8f};
+    static const real low[] = {1, 0.467160076f, 0.0258843563f, 3.28851631e-4f, 7.79024504e-7f};
+    vec square = at_most(u * u, 81.36f);
+    vec value = at_most(at_least(u * POLYNOMIAL(square, top) / POLYNOMIAL(square, low), -1), 1);
+#else
     vec grown = expm1_bounded(at_most(at_least(u + u, -40), 40));
     vec value = grown / (grown + 2);
+#endif
     return (dual){value, fmadd(-value, value, splat(1))};
 }
 
 /* The logistic function of u, given small = e^-|u|. */
 INLINE dual sigmoid_from(vec u, vec small) {
     vec large = 1 / (small + 1);
-    return (dual){choose(WHERE(u < 0), small * large, large), small * large * large};
+    return (dual){choose(WHERE(u < 0), small, splat(1)) * large, small * large * large};
 }
 
 /* Error: 3. */

@@ -8,6 +8,7 @@
 /* ln 2 in two parts; the first has so few bits that its product with an exponent is exact. */
 #define LN2_HIGH BY_DTYPE(0.693359375f, 0x1.62e42feep-1)
 #define LN2_LOW BY_DTYPE(-2.12194440e-4f, 0x1.a39ef35793c76p-33)
+#define LN2 ((real)0.69314718055994531)
 #define EXPONENT_BIAS BY_DTYPE(127, 1023)
 #define LOG_SQRT_2PI 0.91893853320467274
 /* Adding this rounds to an integer, and leaves that integer in the low bits. */
@@ -15,9 +16,10 @@
 /* Beyond this, e^x is 0 or infinite. */
 #define EXP_LIMIT BY_DTYPE(105.0f, 746.0)
 
-/* x = n ln 2 + r with |r| <= ln(2) / 2, and e^r = 1 + r + r^2 quotient. */
+/* x = n ln 2 + r with |r| <= ln(2) / 2, and e^r = 1 + r + r^2 quotient. `power` is 2^n
+ * where that is normal, and zero for the next n below. */
 typedef struct {
-    vec n, r, quotient;
+    vec n, r, quotient, power;
 } exp_parts;
 
 INLINE exp_parts split_exp(vec x) {
@@ -37,9 +39,10 @@ INLINE exp_parts split_exp(vec x) {
                              2.5105312729622102e-8,
                              2.0914755325893202e-9};
 #endif
-    vec n = fmadd(x, splat((real)1.4426950408889634), splat(ROUNDER)) - ROUNDER;
+    vec biased = fmadd(x, splat((real)1.4426950408889634), splat(ROUNDER + EXPONENT_BIAS));
+    vec n = biased - (ROUNDER + EXPONENT_BIAS);
     vec r = fmadd(n, splat(-LN2_LOW), fmadd(n, splat(-LN2_HIGH), x));
-    return (exp_parts){n, r, POLYNOMIAL(r, c)};
+    return (exp_parts){n, r, POLYNOMIAL(r, c), (vec)((bits)biased << MANTISSA_BITS)};
 }
 
 /* 2^n for a whole n that gives a normal number. */
@@ -57,26 +60,31 @@ INLINE vec times_power_of_two(vec v, vec n) {
 #endif
 }
 
-INLINE vec exp_from(exp_parts p) {
-    vec one = splat(1);
-    return times_power_of_two(fmadd(fmadd(p.quotient, p.r, one), p.r, one), p.n);
+INLINE vec exp_of_rest(exp_parts p) {
+    return fmadd(fmadd(p.quotient, p.r, splat(1)), p.r, splat(1));
 }
 
-/* e^x for x <= 0. */
+/* e^x for x <= 0, or zero where that is under 2^-126.5. */
 INLINE vec exp_of_negative(vec x) {
-    return exp_from(split_exp(at_least(x, -EXP_LIMIT)));
+    exp_parts p = split_exp(at_least(x, -EXPONENT_BIAS * LN2));
+    return exp_of_rest(p) * p.power;
+}
+
+/* The same for any x, up to the largest power of two. */
+INLINE vec exp_saturating(vec x) {
+    return exp_of_negative(at_most(x, EXPONENT_BIAS * LN2));
 }
 
 /* Error: 1.5. */
 INLINE vec exp_vec(vec x) {
-    return exp_of_negative(at_most(x, EXP_LIMIT));
+    exp_parts p = split_exp(at_most(at_least(x, -EXP_LIMIT), EXP_LIMIT));
+    return times_power_of_two(exp_of_rest(p), p.n);
 }
 
 /* e^x - c = 2^n (e^r - 1) + (2^n - c), for c of 0 or 1 and an e^x that is normal. */
 INLINE vec exp_less(vec x, vec c) {
     exp_parts p = split_exp(x);
-    vec scale = power_of_two(p.n);
-    return fmadd(scale, fmadd(p.r * p.r, p.quotient, p.r), scale - c);
+    return fmadd(p.power, fmadd(p.r * p.r, p.quotient, p.r), p.power - c);
 }
 
 /* e^x - 1, for |x| <= 80. */

@@ -4,9 +4,11 @@
 
 #include "simd/exp.h"
 
+#define SQRT_HALF ((real)0.70710678118654752)
+
 /* The whole n for which x / 2^n is in [sqrt(1/2), sqrt(2)), for a positive normal x. */
 INLINE vec nearest_exponent(vec x) {
-    bits shifted = (bits)x + ((bits)splat(1) - (bits)splat((real)0.70710678118654752));
+    bits shifted = (bits)x + ((bits)splat(1) - (bits)splat(SQRT_HALF));
     return (vec)(shifted >> MANTISSA_BITS | (bits)splat(ROUNDER)) - (ROUNDER + EXPONENT_BIAS);
 }
 
@@ -27,8 +29,8 @@ INLINE vec log_from(vec n, vec f) {
 
 /* For a positive, normal, finite x. Error: 1.5. */
 INLINE vec log_vec(vec x) {
-    vec n = nearest_exponent(x);
-    return log_from(n, times_power_of_two(x, -n) - 1);
+    const bits root = (bits)splat(SQRT_HALF), fraction = (((bits){0} + 1) << MANTISSA_BITS) - 1;
+    return log_from(nearest_exponent(x), (vec)((((bits)x - root) & fraction) + root) - 1);
 }
 
 /* For any x, where a denormal counts as zero. */

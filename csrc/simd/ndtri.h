@@ -44,11 +44,15 @@ static const real FAR_BOTTOM[] = {
 /* e^-25, where the far tail starts. */
 #define FAR_TAIL ((real)1.3887943864964021e-11)
 
-/* The quantile of 1/2 + q, given also its tail probability 1/2 - |q| >= FAR_TAIL. Branch-free:
- * most vectors of uniform numbers have a lane in the tail. */
-INLINE vec normal_quantile(vec q, vec tail) {
+/* For a tail probability of FAR_TAIL or more. */
+INLINE vec tail_distance(vec tail) {
+    return square_root(-log_vec(tail)) - (real)1.6;
+}
+
+/* The quantile of 1/2 + q, given also the `tail_distance` of 1/2 - |q|. Branch-free: most vectors
+ * of uniform numbers have a lane in the tail. */
+INLINE vec normal_quantile(vec q, vec near) {
     vec centre = fmadd(-q, q, splat((real)0.180625));
-    vec near = square_root(-log_vec(tail)) - (real)1.6;
     bits central = WHERE(magnitude(q) <= (real)0.425);
     vec signed_top = (vec)((bits)POLYNOMIAL(near, NEAR_TOP) | sign_of(q));
     return choose(central, q * POLYNOMIAL(centre, CENTRE_TOP), signed_top) /
@@ -59,7 +63,7 @@ INLINE vec normal_quantile(vec q, vec tail) {
 INLINE vec ndtri(vec p) {
     vec q = p - 0.5f, tail = choose(WHERE(q < 0), p, 1 - p);
     bits rare = ~WHERE(tail >= FAR_TAIL);
-    vec quantile = normal_quantile(q, tail);
+    vec quantile = normal_quantile(q, tail_distance(tail));
     if (any(rare)) {
         /* Scaled by 2^64, since log_vec takes no denormals. */
         vec far = square_root((real)44.361419555836500 - log_vec(tail * 0x1p64f)) - 5;

@@ -152,7 +152,11 @@ INLINE void store_some(real *to, vec v, int64_t count) {
 }
 
 INLINE vec choose(bits mask, vec yes, vec no) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return X86(blendv)(no, yes, (vec)mask);
+#else
     return (vec)((mask & (bits)yes) | (~mask & (bits)no));
+#endif
 }
 
 /* v in the first `count` lanes, and `rest` in the others. */

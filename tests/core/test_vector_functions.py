@@ -107,7 +107,7 @@ def test_elementary_functions(native, name, bound, dtype):
 @pytest.mark.parametrize(
     ("name", "bound"),
     [
-        ("tanh", lambda u: 3),
+        ("tanh", lambda u: 3.5),
         ("sigmoid", lambda u: 3),
         ("softplus", lambda u: 3),
         ("elu", lambda u: 2.5),

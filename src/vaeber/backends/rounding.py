@@ -65,12 +65,13 @@ def rounded(weight: Array, links: Array) -> Rounded | None:
     sizes are too extreme for float32 to scale."""
     taps, channels, outputs = weight.shape
     balance = _balance(np.abs(weight).sum(axis=0, dtype=np.float64))
+    balance *= np.random.default_rng(0).choice([-1, 1], channels)  # for the offsets' sketch
     balanced = weight * _inverse(balance)[:, None]
     norms = np.sqrt(np.einsum("tco,tco->to", balanced, balanced))
     reach = (np.unique(links >= 0, axis=0) @ norms).max(axis=0)
     room = _TAP_NORMS - taps * math.sqrt(channels) / 2 - 1  # rounding can lengthen each tap
     steps = np.maximum(reach / room, np.abs(balanced).max(axis=(0, 1)) / _LARGEST_CELL)
-    scales = np.concatenate([balance[balance > 0], steps[steps > 0]])
+    scales = np.concatenate([abs(balance[balance != 0]), steps[steps > 0]])
     if not ((scales < _SAFE_SCALE) & (scales > 1 / _SAFE_SCALE)).all():
         return None
     half = -(-channels // 2)
@@ -91,4 +92,4 @@ def _balance(sizes: Array) -> Array:
 
 
 def _inverse(scales: Array) -> Array:
-    return np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
+    return np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
