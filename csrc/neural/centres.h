@@ -8,6 +8,9 @@
 #include "neural/program.h"
 #include "ops/offsets.h"
 
+#define LEAST_SLOPE 0.1f
+#define LEAST_FISHER 0.0025f
+
 /* The variance of a draw's error in nats, for a step of 1 in its offsets and for squares of 1.
  * `aligned` is the part of `weights` that counts where the gradient moves with the offsets. */
 typedef struct {
@@ -51,7 +54,8 @@ INLINE const vb_stage *centre_stage(const vb_network *net, int64_t rounded) {
 }
 
 /* A centre that fits x perfectly has no gradient, though its draws have. So each output's delta
- * gains the root of its Fisher weight, under an arbitrary sign. Gives `centre_facts.cells`. */
+ * gains its Fisher weight in the square, and where that is the larger part an arbitrary sign. Gives
+ * `centre_facts.cells`. */
 static real add_typical_gradient(const vb_network *net, const real *x, tape t, int64_t row) {
     const vb_stage *outputs = net->programs[VB_DECODE_KEPT].outputs;
     vec sum = splat(0), squares = splat(0);
@@ -64,10 +68,13 @@ static real add_typical_gradient(const vb_network *net, const real *x, tape t, i
             for (int k = 0; k < VB_MAX_OUTPUTS; k++) {
                 for (int64_t j = 0; term->outputs[k] >= 0 && j < s.count; j += LANES) {
                     const int64_t column = outputs[term->outputs[k]].column + j;
-                    vec weight = load(weights + k * STRIP_WIDTH + j);
-                    bits sign = sign_of(as_reals(random_words(0, first + column)));
-                    vec root = (vec)((bits)square_root(weight) ^ sign);
-                    store(t.delta + at + column, load(t.delta + at + column) + root);
+                    vec weight = at_least(load(weights + k * STRIP_WIDTH + j), LEAST_FISHER);
+                    weight = choose(observed_lanes(&s, j), weight, splat(0));
+                    vec own = load(t.delta + at + column);
+                    vec size = square_root(fmadd(own, own, weight));
+                    vec arbitrary = as_reals(random_words(0, first + column));
+                    vec sign = choose(WHERE(own * own > weight), own, arbitrary);
+                    store(t.delta + at + column, (vec)((bits)size | sign_of(sign)));
                     sum += weight;
                     squares = fmadd(weight, weight, squares);
                 }
@@ -113,27 +120,57 @@ static real smoothest_squares(real *delta, const real *steps, int64_t pixels, in
     return most;
 }
 
-/* Just after a rounded stage's backward pass. An error of rounding to a step of 1 has the variance
- * 1 / 12, and a chain of n FMAs errs by about epsilon sqrt(n / 24) of its partial sums, which
- * wander from the bias to the output. */
+/* Both run just after a stage's backward pass. A chain of n FMAs errs by about epsilon sqrt(n / 24)
+ * of its partial sums, which wander from the bias to the output. */
+static real float_variance(const vb_network *net, const vb_stage *s, centre_set c, int64_t row) {
+    const layer *l = layer_of(net, s);
+    const int64_t at = row * c.tape.stride, channels = l->weights.columns;
+    const real *delta = c.tape.delta + at + s->column;
+    real sizes = scaled_squares(delta, c.outputs + at + s->column, 0, 1, s->width) +
+                 scaled_squares(delta, l->bias, 0, s->width / channels, channels);
+    if (s->rounded >= 0) {
+        const rounded_layer r = rounded_layer_of(s, net->layers);
+        const int64_t in = at + s->inputs[0].column;
+        sizes +=
+            scaled_squares(c.tape.delta + in, c.tape.value + in, 0, 1, r.pixels * r.channels) / 3;
+    }
+    return sizes / 2 * (real)l->weights.depth * (FLT_EPSILON * FLT_EPSILON / 24);
+}
+
+/* Rounding to a step of 1 gives an error of variance 1 / 12. */
 static void weigh_errors(const vb_network *net, const vb_stage *s, centre_set c, int64_t row) {
     const rounded_layer r = rounded_layer_of(s, net->layers);
-    const int64_t in = row * c.tape.stride + s->inputs[0].column;
-    const int64_t out = row * c.tape.stride + s->column;
     const int64_t channels = r.layer->weights.columns, pixels = r.layer->table[0];
-    const real *back = c.tape.delta + in, *inverse = r.layer->constants + padded(r.channels);
-    real *delta = c.tape.delta + out;
-    real sizes = scaled_squares(back, c.tape.value + in, 0, 1, r.pixels * r.channels) / 6 +
-                 scaled_squares(delta, c.outputs + out, 0, 1, s->width) / 2 +
-                 scaled_squares(delta, layer_of(net, s)->bias, 0, pixels, channels) / 2;
-    c.facts[row].roundings += sizes * r.taps * (real)r.channels * (FLT_EPSILON * FLT_EPSILON / 24);
+    const real *back = c.tape.delta + row * c.tape.stride + s->inputs[0].column;
+    const real *inverse = r.layer->constants + padded(r.channels);
+    real *delta = c.tape.delta + row * c.tape.stride + s->column;
     sensitivity *to = c.sensitivities + row * net->n_layers + s->rounded;
     to->offsets = scaled_squares(back, inverse, 0, r.pixels, r.channels) / 12;
+    /* What it would be on average, in case the arbitrary signs happen to cancel. */
+    const real usual = scaled_squares(delta, r.layer->bias, 0, pixels, channels) * 0x1p32f / 12;
+    to->offsets = usual / r.taps > to->offsets ? usual / r.taps : to->offsets;
     to->weights = smoothest_squares(delta, r.layer->bias, pixels, channels) / 12;
     to->weights *= r.taps / (real)r.pixels;
     /* An output's gradient moves along each latent in its own way. Further back, they merge. */
     to->aligned =
         to->weights / (s < net->programs[VB_DECODE_KEPT].outputs ? 1 : sqrtf((real)net->m));
+}
+
+/* A unit that is dead or saturated at the centre may not be so for a draw. With a least slope, one
+ * whose weights are out of all proportion still counts. */
+static void wake_units(const vb_stage *s, tape t) {
+    for (real *row = t.slope + s->column; t.rows--; row += t.stride) {
+        for (int64_t j = 0; j < s->width; j += LANES) {
+            vec slope = load(row + j);
+            store(row + j,
+                  choose(WHERE(magnitude(slope) < LEAST_SLOPE), splat(LEAST_SLOPE), slope));
+        }
+    }
+}
+
+/* Whether it has weights, and is rounded or follows a stage that is. */
+INLINE bool multiplies_errors(const vb_network *net, const vb_stage *s) {
+    return s->inputs[0].delta && s->layer >= 0 && layer_of(net, s)->weights.depth;
 }
 
 /* For the rows of x that are `held`, whose z is on the tape. */
@@ -148,11 +185,14 @@ static void decode_centres(const vb_network *net, const vb_matrix *x, centre_set
         vb_stage op_alone = *s;
         op_alone.n_functions = 0;
         run_stage(net, &op_alone, t, 0, s->width);
-        if (s->rounded >= 0) {
+        if (multiplies_errors(net, s)) {
             copy_rows(c.outputs + s->column, t.stride, t.value + s->column, t.stride, t.rows,
                       s->width);
         }
         apply_functions(s, t, 0, s->width);
+        if (s->n_functions) {
+            wake_units(s, t);
+        }
     }
     for (int64_t i = 0; i < t.rows; i++) {
         const real *row = c.x + i * net->row_cells;
@@ -161,8 +201,11 @@ static void decode_centres(const vb_network *net, const vb_matrix *x, centre_set
     }
     for (const vb_stage *s = p->end; s > p->stages;) {
         backward_stage(net, --s, t);
-        for (int64_t i = 0; s->rounded >= 0 && i < t.rows; i++) {
-            weigh_errors(net, s, c, i);
+        for (int64_t i = 0; multiplies_errors(net, s) && i < t.rows; i++) {
+            c.facts[i].roundings += float_variance(net, s, c, i);
+            if (s->rounded >= 0) {
+                weigh_errors(net, s, c, i);
+            }
         }
     }
 }

@@ -15,34 +15,36 @@ INLINE double allowed_error(double value) {
     return fmax(0.002, 1e-6 * fabs(value)) / SIGMAS;
 }
 
-/* A draw's variance above which so many would be done again that integers gain nothing. */
-INLINE real hopeless_variance(const wave *w, centre_facts centre) {
-    const double allowed = allowed_error(centre.log_p), draws = (double)w->rule->n_samples;
-    const double variance = 2 * (allowed * allowed - centre.roundings) * fmin(draws, SPAN);
-    return (real)(variance > 1e30 ? 1e30 : variance);
+/* The variance that a row's value may get from integers. */
+INLINE real room_for(centre_facts centre) {
+    const double allowed = allowed_error(centre.log_p), room = allowed * allowed - centre.roundings;
+    return (real)(room > 1e30 ? 1e30 : room);
 }
 
-/* Adds a rounded product's errors to a pair's. Says whether there is still hope, which a number
- * that is not finite ends. */
-INLINE bool add_errors(pair_errors *e, offset_sizes sizes, sensitivity per_unit, real hopeless) {
+/* Whether a row of such draws would need few enough of them done again for integers to gain. The
+ * errors from rounded weights seldom cancel to less than a quarter. Not if any number is NaN. */
+INLINE bool has_hope(const wave *w, const pair_errors *e, real room) {
+    return e->offsets / (real)(2 * smaller(w->rule->n_samples, SPAN)) + e->weights / 16 < room;
+}
+
+INLINE void add_errors(pair_errors *e, offset_sizes sizes, sensitivity per_unit) {
     e->offsets += per_unit.offsets * sizes.step * sizes.step;
     e->weights += per_unit.weights * sizes.squares;
     e->aligned += per_unit.aligned * sizes.squares;
     e->sketch = fmadd(sizes.sketch, splat(sqrtf(per_unit.weights)), e->sketch);
-    return e->offsets + e->weights < hopeless;
 }
 
 /* A draw whose log p has moved by D has a gradient that the centre did not show: about the typical
  * one times sqrt(2 D / cells). Draws from a sound posterior move by about m / 2. Far beyond that,
  * all of D may come from one output, whose offset is good to about 1e-4 of itself. */
-INLINE doubt doubt_of(const wave *w, const pair_errors *e, centre_facts centre, real hopeless,
+INLINE doubt doubt_of(const wave *w, const pair_errors *e, centre_facts centre, real room,
                       double log_p) {
     const real moved = (real)fabs(log_p - centre.log_p), growth = 2 * moved / centre.cells;
     const real excess = moved - (real)(4 * w->net->m + 16);
     doubt d = {.apart = (e->offsets + e->weights) * (1 + growth)};
     d.alike = sqrtf(e->aligned * growth + centre.roundings) + (excess > 0 ? 1e-4f * excess : 0);
     store(d.sketch, e->sketch);
-    d.redo = !(e->offsets + e->weights < hopeless) || !(d.apart + d.alike <= REAL_MAX);
+    d.redo = !has_hope(w, e, room) || !(d.apart + d.alike <= REAL_MAX);
     return d;
 }
 
@@ -110,10 +112,14 @@ static bool mark_doubtful(const wave *w, int64_t row, double kl) {
         const int64_t pair = row * w->n_draws + draw, count = smaller(SPAN, w->n_draws - draw);
         real shares[SPAN], limit = INFINITY;
         const double allowed = allowed_error(shares_of(w, pair, count, shares) - kl);
-        while (remaining_variance(w->doubts + pair, shares, count, &limit) > allowed * allowed &&
-               limit > 0) {
+        const real room = (real)fmin(allowed * allowed, 1e30);
+        real over = remaining_variance(w->doubts + pair, shares, count, &limit) / room;
+        marked |= over > 1;
+        /* Where all draws count and the estimate is far over, the centre is no guide to any. */
+        limit = over > 100 && w->rule->estimator != VB_IMPORTANCE ? 0 : limit;
+        while (over > 1) {
             limit *= 0.9f;
-            marked = true;
+            over = remaining_variance(w->doubts + pair, shares, count, &limit) / room;
         }
     }
     return marked;

@@ -133,6 +133,9 @@ static void score_block(const wave *w, pair_block *b) {
     move_points(w, b);
     for (const vb_stage *s = decoder->stages; s < decoder->outputs; s++) {
         run_pairs(w, b, s, 0, 0, s->width);
+        if (HAS_INTEGERS && b->errors && s->rounded >= 0 && !any_hope(w, b)) {
+            return;
+        }
     }
     for (const vb_term *term = net->terms; term < net->terms + net->n_terms; term++) {
         for (int64_t first = 0; first < term->width; first += STRIP_WIDTH) {

@@ -47,15 +47,15 @@ static void round_stage(const wave *w, const pair_block *b, const vb_stage *stag
         const int64_t row = centre_row(w, b, s);
         const real *h0 = c.tape.value + row * c.tape.stride + kept->inputs[0].column;
         const real *y0 = c.outputs + row * c.tape.stride + kept->column;
-        const real hopeless = hopeless_variance(w, c.facts[row]);
+        const real room = room_for(c.facts[row]);
         const sensitivity per_unit = c.sensitivities[row * w->net->n_layers + stage->rounded];
         for (int64_t i = s->offset; i < s->offset + s->count; i++) {
             real *values = b->tape.value + i * b->tape.stride;
             const real *h = values + stage->inputs[0].column;
             const offset_sizes sizes = measure_offsets(r, h, h0);
-            if (add_errors(b->errors + i, sizes, per_unit, hopeless) && !sizes.zero) {
-                round_offsets(r, h, h0, sizes.step,
-                              offsets->couples + offsets->count * offsets->stride);
+            add_errors(b->errors + i, sizes, per_unit);
+            if (has_hope(w, b->errors + i, room) && !sizes.zero) {
+                round_offsets(r, h, h0, sizes.step, *offsets);
                 offsets->draws[offsets->count++] =
                     (moving_draw){values + stage->column, y0, sizes.step};
             }
@@ -91,14 +91,26 @@ static void run_rounded_stage(const wave *w, const pair_block *b, const vb_stage
     }
 }
 
+static bool any_hope(const wave *w, const pair_block *b) {
+    for (const stretch *s = b->stretches; s < b->end; s++) {
+        const real room = room_for(b->centres.facts[centre_row(w, b, s)]);
+        for (int64_t i = s->offset; i < s->offset + s->count; i++) {
+            if (has_hope(w, b->errors + i, room)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
 /* Gives each pair its doubt, once the block has their log p(x | z). */
 static void end_rounded(const wave *w, const pair_block *b) {
     for (const stretch *s = b->stretches; s < b->end; s++) {
         const centre_facts centre = b->centres.facts[centre_row(w, b, s)];
-        const real hopeless = hopeless_variance(w, centre);
+        const real room = room_for(centre);
         doubt *doubts = w->doubts + first_pair_of(w, s);
         for (int64_t l = 0, i = s->offset; l < s->count; l++, i++) {
-            doubts[l] = doubt_of(w, b->errors + i, centre, hopeless, b->log_p[i]);
+            doubts[l] = doubt_of(w, b->errors + i, centre, room, b->log_p[i]);
         }
     }
 }

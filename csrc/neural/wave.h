@@ -84,12 +84,12 @@ static void carve_offsets(vb_arena *arena, const wave *w, pair_block *b) {
     for (const vb_stage *s = p->stages; s < p->end; s++) {
         const rounded_layer r = rounded_layer_of(s, w->net->layers);
         for (int k = 0; s->rounded >= 0 && k <= (s >= p->outputs); k++) {
-            widest[k] = larger(widest[k], r.pixels * r.channels);
+            widest[k] = larger(widest[k], r.pixels * padded(r.channels) / 2);
         }
     }
     for (int k = 0; k < VB_MAX_OUTPUTS; k++) {
         rounded_offsets *o = &b->offsets[k];
-        o->stride = tape_stride((widest[k > 0] + LANES) / 2);
+        o->stride = widest[k > 0];
         o->couples = vb_carve(arena, ceil_div(w->block, TILE_ROWS) * TILE_ROWS, o->stride, 4);
         o->draws = vb_carve(arena, 1, w->block, sizeof(moving_draw));
     }

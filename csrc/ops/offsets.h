@@ -76,7 +76,7 @@ typedef struct {
     real step;
 } moving_draw;
 
-/* The draws' rounded offsets, a row of couples each, with room for a whole last tile. */
+/* The draws' rounded offsets, `stride` couples each, in whole tiles. */
 typedef struct {
     real *couples;
     moving_draw *draws;
@@ -84,17 +84,20 @@ typedef struct {
 } rounded_offsets;
 
 #if HAS_INTEGERS
-/* Overruns by less than a vector. */
-INLINE void round_offsets(rounded_layer r, const real *h, const real *h0, real step, real *to) {
+/* As the next of the offsets' draws, with each pixel padded to whole turns. */
+INLINE void round_offsets(rounded_layer r, const real *h, const real *h0, real step,
+                          rounded_offsets offsets) {
+    const int64_t place = offsets.count % TILE_ROWS;
+    real *to = offsets.couples + (offsets.count - place) * offsets.stride + place * TURN;
     const int64_t last = padded(r.channels) - LANES;
     const bits inside = first_lanes(r.channels - last);
     const real scale = 1 / step, *balance = r.layer->constants;
     for (int64_t pixel = 0; pixel < r.pixels; pixel++, h += r.channels, h0 += r.channels) {
-        for (int64_t j = 0; j < last; j += LANES, to += LANES / 2) {
+        for (int64_t j = 0; j < last; j += LANES, to += TILE_ROWS * TURN) {
             store_rounded(to, (load(h + j) - load(h0 + j)) * load(balance + j) * scale);
         }
         store_rounded(to, (vec)((bits)offsets_at(r, h, h0, last) & inside) * scale);
-        to += (r.channels - last) / 2;
+        to += TILE_ROWS * TURN;
     }
 }
 
@@ -116,13 +119,9 @@ INLINE void offset_pixels(int rows, int vectors, const offset_product *p) {
     for (int64_t pixel = p->pixel; pixel < p->end; pixel++) {
         tile sums = {{{0}}};
         for (const segment *s = segments + starts[pixel]; s < segments + starts[pixel + 1]; s++) {
-            const product part = {p->offsets.couples + s->input,
-                                  p->offsets.stride,
-                                  1,
-                                  weights + (int64_t)s->weight * vectors * LANES,
-                                  vectors * LANES,
-                                  s->depth};
-            tile_add_couples(FUSED, sums, rows, vectors, part);
+            tile_add_couples(FUSED, sums, rows, vectors,
+                             p->offsets.couples + (int64_t)s->input * TILE_ROWS,
+                             weights + (int64_t)s->weight * vectors * LANES, s->depth);
         }
         const int64_t at = pixel * l->weights.columns + p->column;
         UNROLLED for (int i = 0; i < rows; i++) {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaeber.backends.protocol import Points
+from vaeber.backends.protocol import Points, Precision
 from vaeber.batch.cluster import delay, require_on_cluster
 from vaeber.batch.scores import ScoreSummary, job_requests, job_summary, job_task, records
 from vaeber.data import Array, BackendName, NanPolicy, checks
@@ -53,6 +53,7 @@ def score(
     proposal: ProposalName = "fitted",
     tolerance: float | None = None,
     noise: Points | None = None,
+    precision: Precision = "auto",
     nan_policy: NanPolicy | None = None,
     backend: BackendName = "auto",
     n_threads: int = 1,
@@ -64,16 +65,15 @@ def score(
         x: A Dask array of rows, or a Dask DataFrame.
         covariates: An array for an array, or a DataFrame or Series with the partitions of x. Left
             out, they are columns of x, as in `VAE.elbo`.
-        n_samples: As in `VAE.elbo`, like `seed`, `tolerance`, `noise`, `nan_policy` and `backend`.
+        n_samples: As in `VAE.elbo`, like every other argument that is not listed here.
         log_likelihood: Add "log_likelihood" and "pareto_k", with `VAE.log_likelihood`'s `proposal`.
         log_likelihood_samples: Its `n_samples`, which turns it on too.
         n_threads: For each task. Dask runs a task on every thread of a worker, so more than one
             oversubscribes it.
     """
     dask = require("dask", "dask")
-    requests = job_requests(
-        model, n_samples, seed, log_likelihood, log_likelihood_samples, proposal, tolerance, noise
-    )
+    weighted = log_likelihood, log_likelihood_samples, proposal
+    requests = job_requests(model, n_samples, seed, *weighted, tolerance, noise, precision)
     task = job_task(model, requests, nan_policy, backend, checks.count(n_threads, "n_threads"))
     is_frame = is_instance(x, "dask.dataframe", "DataFrame")
     if is_frame:

@@ -150,10 +150,10 @@ class VAE(Graph):
             check: Recompute a spread of rows on the Python backend, and raise if they differ.
             progress: Show a progress bar (needs tqdm).
         """
-        request = elbo_request(self, n_samples, seed, estimator, noise, replicates, tolerance)
-        task = bound_task(
-            self, [request], nan_policy, backend, n_threads, check, precision=precision
+        request = elbo_request(
+            self, n_samples, seed, estimator, noise, replicates, tolerance, precision
         )
+        task = bound_task(self, [request], nan_policy, backend, n_threads, check)
         part = run(task, x, given_posterior(self, mu, logvar), progress, covariates)
         return ElboResult(**result_fields(self, request, part))
 
@@ -187,15 +187,15 @@ class VAE(Graph):
         """
         checks.choice(noise, "noise", ("sobol", "random"))
         request = log_likelihood_request(
-            self, n_samples, seed, proposal, noise, replicates, tolerance
+            self, n_samples, seed, proposal, noise, replicates, tolerance, precision
         )
         # A fitted proposal's draws say nothing of the encoder's bound.
         bound = (
-            [elbo_request(self, seed=seed, replicates=1)] if request.proposal == "fitted" else []
+            [elbo_request(self, seed=seed, replicates=1, precision=precision)]
+            if request.proposal == "fitted"
+            else []
         )
-        task = bound_task(
-            self, [*bound, request], nan_policy, backend, n_threads, check, precision=precision
-        )
+        task = bound_task(self, [*bound, request], nan_policy, backend, n_threads, check)
         part = run(task, x, given_posterior(self, mu, logvar), progress, covariates)
         return LogLikelihoodResult(**result_fields(self, request, part))
 

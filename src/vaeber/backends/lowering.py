@@ -100,12 +100,10 @@ class Lowering(NamedTuple):
         return self._gather(kernel, columns[:, None], 1, inputs)._replace(shortcut=copy)
 
     def _rounded(self, kernel: Kernel, weight: Array, links: Array, count: int) -> Kernel:
-        if kernel.name not in self.integers or not (whole := rounded(weight, links)):
+        if kernel.name not in self.integers or not (whole := rounded(weight, links, self.lanes)):
             return kernel
-        channels = weight.shape[1]
-        constants = np.pad(whole.balance, ((0, 0), (0, self._padded(channels) - channels)))
-        layer = Layer((whole.couples, whole.steps), constants, whole.table)
-        sizes = 0, channels, count, (links >= 0).sum(axis=1).max()
+        layer = Layer((whole.couples, whole.steps), whole.balance, whole.table)
+        sizes = 0, weight.shape[1], count, (links >= 0).sum(axis=1).max()
         return kernel._replace(attributes=sizes, layers=(*kernel.layers, layer), rounded=True)
 
     def _gather(

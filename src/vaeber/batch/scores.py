@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.backends.protocol import Points
+from vaeber.backends.protocol import Points, Precision
 from vaeber.data import Array, BackendName, NanPolicy
 from vaeber.data.result import Mean
 from vaeber.estimate.bound import bound_task
@@ -48,14 +48,15 @@ def job_requests(
     proposal: ProposalName,
     tolerance: float | None,
     noise: Points | None,
+    precision: Precision,
 ) -> list[Request]:
     """For the ELBO, and on request for the log-likelihood."""
     require_model(model, "model")
     model.require_encoder()
     checked_proposal(proposal)
-    requests = [elbo_request(model, n_samples, seed, None, noise, None, tolerance)]
+    requests = [elbo_request(model, n_samples, seed, None, noise, None, tolerance, precision)]
     if log_likelihood or log_likelihood_samples is not None:
-        options = proposal, noise, None, tolerance
+        options = proposal, noise, None, tolerance, precision
         requests.append(log_likelihood_request(model, log_likelihood_samples, seed, *options))
     return requests
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vaeber.backends.protocol import Points
+from vaeber.backends.protocol import Points, Precision
 from vaeber.batch.inputs import Block, Inputs
 from vaeber.batch.job import Job
 from vaeber.batch.outputs import check_output
@@ -38,6 +38,7 @@ def score_files(
     proposal: ProposalName = "fitted",
     tolerance: float | None = None,
     noise: Points | None = None,
+    precision: Precision = "auto",
     seed: int = 0,
     top: int = 0,
     nan_policy: Literal["omit", "raise", "marginalize"] | None = None,
@@ -55,7 +56,7 @@ def score_files(
         inputs: .npy, IDX, Parquet, CSV or TSV files, or folders of Parquet parts.
         output: A .csv, .parquet or .npy file, which appears whole or not at all.
         read: Id columns, the layout of text files, and input steps to replace the model's.
-        n_samples: As in `VAE.elbo`, like `seed`, `tolerance`, `noise`, `backend` and `progress`.
+        n_samples: As in `VAE.elbo`, like every other argument that is not listed here.
         log_likelihood: Also estimate each row's log p(x), with `VAE.log_likelihood`'s `proposal`.
         log_likelihood_samples: Its `n_samples`, which turns it on too.
         top: How many of the rarest rows the summary lists and explains.
@@ -70,9 +71,8 @@ def score_files(
         if output is not None:
             check_output(output, [model], overwrite)
         model = load(model)
-    requests = job_requests(
-        model, n_samples, seed, log_likelihood, log_likelihood_samples, proposal, tolerance, noise
-    )
+    weighted = log_likelihood, log_likelihood_samples, proposal
+    requests = job_requests(model, n_samples, seed, *weighted, tolerance, noise, precision)
     if output is None and resume:
         raise ValueError("`resume=True` needs the output of the job that it completes")
     running = backend, n_threads, progress, scheduler

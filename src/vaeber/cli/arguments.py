@@ -67,6 +67,8 @@ def add_draws(parser: ArgumentParser) -> None:
     add("--n-samples", type=int, metavar="L", help=text)
     text = "default: cubature where a frame fits the budget, else sobol"
     add("--noise", choices=("cubature", "sobol", "random"), help=text)
+    text = "auto (the default) may move a score by 0.002 nats, for speed"
+    add("--precision", choices=("auto", "full"), default="auto", help=text)
     add("--seed", type=int, default=0, help="fixes the draws (default: 0)")
     add("--log-likelihood", action="store_true", help="estimate log p(x) by importance sampling")
     text = "its draws; turns it on too (default: 512 or more, or 5000 from the encoder)"
@@ -87,7 +89,7 @@ def add_resume(parser: ArgumentParser) -> None:
 
 def draws(arguments: Namespace) -> dict[str, Any]:
     """The flags of `add_draws`, as keyword arguments."""
-    names = "n_samples seed log_likelihood_samples tolerance noise"
+    names = "n_samples seed log_likelihood_samples tolerance noise precision"
     return {name: getattr(arguments, name) for name in names.split()} | {
         "log_likelihood": arguments.log_likelihood or arguments.proposal is not None,
         "proposal": arguments.proposal or "fitted",

@@ -7,6 +7,7 @@ import math
 import platform
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
     sets = f"{result['instruction_set']} (available: {available})" if available else "none"
     threads = f"{result['threads']} ({'with' if result['openmp'] else 'without'} OpenMP)"
     table = [["backend", result["backend"]], ["instruction set", sets], ["threads", threads]]
+    table.insert(2, ["integer tile", "yes" if result["integer_tile"] else "no"])
     table += [[f"check: {name}", outcome] for name, outcome in result["self_check"].items()]
     yield from aligned(table)
 
@@ -76,4 +78,13 @@ def _trained_model() -> tuple[float, float]:
     return model.elbo(x, check=True).elbo, sum(halves) / 2
 
 
-_CHECKS = (_normal_quantile, _linear_bound, _neural_bound, _trained_model)
+def _integer_products() -> tuple[float, float]:
+    """A layer that is wide enough for integers, where the CPU has them, against floats."""
+    random = np.random.default_rng(0)
+    into, out = (random.normal(size=s).astype(np.float32) / 8 for s in [(2, 100), (100, 200)])
+    model, q = VAE(None, [Dense(into, None, "tanh"), Dense(out)], Bernoulli()), np.zeros((9, 2))
+    score = partial(model.elbo, random.random((9, 200)) < 0.5, mu=q, logvar=q)
+    return score().elbo, score(precision="full").elbo
+
+
+_CHECKS = (_normal_quantile, _linear_bound, _neural_bound, _integer_products, _trained_model)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vaeber import backends
-from vaeber.backends.protocol import Engine, Precision, Proposal, Scores
+from vaeber.backends.protocol import PROMISED_NATS, Engine, Proposal, Scores
 from vaeber.data import Array, BackendName, NanPolicy, checks
 from vaeber.data.tables import Table, as_table
 from vaeber.estimate.driver import Check, Task, merged, policy_for
@@ -21,7 +21,6 @@ _BLOCK_CELLS = 2**20  # bounds the memory for the proposals
 _BLOCK_ROWS = 2**17
 _BLOCK_WORK = 2**38  # multiply-adds: a few seconds on one core, so that progress shows
 _COMPLETIONS = 3  # whose median counts, so that one odd draw does not make a row look rare
-_CHECK_TOLERANCE = {4: 2e-4, 8: 1e-9}  # by bytes a weight
 
 
 def block_rows(model: Graph, passes: int, cells: int = 0) -> int:
@@ -38,7 +37,6 @@ def bound_task(
     n_threads: int | None,
     check: bool = False,
     completes: bool = False,
-    precision: Precision = "auto",
 ) -> Task:
     """It gives the columns of each request, and the first one's "recon" and "kl". It pickles.
 
@@ -47,10 +45,10 @@ def bound_task(
     model, metrics = backends.precise(model, backend), [each.rule.metric for each in requests]
     keys, threads, twin = [*metrics, "recon", "kl"], checks.threads(n_threads), None
     marginal = (nan_policy := policy_for(model, nan_policy)) == "marginalize"
-    checks.choice(precision, "precision", ("auto", "full"))
-    work = _Work(model, requests, backend, threads, marginal, completes, precision)
+    work = _Work(model, requests, backend, threads, marginal, completes)
     if check and backends.select(backend).name == "native":
-        twin = Check(replace(work, replay=True), keys, _CHECK_TOLERANCE[model.dtype.itemsize])
+        limits = (2e-4, PROMISED_NATS) if model.dtype == np.float32 else (1e-9, 0)
+        twin = Check(replace(work, replay=True), keys, *limits)
     passes = sum(each.rule.n_samples * (8 if each.adapts else 1) for each in requests)
     size = block_rows(model, passes, max(block_cells(model, each) for each in requests))
     averaged = keys + ["ess"] * ("log_likelihood" in metrics) + ["n_observed"] * marginal
@@ -86,7 +84,6 @@ class _Work:
     threads: int
     marginal: bool
     completes: bool
-    precision: Precision
     replay: bool = False
     """The backend makes each row's choices again, and the twin gives the values."""
 
@@ -102,7 +99,7 @@ class _Work:
 
     @property
     def engine(self) -> Engine:
-        return backends.engine(self.model, self.backend, self.precision)
+        return backends.engine(self.model, self.backend, self.requests[0].precision)
 
     def _apart(self, x: Array, gaps: Array) -> Scores:
         seed = self.requests[0].rule.seed

@@ -31,7 +31,8 @@ def quantiles_of(parts: Sequence[HeldOut], backend: BackendName, threads: int | 
     tried = budget >= _FEWEST_TRIAL_ROWS and not first.indispensable[: first.n_features].all()
     random, real, trials = np.random.default_rng(0), [], []
     for model, tables in parts:
-        task = completed_task(model.changed(held_out=None), 0, "marginalize", backend, threads)
+        bare = model.changed(held_out=None)
+        task = completed_task(bare, 0, "marginalize", backend, threads, "full")
         task, kept = task._replace(kept=["completed", "n_observed"]), list[Array]()
 
         def scored(tables: Tables) -> Floats:

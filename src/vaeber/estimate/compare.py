@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vaeber.backends.protocol import Estimator, Points, Scores
+from vaeber.backends.protocol import Estimator, Points, Precision, Scores
 from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
 from vaeber.data.labels import Finder, name_key
 from vaeber.data.result import Mean
@@ -75,6 +75,7 @@ def compare(
     metric: Literal["elbo", "log_likelihood"] = "elbo",
     proposal: ProposalName = "fitted",
     tolerance: float | None = None,
+    precision: Precision = "auto",
     noise: Points | None = None,
     replicates: int | None = None,
     nan_policy: NanPolicy | None = None,
@@ -107,7 +108,7 @@ def compare(
             model.require_support(rows[:, columns], name, first_row)
 
     paired = partial(_paired, metric, a_columns, b_columns)
-    options = noise, replicates, tolerance
+    options = noise, replicates, tolerance, precision
     if metric == "elbo":
         estimator: Estimator = "A" if max(a.prior.components, b.prior.components) > 1 else "B"
         requests = [elbo_request(m, n_samples, seed, estimator, *options) for m in (a, b)]
@@ -120,8 +121,8 @@ def compare(
     )
     twin = None
     if left.check and right.check:
-        rounding = max(left.check.tolerance, right.check.tolerance)
-        twin = Check(partial(paired, left.check.work, right.check.work), "ab", rounding)
+        rounding = max(left.check[2:], right.check[2:])
+        twin = Check(partial(paired, left.check.work, right.check.work), "ab", *rounding)
     work, kept = partial(paired, left.work, right.work), ["difference"]
     size = min(left.block_rows or 1, right.block_rows or 1)
     task = Task(

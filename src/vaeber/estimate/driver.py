@@ -44,6 +44,8 @@ class Check(NamedTuple):
     work: Work
     keys: Sequence[str]
     tolerance: float
+    nats: float = 0
+    """More that a value may be off by."""
 
 
 class Task(NamedTuple):
@@ -215,9 +217,10 @@ def _compare(check: Check, native: Scores, inputs: list[Array], first_row: int) 
     n, d = inputs[0].shape
     rows = sorted({(n - 1) * step // (_CHECKED_ROWS - 1) for step in range(_CHECKED_ROWS)})
     python = check.work(*(values[rows] for values in inputs))
+    slack = check.tolerance * d + check.nats
     for key in check.keys:
         got, expected = native.columns[key][rows], python.columns[key]
-        close = np.isclose(got, expected, check.tolerance, check.tolerance * d, equal_nan=True)
+        close = np.isclose(got, expected, check.tolerance, slack, equal_nan=True)
         for index in map(tuple, np.argwhere(~close)):
             raise BackendMismatchError(
                 f"{key} of row {first_row + rows[index[0]]} is {got[index]} on the native "

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vaeber.backends.protocol import Scores
+from vaeber.backends.protocol import Precision, Scores
 from vaeber.data import Array, BackendName, Floats, NanPolicy
 from vaeber.estimate.bound import bound_task
 from vaeber.estimate.driver import Task, Work, run
@@ -31,10 +31,15 @@ def require_held_out(model: Graph) -> Quantiles:
 
 
 def completed_task(
-    model: Graph, seed: int, nan_policy: NanPolicy, backend: BackendName, threads: int | None
+    model: Graph,
+    seed: int,
+    nan_policy: NanPolicy,
+    backend: BackendName,
+    threads: int | None,
+    precision: Precision = "auto",
 ) -> Task:
     """For the scores that p-values go by: the default ELBO, with draws in the gaps."""
-    request = elbo_request(model, seed=seed, replicates=1)
+    request = elbo_request(model, seed=seed, replicates=1, precision=precision)
     task = bound_task(model, [request], nan_policy, backend, threads, completes=True)
     return task._replace(kept=["completed"])
 
@@ -60,7 +65,7 @@ def rated(task: Task, request: Request, backend: BackendName, threads: int | Non
     assert model is not None
     usual, rule, again = elbo_request(model).rule, request.rule, None
     if rule.noise != usual.noise or rule.n_samples < usual.n_samples:
-        again = completed_task(model, rule.seed, policy, backend, threads).work
+        again = completed_task(model, rule.seed, policy, backend, threads, request.precision).work
     return task._replace(work=partial(_rate, task.work, again, require_held_out(model)))
 
 

@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from vaeber.backends import sobol
-from vaeber.backends.protocol import MAX_REPLICATES, Estimator, Points, Rule
+from vaeber.backends.protocol import MAX_REPLICATES, Estimator, Points, Precision, Rule
 from vaeber.data import Noise, checks
 from vaeber.model.graph import Graph
 
@@ -25,7 +25,8 @@ class Request(NamedTuple):
     latents: int
     replicates: int | None
     """As the caller gave it."""
-    tolerance: float | None = None
+    tolerance: float | None
+    precision: Precision
     proposal: ProposalName = "encoder"
     grows: bool = False
     """Whether a row with poor weights gets more draws."""
@@ -81,6 +82,7 @@ def elbo_request(
     noise: Points | None = None,
     replicates: Any = None,
     tolerance: Any = None,
+    precision: Precision = "auto",
 ) -> Request:
     """Whole frames where the budget has room for one, and else Sobol' points."""
     m = model.latent_dim
@@ -99,7 +101,7 @@ def elbo_request(
         )
     if frames and noise in (None, "cubature"):
         rule = _split(rule._replace(n_samples=1 + 2 * m * frames, noise="cubature"), m, replicates)
-    return Request(rule, m, replicates, _tolerance(tolerance))
+    return Request(rule, m, replicates, *_accuracy(tolerance, precision))
 
 
 def log_likelihood_request(
@@ -110,6 +112,7 @@ def log_likelihood_request(
     noise: Points | None = None,
     replicates: Any = None,
     tolerance: Any = None,
+    precision: Precision = "auto",
 ) -> Request:
     """With the encoder's proposal where a fit would be too large."""
     fitted = checked_proposal(proposal) == "fitted"
@@ -119,7 +122,9 @@ def log_likelihood_request(
     if fitted and replicates is None:
         rule = rule._replace(replicates=min(rule.n_samples, ENOUGH_REPLICATES))
     proposal, grows = "fitted" if fitted else "encoder", fitted and n_samples is None
-    return Request(rule, model.latent_dim, rule.replicates, _tolerance(tolerance), proposal, grows)
+    return Request(
+        rule, model.latent_dim, rule.replicates, *_accuracy(tolerance, precision), proposal, grows
+    )
 
 
 def checked_proposal(proposal: ProposalName) -> ProposalName:
@@ -179,5 +184,6 @@ def _draws(noise: Points | None) -> Noise:
     return "random" if noise == "random" else "sobol"
 
 
-def _tolerance(nats: Any) -> float | None:
-    return None if nats is None else checks.positive(nats, "tolerance")
+def _accuracy(tolerance: Any, precision: Precision) -> tuple[float | None, Precision]:
+    nats = None if tolerance is None else checks.positive(tolerance, "tolerance")
+    return nats, checks.choice(precision, "precision", ("auto", "full"))
