@@ -2,7 +2,8 @@
  *
  * With e the mean of the draws, C their covariance and G = W W^T, the mean over draws of the
  * squared residual is |x - b - (mu + sigma e) W|^2 + sigma^T (G * C) sigma, so the draws are
- * visited once here and never by a row. */
+ * visited once here and never by a row. And |x - b - z W|^2 = |x - b|^2 - 2 z W (x - b) + z^T G z,
+ * so one product of x with [A B W^T] serves every z, where those terms do not cancel. */
 #ifndef VB_LINEAR_PREPARE_H
 #define VB_LINEAR_PREPARE_H
 
@@ -10,7 +11,7 @@
 #include "linear/stream.h"
 #include "runtime/arena.h"
 
-enum { WEIGHT_TASK_CELLS = 4096, NOISE_TASK_CELLS = 4096 };
+enum { WEIGHT_TASK_CELLS = 4096, NOISE_TASK_CELLS = 4096, FEWEST_EXPANDED = 16 };
 
 struct vb_linear {
     int64_t d, m;
@@ -18,10 +19,18 @@ struct vb_linear {
     /* Residuals are scaled by `unit`, a power of two near 1 / s, so that any s is safe while
      * W / s can be squared. recon = constant + gain |scaled residual|^2. */
     double unit, constant, gain;
-    double *encoder; /* 2m x d: the columns of A and then of B; NULL if mu and logvar are given */
+    bool encodes; /* or else mu and logvar are given */
+    /* Rows of d numbers for x to be multiplied by: the columns of A and of B if it encodes, and
+     * then the rows of -unit W if there is a `gram`. The rows of a tile are interleaved. */
+    int64_t n_factors;
+    double *factors;
     double *decoder; /* d x stride: -unit W^T */
     double *bias;
     double *norms; /* the diagonal of G */
+    /* G as `quadratic` holds G * C; NULL where rows are too narrow for it to save work. */
+    double *gram;
+    /* -unit W b and unit |b|, where x is multiplied before b is taken off. */
+    double *shift, bias_norm;
     /* Usually one centre, e, and the lower triangle of G * C with its off-diagonal doubled. Where
      * m x m numbers would dwarf the job, the centres are the draws themselves and there is none. */
     int64_t n_centres;
@@ -38,6 +47,10 @@ typedef struct {
     vb_scratch scratch;
 } preparation;
 
+INLINE double *factor_cell(const vb_linear *plan, int64_t row, int64_t column) {
+    return plan->factors + (row / TILE_ROWS * plan->d + column) * TILE_ROWS + row % TILE_ROWS;
+}
+
 static bool sums_literally(const vb_linear_model *model) {
     int64_t m = model->m, draws = model->n_samples;
     return m > 1024 && draws <= m / 4 && model->d <= 16 * m / draws;
@@ -49,7 +62,12 @@ static void carve_plan(vb_arena *arena, const vb_linear_model *model, vb_linear 
     vb_carve(arena, 1, 1, sizeof *plan);
     *plan = (vb_linear){.d = d, .m = m, .stride = padded(m + 1)};
     plan->n_centres = literal ? model->n_samples : 1;
-    plan->encoder = model->default_encoder ? vb_carve(arena, 2 * m, d, sizeof(double)) : NULL;
+    const bool expands = !literal && d >= 2 * m + FEWEST_EXPANDED;
+    plan->encodes = model->default_encoder;
+    plan->n_factors = (2 * plan->encodes + expands) * m;
+    plan->factors = vb_carve(arena, ceil_div(plan->n_factors, TILE_ROWS) * TILE_ROWS, d, sizeof(double));
+    plan->gram = expands ? vb_carve(arena, m, plan->stride, sizeof(double)) : NULL;
+    plan->shift = vb_carve(arena, 1, m, sizeof(double));
     plan->decoder = vb_carve(arena, d, plan->stride, sizeof(double));
     plan->bias = vb_carve(arena, 1, d, sizeof(double));
     plan->norms = vb_carve(arena, 1, m, sizeof(double));
@@ -64,11 +82,13 @@ static void weights_task(void *context, int64_t task, int thread) {
     const vb_linear *plan = job->plan;
     int64_t d = plan->d, m = plan->m;
     int64_t first = task * job->weight_rows, count = smaller(job->weight_rows, d - first);
-    for (int64_t j = 0; plan->encoder && j < m; j++) {
-        int64_t t = model->skip + first * m + j;
-        fill_stream(plan->encoder + j * d + first, count, t, m, 1 / sqrt((double)d));
-        fill_stream(plan->encoder + (m + j) * d + first, count, t + d * m, m,
-                    0.1 / sqrt((double)d));
+    for (int64_t j = 0; plan->encodes && j < 2 * m; j++) {
+        double drawn[WEIGHT_TASK_CELLS], *to = factor_cell(plan, j, first);
+        fill_stream(drawn, count, model->skip + (j / m * d + first) * m + j % m, m,
+                    (j < m ? 1 : 0.1) / sqrt((double)d));
+        for (int64_t c = 0; c < count; c++) {
+            to[c * TILE_ROWS] = drawn[c];
+        }
     }
     for (int64_t c = first; c < first + count; c++) {
         double *row = plan->decoder + c * plan->stride;
@@ -81,6 +101,12 @@ static void weights_task(void *context, int64_t task, int thread) {
             fill_stream(row, m, model->skip + 2 * d * m + c, d, -plan->unit / sqrt((double)m));
         }
         plan->bias[c] = model->bias ? model->bias[c] : 0;
+    }
+    for (int64_t j = 0; plan->gram && j < m; j++) {
+        double *row = factor_cell(plan, plan->n_factors - m + j, 0);
+        for (int64_t c = first; c < first + count; c++) {
+            row[c * TILE_ROWS] = plan->decoder[c * plan->stride + j];
+        }
     }
 }
 
@@ -137,11 +163,17 @@ static void combine_task(void *context, int64_t i, int thread) {
     const vb_linear *plan = job->plan;
     double draws = (double)job->model->n_samples, *row = plan->quadratic + i * plan->stride;
     const double *mean = job->draws;
-    for (int64_t j = 0; j <= i; j++) {
-        double covariance = gram_cell(&job->noise, i, j) / draws - mean[i] * mean[j];
-        row[j] = (i == j ? 1 : 2) * gram_cell(&job->weights, i, j) * covariance;
+    for (int64_t j = 0; j < smaller(i + 1 + TILE_ROWS, plan->m); j++) {
+        double weights = j > i ? 0 : (i == j ? 1 : 2) * gram_cell(&job->weights, i, j);
+        row[j] = j > i ? 0 : weights * (gram_cell(&job->noise, i, j) / draws - mean[i] * mean[j]);
+        if (plan->gram) {
+            plan->gram[i * plan->stride + j] = weights;
+        }
     }
-    memset(row + i + 1, 0, (size_t)smaller(TILE_ROWS, plan->m - i - 1) * sizeof *row);
+    plan->shift[i] = 0;
+    for (int64_t c = 0; plan->gram && plan->bias_norm != 0 && c < plan->d; c++) {
+        plan->shift[i] += plan->decoder[c * plan->stride + i] * plan->bias[c];
+    }
     plan->norms[i] = gram_cell(&job->weights, i, i);
 }
 
@@ -209,6 +241,9 @@ static vb_status create_linear(const vb_call *call, const vb_linear_model *model
     plan.unit = ldexp(1, (int)smaller(larger(-ilogb(model->scale), -1000), 1000));
     plan.gain = -0.5 / (model->scale * plan.unit) / (model->scale * plan.unit);
     plan.constant = -(double)d * (LOG_SQRT_2PI + log(model->scale));
+    for (int64_t c = 0; plan.encodes && model->bias && c < d; c++) {
+        plan.bias_norm = hypot(plan.bias_norm, plan.unit * model->bias[c]);
+    }
 
     double draws = (double)model->n_samples,
            matrices = 2 * model->default_encoder + !model->weights;

@@ -2,9 +2,13 @@
 #ifndef VB_LINEAR_SCORE_H
 #define VB_LINEAR_SCORE_H
 
-#include "linear/block.h"
+#include "linear/expanded.h"
+#include "linear/residual.h"
 
 enum { LINEAR_TASK_COST = 1 << 21, LINEAR_MIN_TASK_ROWS = 32, LINEAR_WAVE_TASKS = 1 << 16 };
+/* Past this many factors, a task's blocks take each strip of them together, while it is in cache.
+ */
+enum { MOST_CACHED_FACTORS = 1 << 17, MOST_BLOCKS = LINEAR_MIN_TASK_ROWS / PANEL };
 
 typedef struct {
     const vb_linear *plan;
@@ -33,7 +37,7 @@ static bool has_missing_cell(const linear_job *job, const block *b, int64_t row)
             return true;
         }
     }
-    return !b->plan->encoder &&
+    return !b->plan->encodes &&
            !(all_finite(job->out->mu + row * m, m) && all_finite(job->out->logvar + row * m, m));
 }
 
@@ -64,7 +68,7 @@ static void finish_block(const linear_job *job, block *b, vb_linear_totals *tota
     vec kl_sum = splat(0), recon_sum = splat(0), analytic_sum = splat(0);
     for (int lane = 0; lane < rows; lane += LANES) {
         int64_t count = smaller(LANES, rows - lane);
-        if (plan->encoder) {
+        if (plan->encodes) {
             out_of_lanes(b->heads[0] + lane, m, count, out.mu + (first + lane) * m);
             out_of_lanes(b->heads[m] + lane, m, count, out.logvar + (first + lane) * m);
         }
@@ -96,26 +100,77 @@ static void load_posterior(const double *given, const block *b, lanes *to) {
                    m, to);
 }
 
+/* The next block's rows, if they are contiguous, to be fetched during the `steps` of this one's
+ * products. If those are too few, the first are fetched at once. */
+static lookahead next_rows(const block *b, int64_t steps) {
+    enum { MOST_AT_ONCE = 8192, MOST_AHEAD = 1 << 18 };
+    const vb_matrix *x = b->x;
+    int64_t bytes = x->row_stride == x->columns * x->column_stride ? b->rows * x->row_stride : 0;
+    bytes = bytes > 0 && bytes <= MOST_AHEAD ? bytes : 0;
+    uintptr_t next = (uintptr_t)x->data + (uintptr_t)(b->first * x->row_stride + bytes);
+    lookahead ahead = look_ahead(next, bytes, 1, steps);
+    int64_t excess = bytes - (int64_t)ahead.step * steps;
+    for (int64_t done = 0; done < smaller(excess, MOST_AT_ONCE); done += VB_CACHE_LINE) {
+        __builtin_prefetch((const void *)ahead.next, 0, 2);
+        ahead.next += VB_CACHE_LINE;
+    }
+    return ahead;
+}
+
+static void reconstruct_block(block *b, lookahead ahead) {
+    lanes sampled, analytic;
+    bits sound[TILE_VECTORS];
+    if (!b->plan->gram || !expand_block(b, sampled, analytic, sound)) {
+        decode_block(b, ahead);
+    }
+    for (int lane = 0; b->plan->gram && lane < PANEL; lane += LANES) {
+        const bits own = sound[lane / LANES];
+        store(b->sampled + lane, choose(own, load(sampled + lane), load(b->sampled + lane)));
+        store(b->analytic + lane, choose(own, load(analytic + lane), load(b->analytic + lane)));
+    }
+}
+
+static int carve_blocks(vb_arena *arena, const linear_job *job, block blocks[MOST_BLOCKS]) {
+    const int count = job->plan->n_factors * job->plan->d > MOST_CACHED_FACTORS ? MOST_BLOCKS : 1;
+    for (block *b = blocks; b < blocks + count; b++) {
+        b->plan = job->plan;
+        b->x = job->x;
+        carve_block(arena, b);
+    }
+    return count;
+}
+
 static void linear_task(void *context, int64_t task, int thread) {
     const linear_job *job = context;
-    block b = {.plan = job->plan, .x = job->x};
+    const vb_linear *plan = job->plan;
+    block blocks[MOST_BLOCKS];
     vb_arena arena = vb_scratch_of(job->scratch, thread);
-    carve_block(&arena, &b);
+    const int together = carve_blocks(&arena, job, blocks);
+    const int64_t steps = plan->gram ? ceil_div(plan->n_factors, TILE_ROWS) * plan->d
+                                     : (2 * plan->encodes + 2) * plan->d * plan->m / TILE_ROWS;
     vb_linear_totals totals = {0};
     int64_t first = (job->first_task + task) * job->task_rows;
-    int64_t end = smaller(first + job->task_rows, job->x->rows);
-    for (b.first = first; b.first < end; b.first += PANEL) {
-        b.rows = smaller(PANEL, end - b.first);
-        if (b.plan->encoder) {
-            encode_block(&b);
-        } else {
-            load_posterior(job->out->mu, &b, b.heads);
-            load_posterior(job->out->logvar, &b, b.heads + b.plan->m);
+    for (const int64_t end = smaller(first + job->task_rows, job->x->rows); first < end;) {
+        block *stop = blocks;
+        for (; stop < blocks + together && first < end; stop++, first += PANEL) {
+            stop->first = first;
+            stop->rows = smaller(PANEL, end - first);
         }
-        lookahead ahead = next_rows(&b);
-        spread_block(&b);
-        decode_block(&b, ahead);
-        finish_block(job, &b, &totals);
+        lookahead ahead = next_rows(stop - 1, steps);
+        for (int64_t column = 0; plan->n_factors && column < plan->d; column += STRIP) {
+            for (block *b = blocks; b < stop; b++) {
+                project_strip(b, column, &ahead);
+            }
+        }
+        for (block *b = blocks; b < stop; b++) {
+            if (!plan->encodes) {
+                load_posterior(job->out->mu, b, b->heads);
+                load_posterior(job->out->logvar, b, b->heads + plan->m);
+            }
+            spread_block(b);
+            reconstruct_block(b, ahead);
+            finish_block(job, b, &totals);
+        }
     }
     job->partials[task] = totals;
 }
@@ -132,7 +187,7 @@ static vb_status score_linear(const vb_call *call, const vb_linear *plan, const 
     }
     int64_t tasks = ceil_div(x->rows, job.task_rows);
     vb_arena measured = {0}, partials = {0};
-    carve_block(&measured, &(block){.plan = plan});
+    carve_blocks(&measured, &job, (block[MOST_BLOCKS]){{0}});
     vb_carve(&partials, 1, smaller(tasks, LINEAR_WAVE_TASKS), sizeof *job.partials);
     if (!vb_reserve(&partials)) {
         return VB_NO_MEMORY;

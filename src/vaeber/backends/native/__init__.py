@@ -1,18 +1,29 @@
 """The native backend: the C core behind the backend protocol."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, Literal
+
+import numpy as np
 
 from vaeber.backends.fold import FOLDED, fold
 from vaeber.backends.native._core import Core, has_openmp, instruction_sets
 from vaeber.backends.native.quota import cpu_quota
 from vaeber.backends.planner import plan
-from vaeber.backends.protocol import Engine, Gradients, Learner, require_backward
+from vaeber.backends.protocol import (
+    Engine,
+    Gradients,
+    Learner,
+    LinearEngine,
+    LinearModel,
+    require_backward,
+)
 from vaeber.backends.rounding import chosen_layers
 from vaeber.data import checks
 from vaeber.model.graph import Graph, frozen_nodes
 
 _UNDIVIDED = 128
+_KEPT_MODELS, _KEPT_BYTES = 4, 2**28
 
 
 class NativeBackend(Core):
@@ -25,6 +36,8 @@ class NativeBackend(Core):
         wanted = instruction_set or os.environ.get("VAEBER_ISA", "").lower() or available[-1]
         self.instruction_set = checks.choice(wanted, "on this CPU, VAEBER_ISA", available)
         super().__init__(self.instruction_set, cpu_quota())
+        self._recent: Sequence[tuple[Any, Any, int]] = ()
+        """The latest linear models: each one's key, its prepared form, and its bytes."""
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -34,6 +47,20 @@ class NativeBackend(Core):
             "openmp": has_openmp(),
             "threads": self.threads(),
         }
+
+    def linear(self, model: LinearModel, threads: int) -> LinearEngine:
+        """On a few rows, preparing the model is most of the work, so the latest few are kept."""
+        key = model if model.weights is None else (model[:-2], *map(np.ndarray.tobytes, model[-2:]))
+        for known, prepared, _ in self._recent:
+            if known == key:
+                return self.linear_engine(prepared, threads)
+        prepared, size = self.prepare(model, threads), 8 * model.m * (5 * model.d + 2 * model.m)
+        if size <= _KEPT_BYTES:
+            recent = [(key, prepared, size), *self._recent][:_KEPT_MODELS]
+            while sum(each[-1] for each in recent) > _KEPT_BYTES:
+                recent.pop()
+            self._recent = recent
+        return self.linear_engine(prepared, threads)
 
     def engine(self, model: Graph) -> Engine:
         return self._network(_folded(model), None)

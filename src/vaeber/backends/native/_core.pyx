@@ -13,7 +13,6 @@ from libc.string cimport strchr, strlen
 
 from vaeber.backends.native.vaeber_c cimport *
 
-from functools import lru_cache
 from threading import get_ident, main_thread
 
 import numpy as np
@@ -34,7 +33,6 @@ OBJECTIVES = ("bound", "decoder", "encoder")
 
 cdef enum:
     MAX_VIEWS = 24
-    SMALL = 64  # up to this d, m and n_samples, a call on a few rows is mostly its preparation
 
 
 def instruction_sets():
@@ -190,8 +188,11 @@ cdef class Core:
             status = self.float64.normal_stream(&call, start, target, count)
         return views.finish(status)[0]
 
-    def linear(self, model, int threads):
-        return Linear(self, model, threads)
+    def prepare(self, model, int threads):
+        return Prepared(self, model, threads)
+
+    def linear_engine(self, prepared, int threads):
+        return Linear(self, prepared, threads)
 
     def network(self, model, plan, gradients):
         return Network(self, model, plan, gradients)
@@ -214,11 +215,13 @@ cdef class Prepared:
     """What all rows of a linear model share. Nothing changes it."""
 
     cdef vb_linear *plan
+    cdef int64_t d, m
 
     def __cinit__(self, Core core not None, model, int threads):
         cdef Views views = Views()
         cdef vb_linear_model c
         c.d, c.m, c.n_samples, c.scale, c.skip, stream, c.default_encoder, weights, bias = model
+        self.d, self.m = c.d, c.m
         directions = sobol.directions(c.m) if stream == "sobol" else None
         c.directions = <uint64_t *>views.cells(directions, VB_SOBOL_BITS * c.m)
         c.weights = <double *>views.cells(weights, c.m * c.d)
@@ -231,9 +234,6 @@ cdef class Prepared:
         vb_release(self.plan)
 
 
-cdef object recently_prepared = lru_cache(4)(Prepared)
-
-
 @cython.final
 cdef class Linear:
     """A `LinearEngine`."""
@@ -242,19 +242,16 @@ cdef class Linear:
     cdef Prepared prepared
     cdef vb_call call
     cdef vb_linear_totals running
-    cdef int64_t d, m
 
-    def __cinit__(self, Core core not None, model, int threads):
-        self.variant, self.call, self.d, self.m = core.float64, core.call(threads), model.d, model.m
-        kept = model.weights is None and max(model[:3]) <= SMALL
-        self.prepared = (recently_prepared if kept else Prepared)(core, model, threads)
+    def __cinit__(self, Core core not None, Prepared prepared not None, int threads):
+        self.variant, self.call, self.prepared = core.float64, core.call(threads), prepared
 
     def score(self, x, *given):
         cdef Views views = Views()
         cdef vb_linear_rows out
-        matrix, plan = views.matrix(x, self.d), self.prepared.plan
-        cdef int64_t n = matrix.rows
-        out.mu, out.logvar = <double *>views.new((n, self.m)), <double *>views.new((n, self.m))
+        matrix, plan = views.matrix(x, self.prepared.d), self.prepared.plan
+        cdef int64_t n = matrix.rows, m = self.prepared.m
+        out.mu, out.logvar = <double *>views.new((n, m)), <double *>views.new((n, m))
         out.elbo, out.kl = <double *>views.new(n), <double *>views.new(n)
         out.recon, out.flags = <double *>views.new(n), <uint8_t *>views.new(n, BYTE)
         mu, logvar, elbo, kl, recon, flags = views.made
