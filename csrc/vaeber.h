@@ -240,6 +240,7 @@ typedef struct {
 typedef struct {
     const void *mu, *logvar;   /* n x m. A row with gaps is scored unless its mu is NaN. */
     const vb_mixture *mixture; /* NULL to draw from those */
+    const uint64_t *seeds;     /* n, in place of the rule's; or NULL */
 } vb_proposal;
 
 typedef struct {

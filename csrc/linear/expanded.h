@@ -10,7 +10,7 @@ enum { MOST_CANCELLATION = 64 };
 /* Adds a strip to the squares, and lists the columns in which any row is not zero. Where nothing
  * needs x itself, it takes b off first, so that a shared offset costs no digits. */
 static int64_t survey_strip(block *b, int64_t column, int64_t count, uint16_t *occupied) {
- lanes *const strip = b->strip;
+    lanes *const strip = b->strip;
     const double *bias = b->plan->bias + column, unit = b->plan->unit;
     const bool centres = !b->plan->encodes;
     vec squares[TILE_VECTORS] = {0};

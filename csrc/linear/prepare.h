@@ -65,7 +65,8 @@ static void carve_plan(vb_arena *arena, const vb_linear_model *model, vb_linear 
     const bool expands = !literal && d >= 2 * m + FEWEST_EXPANDED;
     plan->encodes = model->default_encoder;
     plan->n_factors = (2 * plan->encodes + expands) * m;
-    plan->factors = vb_carve(arena, ceil_div(plan->n_factors, TILE_ROWS) * TILE_ROWS, d, sizeof(double));
+    plan->factors =
+        vb_carve(arena, ceil_div(plan->n_factors, TILE_ROWS) * TILE_ROWS, d, sizeof(double));
     plan->gram = expands ? vb_carve(arena, m, plan->stride, sizeof(double)) : NULL;
     plan->shift = vb_carve(arena, 1, m, sizeof(double));
     plan->decoder = vb_carve(arena, d, plan->stride, sizeof(double));

@@ -25,7 +25,7 @@ static void draw_points(const wave *w, const pair_block *b) {
         for (int64_t l = 0; l < s->count; l++) {
             b->log_p[s->offset + l] = constant;
         }
-        uint64_t key = row_key(facts, w->rule->seed);
+        uint64_t key = key_of(w, s->row, facts);
         if (w->weights) {
             draw_frames(b->frames, net->m, w->rule, key, w->first_draw + s->draw, s->count,
                         b->eps + s->offset * width, w->weights + first_pair_of(w, s));

@@ -104,6 +104,7 @@ static vb_status score(const vb_call *call, const vb_network *net, const vb_matr
     score_job job = {.out = out};
     wave *w = &job.wave;
     *w = (wave){.net = net, .x = x, .mu = proposal->mu, .logvar = proposal->logvar, .rule = rule};
+    w->seeds = proposal->seeds;
     w->mixture = proposal->mixture ? first_mixture(proposal->mixture, net->m) : (mixture){0};
     job.group_rows = larger(1, smaller(GROUP_ROWS, GROUP_PAIRS / count));
     job.n_totals = 3 * net->m + VB_MAX_CURVE;

@@ -193,7 +193,7 @@ static void report_row(const wave *w, const vb_scores *out, int64_t row_in_wave,
     out->recon[row] = recon;
     out->kl[row] = kl;
     out->flags[row] = facts.flags;
-    out->keys[row] = row_key(facts, rule->seed);
+    out->keys[row] = key_of(w, row_in_wave, facts);
     if (weighted) {
         out->ess[row] = ess;
         out->pareto_k[row] = shape;

@@ -23,6 +23,7 @@ typedef struct {
     const real *mu, *logvar;
     mixture mixture; /* of row 0; with components, it takes the place of mu and logvar */
     const vb_rule *rule;
+    const uint64_t *seeds;
     int64_t first_row, rows, first_draw, n_draws;
     double *log_p, *ratio; /* for each pair; no ratio under estimator B */
     real *weights;         /* for each pair, under cubature */
@@ -64,6 +65,10 @@ typedef struct {
 
 INLINE int64_t first_pair_of(const wave *w, const stretch *s) {
     return s->row * w->n_draws + s->draw;
+}
+
+INLINE uint64_t key_of(const wave *w, int64_t row, row_facts facts) {
+    return row_key(facts, w->seeds ? w->seeds[w->first_row + row] : w->rule->seed);
 }
 
 /* The numbers that make one point. */

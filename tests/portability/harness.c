@@ -106,7 +106,7 @@ static void neural_job(const vb_variant *core, vb_matrix x, int item_size) {
     scores.keys = (uint64_t *)doubles(x.rows);
     scores.flags = malloc((size_t)x.rows);
     scores.sums = doubles(3 * m + VB_MAX_CURVE);
-    vb_proposal q = {mu, logvar, NULL};
+    vb_proposal q = {mu, logvar, NULL, NULL};
     require(core->encode(&CALL, net, &x, false, mu) == VB_OK);
     require(core->score(&CALL, net, &x, &q, &rule, &scores) == VB_OK);
     send(scores.value, x.rows * 8);

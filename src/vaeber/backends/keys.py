@@ -23,8 +23,8 @@ def derive(key: Array, index: Array | int) -> Array:
     return mix64(key + (np.atleast_1d(np.asarray(index, np.uint64)) + 1) * _GOLDEN_64)
 
 
-def root(seed: int) -> Array:
-    return mix64(np.array([seed], np.uint64))
+def root(seed: int | Array) -> Array:
+    return mix64(np.array(seed, np.uint64, ndmin=1))
 
 
 def step_seed(seed: int, step: int) -> int:

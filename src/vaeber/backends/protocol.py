@@ -135,7 +135,7 @@ PerRow = TypeVar("PerRow", Proposal, Mixture)
 
 
 def take(arrays: PerRow, rows: Any) -> PerRow:
-    return type(arrays)(*(array[rows] for array in arrays))
+    return type(arrays)(*[array[rows] for array in arrays])
 
 
 class Objective(NamedTuple):
@@ -207,10 +207,17 @@ class Engine(Protocol):
         """
 
     def score(
-        self, x: Array, proposal: Proposal, rule: Rule, threads: int, mixture: Mixture | None = None
+        self,
+        x: Array,
+        proposal: Proposal,
+        rule: Rule,
+        threads: int,
+        mixture: Mixture | None = None,
+        seeds: Array | None = None,
     ) -> Scores:
         """Draws come from the `mixture` in place of the proposal, if there is one. A row with a
-        non-finite cell counts as missing only if its mu is NaN.
+        non-finite cell counts as missing only if its mu is NaN. `seeds` has a uint64 for each row,
+        in place of the rule's seed.
 
         The columns are the rule's metric, "recon", "kl" and "key" (of the row's noise). The ELBO
         adds "spread" (the variance of log p(x | z) over the points), and importance sampling "ess"

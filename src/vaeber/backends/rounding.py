@@ -68,7 +68,7 @@ def _narrowness(node: Node) -> float:
     matrix = np.hstack(list(weight.reshape(-1, channels, outputs)), dtype=np.float64)
     matrix *= _inverse(_balance(np.abs(matrix)))[:, None]
     matrix *= _inverse(np.abs(matrix).sum(axis=0))
-    top = np.random.default_rng(0).normal(size=channels)
+    top: Array = np.random.default_rng(0).standard_normal(len(matrix))
     for _ in range(8):  # the power method
         top = matrix @ (top / (np.linalg.norm(top) or 1) @ matrix)
     windows = 1 if node.op == "dense" else max(1, pixels(node, "in") * outputs / matrix.shape[1])

@@ -14,7 +14,8 @@ from uuid import uuid4
 import numpy as np
 
 import vaeber
-from vaeber.batch.inputs import Block, Stamp, stamp
+from vaeber.batch.blocks import Block, Stamp
+from vaeber.batch.inputs import stamp
 from vaeber.data import Array
 from vaeber.data.extras import require
 from vaeber.data.formats.arrays import NpySource

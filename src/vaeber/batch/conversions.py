@@ -9,7 +9,8 @@ import numpy as np
 
 from vaeber.backends.keys import side_seed
 from vaeber.backends.protocol import Scores
-from vaeber.batch.inputs import Block, Inputs, steps_for
+from vaeber.batch.blocks import Block
+from vaeber.batch.inputs import Inputs, steps_for
 from vaeber.batch.job import Job
 from vaeber.batch.parts import Output
 from vaeber.data import Array, NanPolicy, checks

@@ -3,15 +3,17 @@
 import os
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from vaeber.batch.blocks import Block, Stamp
+from vaeber.batch.matching import Matcher, Selection, column_named
 from vaeber.data import Array
 from vaeber.data.coding import Coding
 from vaeber.data.extras import require
@@ -19,36 +21,13 @@ from vaeber.data.formats import open_source
 from vaeber.data.formats.arrays import ArraySource, NpySource
 from vaeber.data.formats.folder import data_files
 from vaeber.data.formats.options import ReadOptions
-from vaeber.data.formats.source import Source, cell
+from vaeber.data.formats.source import cell
 from vaeber.data.frames import arrow_words
-from vaeber.data.images import require_shape
 from vaeber.data.input_steps import InputSteps, Preparer
 from vaeber.data.labels import Finder, name_key
 from vaeber.model.graph import Graph
 
 _BLOCK_CELLS = 2**21
-
-Stamp: TypeAlias = tuple[int, int]
-
-
-class Block(NamedTuple):
-    """Consecutive rows of one file."""
-
-    path: Path
-    first_row: int
-    x: Array
-    ids: Any
-    """An Arrow record batch of the id columns, or None."""
-    verbatim: Stamp | None
-    """The file's stamp, if x is a slice of a .npy file that another process could read too."""
-    texts: Mapping[int, Any] = {}
-    """The Arrow array behind each column of x that holds categories."""
-
-
-class _Selection(NamedTuple):
-    source: Source
-    features: list[int]
-    ids: list[int]
 
 
 class Inputs:
@@ -77,15 +56,8 @@ class Inputs:
         if not self.paths:
             raise ValueError("inputs must name at least one file")
         self.options, self._refuse_missing = options, nan_policy == "raise"
-        self.names = model.feature_names if model else None
-        self._width = model.n_features if model else None
-        self.covariates = options.covariates or (model and model.covariate_names) or ()
-        self.n_covariates = model.n_covariates if model else len(self.covariates)
-        if len(self.covariates) not in (0, self.n_covariates):
-            raise ValueError(
-                f"the model takes {self.n_covariates} covariates, "
-                f"but `covariates` names {len(self.covariates)}"
-            )
+        matcher = Matcher(options, model)
+        self.covariates, self.n_covariates = matcher.covariates, matcher.n_covariates
         self._model, self.steps = model, steps_for(model, options)
         self._selections, self.stamps = [], []
         for given in self.paths:
@@ -93,10 +65,11 @@ class Inputs:
                 files = data_files(given)
             for path, keys in files:
                 self.stamps.append(stamp(path))
-                known = (*self.names, *self.covariates) if self.names else ()
+                known = (*matcher.names, *self.covariates) if matcher.names else ()
                 with naming(path):
                     source = open_source(path, options, known, keys)
-                    self._selections.append(self._select(source))
+                    self._selections.append(matcher.select(source))
+        self.names, self._width = matcher.names, matcher.width
         self.sources = [selection.source for selection in self._selections]
         first, features, _ = self._selections[0]
         self.labels = [first.labels[index] for index in features]
@@ -160,7 +133,7 @@ class Inputs:
         self.options = replace(self.options, ids=(*self.options.ids, *others))
         for source, _, own in self._selections:
             with naming(source.path):
-                own += map(partial(_find, Finder(source.labels)), others)
+                own += map(partial(column_named, Finder(source.labels)), others)
                 source.check_ids(own)
         return [names.get(at, n) for at, n in enumerate(first.labels) if at in names or n in others]
 
@@ -187,7 +160,7 @@ class Inputs:
             self.names = self.labels[:d]
             self.coding.settle(self.names, kinds.__getitem__)
 
-    def _cells(self, selection: _Selection, most: int) -> Iterator[tuple[Array, Any, Any]]:
+    def _cells(self, selection: Selection, most: int) -> Iterator[tuple[Array, Any, Any]]:
         """Rows with their categories as numbers, the text of those, and the ids."""
         (source, features, ids), options = selection, self.options
         coding = Coding() if isinstance(source, ArraySource) else self.coding
@@ -203,7 +176,7 @@ class Inputs:
                 x[:, at] = coded[at].codes(arrow_words(cells), options.na_values)
             yield x, texts, columns[len(coded) :]
 
-    def _read(self, selection: _Selection, expected: Stamp, most: int) -> Iterator[Block]:
+    def _read(self, selection: Selection, expected: Stamp, most: int) -> Iterator[Block]:
         source, features, _ = selection
         prepare, missing = self._preparer(), self.options.na_numbers
         prepare = Preparer(InputSteps()) if source.are_boolean(features) else prepare
@@ -224,56 +197,6 @@ class Inputs:
         own = self._model and self._model.preparer("it", f"read prepared ones with {unchanged}")
         return own if own and not self.options.steps else Preparer(self.steps, width=self._width)
 
-    def _select(self, source: Source) -> _Selection:
-        find = partial(_find, finder := Finder(source.labels))
-        ids = [find(name) for name in self.options.ids]
-        source.check_ids(ids)
-        require_shape(source.row_shape, self._model.row_shape if self._model else None, "it")
-        named = self.covariates if source.named else self.options.covariates
-        covariates = [find(name) for name in named]
-        unnamed, last = self.n_covariates - len(covariates), len(source.labels) - len(covariates)
-        if not (self._model or source.named) and covariates != [*range(last, len(source.labels))]:
-            raise ValueError(
-                "it has no names for a model to find its `covariates` by, so they must be its last "
-                "columns, in order"
-            )
-        if self.names and (source.named or {*self.names} <= {*source.labels}):
-            for flag, names in {
-                "`ids`": self.options.ids,
-                "`ignore`": self.options.ignore,
-                "`covariates`": named,
-            }.items():
-                for name in names:
-                    alone = len(finder.alike[key := name_key(name)]) == 1
-                    if name in self.names or (alone and key in map(name_key, self.names)):
-                        raise ValueError(f"{flag} names {name!r}, which is a feature of the model")
-            if unnamed:
-                raise ValueError(
-                    f"the model takes {unnamed} covariates: name them with `covariates`"
-                )
-            return _Selection(source, [find(name) for name in self.names] + covariates, ids)
-        others = {*ids, *covariates, *map(find, self.options.ignore), *source.row_names}
-        features = [index for index in range(len(source.labels)) if index not in others]
-        if unnamed and len(features) != (self._width or 0) + unnamed:
-            raise ValueError(
-                f"{self._width} features and then {unnamed} covariates are needed, but it has "
-                f"{len(features)} columns"
-            )
-        if unnamed:
-            features, covariates = features[:-unnamed], features[-unnamed:]
-        if not features:
-            raise ValueError("it has no column of features")
-        if self._width and self._width != len(features):
-            advice = "; name the others with `ids` or `ignore`" * (len(features) > self._width)
-            raise ValueError(
-                f"{self._width} features are needed, but it has {len(features)}: "
-                f"{_listed([source.labels[index] for index in features])}{advice}"
-            )
-        self._width = len(features)
-        if source.named:
-            self.names = [source.labels[find(source.labels[index])] for index in features]
-        return _Selection(source, features + covariates, ids)
-
     def _ids(self, columns: list[Any]) -> Any:
         names = list(self.options.ids)
         return require("pyarrow", "tables").record_batch(columns, names) if names else None
@@ -289,14 +212,6 @@ def steps_for(model: Graph | None, options: ReadOptions) -> InputSteps:
             "or a value for each that it had"
         )
     return options.steps or own
-
-
-def _find(finder: Finder, name: str) -> int:
-    if len(found := finder(name)) > 1:
-        raise ValueError(f"more than one column is named {name!r}")
-    if not found:
-        raise ValueError(f"no column is named {name!r}; it has {_listed(finder.labels)}")
-    return found[0]
 
 
 def _blanked(x: Array, numbers: list[float]) -> Array:
@@ -350,7 +265,3 @@ def _require_finite(x: Array, first_row: int, labels: Sequence[str], unread: lis
             f"{cell(first_row + row, labels[column])} is missing or infinite; "
             "`nan_policy='omit'` goes on past such rows"
         )
-
-
-def _listed(labels: Sequence[str]) -> str:
-    return ", ".join(f"{label!r:.40}" for label in labels[:8]) + ", ..." * (len(labels) > 8)

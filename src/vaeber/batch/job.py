@@ -11,8 +11,9 @@ import numpy as np
 
 import vaeber
 from vaeber import backends
+from vaeber.batch.blocks import Block, joined
 from vaeber.batch.cluster import run_on_cluster
-from vaeber.batch.inputs import Block, Inputs
+from vaeber.batch.inputs import Inputs
 from vaeber.batch.outputs import check_output, writer_for
 from vaeber.batch.overlap import read_ahead, write_behind
 from vaeber.batch.parts import Output, Parts
@@ -56,8 +57,8 @@ class Job:
         finished: Callable[[int, Block], Part | None] = lambda *block: None,
     ) -> Done:
         """Works on the blocks that are not `finished`, and saves them. It watches all, in order."""
-        inputs = self.inputs
-        numbered = enumerate(inputs.blocks(self.task.block_rows))
+        inputs, size = self.inputs, self.task.block_rows
+        numbered = enumerate(joined(inputs.blocks(size), self.task.model or self.model, size))
         blocks = read_ahead((block, finished(index, block)) for index, block in numbered)
         if self.scheduler is None:
             parts = ((block, done or self._run_here(block), not done) for block, done in blocks)

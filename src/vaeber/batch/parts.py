@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaeber.batch.inputs import Block
+from vaeber.batch.blocks import Block
 from vaeber.data import Array, Floats
 from vaeber.data.extras import require
 from vaeber.data.files import atomic_path, draft_mode, locked

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from vaeber.backends.protocol import Points, Precision
-from vaeber.batch.inputs import Block, Inputs
+from vaeber.batch.blocks import Block
+from vaeber.batch.inputs import Inputs
 from vaeber.batch.job import Job
 from vaeber.batch.outputs import check_output
 from vaeber.batch.parts import Output

@@ -1,12 +1,11 @@
 """The rarest rows of a stream, and the cells that are most to blame for each."""
 
-import heapq
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaeber.batch.inputs import Block
+from vaeber.batch.blocks import Block
 from vaeber.data import Array, BackendName, Floats
 from vaeber.estimate.blame import blame_task
 from vaeber.estimate.driver import run
@@ -29,24 +28,30 @@ class Worst:
     def __init__(self, count: int, model: Graph, backend: BackendName, threads: int | None) -> None:
         self._count, self._model, self._running = count, model, (backend, threads)
         self._rows: list[_Row] = []
+        self._limit = np.inf
 
     def add(self, block: Block, scores: Floats, columns: dict[str, Floats]) -> None:
         if not self._count:
             return
-        limit = self._rows[-1].score if len(self._rows) == self._count else np.inf
         names = () if block.ids is None else block.ids.schema.names
-        lower = np.flatnonzero(scores < limit)
+        lower = np.flatnonzero(scores < self._limit)
         for row in lower[np.argsort(scores[lower], kind="stable")[: self._count]].tolist():
             ids = {name: _as_python(block.ids[name][row]) for name in names}
-            entry = {"file": str(block.path), "row": block.first_row + row, "ids": ids}
+            path, place = block.origin(row)
+            entry = {"file": str(path), "row": place, "ids": ids}
             entry |= {name: float(values[row]) for name, values in columns.items()}
             texts = {at: _as_python(cells[row]) for at, cells in block.texts.items()}
             self._rows.append(_Row(scores[row], entry, block.x[row].astype(np.float64), texts))
-        self._rows = heapq.nsmallest(self._count, self._rows, key=lambda kept: kept.score)
+        if len(self._rows) >= 2 * self._count:
+            self._limit = self._trimmed()[-1].score
+
+    def _trimmed(self) -> list[_Row]:
+        self._rows = sorted(self._rows, key=lambda kept: kept.score)[: self._count]
+        return self._rows
 
     def explained(self, labels: Sequence[str], seed: int) -> list[Any]:
         """The rows, rarest first, each with its costliest features."""
-        if not self._rows:
+        if not self._trimmed():
             return []
         task = blame_task(self._model, seed, "marginalize", *self._running)
         found = run(task, np.array([row.x for row in self._rows])).columns

@@ -62,7 +62,7 @@ def is_readable(array: Array) -> bool:
 def require_finite(array: Array, name: str, first_row: int = 0, advice: str = "") -> None:
     """Raises a ValueError that names the first NaN or infinite cell, if there is one."""
     finite = np.isfinite(array)
-    if not finite.all():
+    if np.count_nonzero(finite) < finite.size:
         index = np.unravel_index(finite.argmin(), array.shape)
         raise ValueError(f"{name} holds {array[index]}{locate(index, first_row)}{advice}")
 

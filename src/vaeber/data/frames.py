@@ -5,6 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from numbers import Number
 from typing import Any, Literal, TypeAlias
 
@@ -22,6 +23,7 @@ Filled: TypeAlias = dict[int, tuple[Array, Array]]
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 _PANDAS_KINDS: dict[str, Kind] = {"M": "times", "m": "times", "U": "text"}
 _PANDAS_KINDS |= dict.fromkeys("fiub", "numbers")
+_TENSOR_TYPES = {"float", "double", "int8", "int16", "int32", "int64", "uint8", "uint16"}
 _LOOKED_AT = 1000  # cells of a column of objects
 
 
@@ -29,11 +31,11 @@ class Frame(ABC):
     def __init__(self, data: Any) -> None:
         self.data = data
 
-    @property
+    @cached_property
     def labels(self) -> list[Any]:
         return list(self.data.columns)
 
-    @property
+    @cached_property
     def types(self) -> Sequence[Any]:
         return list(self.data.dtypes)
 
@@ -76,7 +78,7 @@ class _Pandas(Frame):
         return "text" if str(column.dtype) == "category" and kind != "times" else kind
 
     def numbers(self, rows: slice, name: str) -> Any:
-        if all(dtype.kind in "fiub" for dtype in set(self.data.dtypes)):
+        if all(dtype.kind in "fiub" for dtype in set(self.types)):
             return self.data.iloc[rows].to_numpy(np.float64, na_value=np.nan)
         for at, (label, dtype) in enumerate(self.data.dtypes.items()):
             if dtype.kind not in "fiub" and str(dtype) != "object" and self.kind(at) != "numbers":
@@ -116,10 +118,14 @@ class _Polars(Frame):
         return "times" if dtype.is_temporal() else other
 
     def numbers(self, rows: slice, name: str) -> Any:
-        for at, (label, dtype) in enumerate(self.data.schema.items()):
-            if not dtype.is_numeric() and self.kind(at) != "numbers":
-                raise _not_numeric(name, label, dtype)
-        return self.data[rows].cast(sys.modules["polars"].Float64).to_numpy()
+        polars, part = sys.modules["polars"], self.data[rows]
+        classes: set[Any] = set(map(type, self.types))
+        if classes in ({polars.Float32}, {polars.Float64}):
+            return part.to_numpy()
+        for at in range(len(self.types)) if not all(c.is_numeric() for c in classes) else ():
+            if self.kind(at) != "numbers":
+                raise _not_numeric(name, self.labels[at], self.types[at])
+        return part.cast(polars.Float64).to_numpy()
 
     def words(self, place: int, rows: slice) -> Words:
         polars = sys.modules["polars"]
@@ -142,11 +148,11 @@ class _Polars(Frame):
 
 
 class _Arrow(Frame):
-    @property
+    @cached_property
     def labels(self) -> list[Any]:
         return list(self.data.column_names)
 
-    @property
+    @cached_property
     def types(self) -> Sequence[Any]:
         return list(self.data.schema.types)
 
@@ -154,11 +160,14 @@ class _Arrow(Frame):
         return arrow_kind(self.data.schema.field(place).type)
 
     def numbers(self, rows: slice, name: str) -> Any:
-        for field in self.data.schema:
-            if arrow_kind(field.type) != "numbers":
-                raise _not_numeric(name, field.name, field.type)
-        columns = self.data[rows].columns
-        return np.stack([np.asarray(c.cast("float64", safe=False)) for c in columns]).T
+        kinds, part = {dtype: arrow_kind(dtype) for dtype in set(self.types)}, self.data[rows]
+        for at in range(len(self.types)) if {*kinds.values()} - {"numbers"} else ():
+            if kinds[self.types[at]] != "numbers":
+                raise _not_numeric(name, self.labels[at], self.types[at])
+        batches = part.combine_chunks().to_batches() if hasattr(part, "to_batches") else [part]
+        if len(batches) == 1 and kinds.keys() and _TENSOR_TYPES.issuperset(map(str, kinds)):
+            return batches[0].to_tensor(null_to_nan=True, row_major=False).to_numpy()
+        return np.stack([np.asarray(c.cast("float64", safe=False)) for c in part.columns]).T
 
     def words(self, place: int, rows: slice) -> Words:
         return arrow_words(self.data.column(place)[rows])
@@ -179,11 +188,11 @@ class _Arrow(Frame):
 class Objects(Frame):
     """Rows that hold text, and have no labels."""
 
-    @property
+    @cached_property
     def labels(self) -> list[Any]:
         return list(range(self.data.shape[1]))
 
-    @property
+    @cached_property
     def types(self) -> Sequence[Any]:
         return [self.data.dtype]
 

@@ -13,6 +13,8 @@ def flattened(value: Any, name: str, shape: tuple[int, ...] | None = None) -> An
 
     Rows that are not flat must have the `shape`, if there is one.
     """
+    if not shape and getattr(value, "ndim", 3) <= 2:
+        return value
     if hasattr(value, "__next__"):
         return (flattened(item, name, shape) for item in value)
     listed = shape and isinstance(value, (list, tuple)) and value  # else they could be chunks

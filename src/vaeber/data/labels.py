@@ -38,9 +38,10 @@ def names_of(labels: Sequence[Any], wanted: Names) -> tuple[str, ...] | None:
     hold none, and with no names wanted, labels that repeat and are not all text.
     """
     names = tuple(map(str, labels))
-    if all(isinstance(label, str) for label in labels):
+    types = set(map(type, labels))
+    if all(issubclass(kind, str) for kind in types):
         return names
-    whole = all(isinstance(label, Integral) for label in labels)
+    whole = all(issubclass(kind, Integral) for kind in types)
     counting = whole and names == _counting(len(names))
     if not wanted:
         return None if counting or len(set(names)) < len(names) else names
@@ -57,8 +58,7 @@ def places(labels: Sequence[Any], wanted: Names, name: str) -> list[int] | None:
     """
     if wanted is None:
         return None
-    names = names_of(labels, wanted)
-    if not wanted or names is None:
+    if not wanted or (names := names_of(labels, wanted)) is None:
         _require_unshuffled(tuple(map(str, labels)), name)
         return None
     if names == tuple(wanted):

@@ -78,6 +78,8 @@ def as_table(
 
     Whatever has labels is narrowed to `columns`, in their order. Text needs a `coding`.
     """
+    if type(value) is np.ndarray and value.ndim == 2 and is_readable(value):
+        return array_table(value, name)
     columns = columns or (() if width else columns)
     if isinstance(value, (list, tuple)):
         if columns is not None:
@@ -239,7 +241,7 @@ def is_sparse(value: Any) -> bool:
 
 
 def are_boolean(types: Iterable[Any]) -> bool:
-    return all(_KEPT_TYPES["?"].search(str(kind)) for kind in types)
+    return all(_KEPT_TYPES["?"].search(str(kind)) for kind in set(types))
 
 
 def in_own_type(rows: Array, types: Iterable[Any]) -> Array:

@@ -29,7 +29,7 @@ class Coders:
     def __init__(self, model: Graph, backend: BackendName, n_threads: int | None) -> None:
         self.model, self.threads = backends.precise(model, backend), checks.threads(n_threads)
         self.engine = backends.engine(self.model, backend)
-        widest = max(model.n_features, *map(model.widths.__getitem__, model.terms.outputs))
+        widest = model.widest_output
         self.block = max(1, _DECODED_CELLS // widest, min(_FEWEST_ROWS, _MOST_CELLS // widest))
 
     def encode(self, x: Any, covariates: Any, nan_policy: NanPolicy | None) -> dict[str, Array]:
@@ -42,7 +42,8 @@ class Coders:
     def reconstruct(self, x: Any, covariates: Any) -> Array:
         def work(block: Array, marginal: bool) -> dict[str, Array]:
             mu = self._posterior(block, marginal)["mu"]
-            return {"x": self._rows(*decoded(self.engine, self.model, block, mu, self.threads))}
+            with np.errstate(all="ignore"):
+                return {"x": self._rows(*decoded(self.engine, self.model, block, mu, self.threads))}
 
         return run(self._task(work, self.block, None), x, covariates=covariates).columns["x"]
 
@@ -68,32 +69,38 @@ class Coders:
             cells[rows] = np.where(np.isnan(cells[rows]), made, cells[rows])
         return {"x": cells, "gaps": np.isnan(x[:, :d])}
 
+    @np.errstate(all="ignore")
     def decode(self, z: Any, covariates: Any, total: Any, random: Any = None) -> Array:
         """The mean of p(x | z), or with a `random` generator a draw from it."""
-        model = self.model
-        with np.errstate(over="ignore"):
-            chunks = tables(flattened(z, "z"), "z", model.latent_dim)
-            latents = np.concatenate([table.whole().astype(model.dtype) for _, table in chunks])
-        require_finite(latents, f"z, as {model.dtype},")
-        n, parts = len(latents), [latents]
+        model, chunks = self.model, tables(flattened(z, "z"), "z", self.model.latent_dim)
+        pieces = [table.whole().astype(model.dtype, "C") for _, table in chunks]
+        inputs = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        require_finite(inputs, "z, as float32," if inputs.itemsize == 4 else "z, as float64,")
+        n, context = len(inputs), []
         if given := given_covariates(model, covariates):
             scaler = model.covariate_scaler or Scaler()
-            parts.append(_for_each(scaler.apply(given.whole()), n, "covariates"))
+            context.append(_for_each(scaler.apply(given.whole()), n, "covariates"))
             for label in model.labels:
                 label.require(given.whole(), given.whole(), "covariates")
         elif model.n_covariates:
             raise ValueError(f"this model takes {model.n_covariates} covariates: pass `covariates`")
-        totals = _totals(total, n, random is not None) if model.takes_totals else latents[:, :0]
-        parts += [totals] * ("total" in model.widths)
-        rows = np.empty(
-            (n, model.n_features), np.float64 if model.scaler or model.schema else model.dtype
-        )
-        for at in (slice(start, start + self.block) for start in range(0, n, self.block)):
-            inputs = np.concatenate([part[at] for part in parts], 1).astype(model.dtype, "C")
-            rows[at] = self._rows(self.engine.decode(inputs, self.threads), totals[at], random)
+        totals = _totals(total, n, random is not None) if model.takes_totals else inputs[:, :0]
+        context += [totals] * ("total" in model.widths)
+        dtype = np.float64 if model.scaler or model.schema else model.dtype
+
+        def block(at: slice) -> Array:
+            own = inputs[at]
+            if context:
+                own = np.hstack([own, *(part[at] for part in context)]).astype(model.dtype, "C")
+            return self._rows(self.engine.decode(own, self.threads), totals[at], random)
+
+        if n <= (size := self.block):
+            return block(slice(n)).astype(dtype, "C", copy=False)
+        rows = np.empty((n, model.n_features), dtype)
+        for at in (slice(start, start + size) for start in range(0, n, size)):
+            rows[at] = block(at)
         return rows
 
-    @np.errstate(all="ignore")
     def _rows(self, outputs: Outputs, totals: Any, random: Any = None) -> Array:
         model, terms = self.model, self.model.terms
         scaled = terms.sample(outputs, random, totals) if random else terms.mean(outputs, totals)

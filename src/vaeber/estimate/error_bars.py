@@ -7,6 +7,7 @@ variance of the total. The deviations are those of a rule's own replicates, or o
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -32,28 +33,25 @@ def replicate_sums(keys: Array, without: Floats) -> Floats:
 
 @np.errstate(all="ignore")
 def spare_sums(
-    keys: Array, values: Floats, spread: Floats, most: int, rerun: Callable[[Array, int], Floats]
+    keys: Array, values: Floats, spread: Floats, most: int, rerun: Callable[[Array, Array], Floats]
 ) -> Floats:
-    """From up to `most` runs on each of some rows. `rerun(rows, run)` gives their other values."""
+    """From up to `most` runs on each of some rows. `rerun(rows, runs)` gives their other values."""
     rows, runs, scale = _sample(keys, spread, most)
-    buckets, sums = (keys[rows] % _BUCKETS).astype(np.intp), np.zeros((_BUCKETS, MAX_REPLICATES))
-    for run in range(most):
-        if len(picked := np.flatnonzero(runs > run)):
-            deviations = (rerun(rows[picked], run) - values[rows[picked]]) * scale[picked]
-            sums[:, run] = np.bincount(buckets[picked], deviations, _BUCKETS)
-    return sums
+    deviations = (rerun(rows, runs) - values[rows]) * scale if len(rows) else None
+    cells = (keys[rows] % _BUCKETS).astype(np.intp) * MAX_REPLICATES + runs
+    return np.bincount(cells, deviations, _BUCKETS * MAX_REPLICATES).astype(float, copy=False)
 
 
-def _sample(keys: Array, spread: Floats, most: int) -> tuple[Array, Array, Floats]:
-    """Rows, their numbers of spare runs, and the scale that makes them stand for all rows.
+def _sample(keys: Array, spread: Floats, most: int) -> tuple[Array, Array, Any]:
+    """For each spare run its row, its number, and the scale that makes it stand for all rows.
 
     This is priority sampling (Duffield, Lund and Thorup 2007). A row's chance follows its likely
     share of the variance, and its luck comes from its key, so that its copies in other blocks of
     rows are picked with it.
     """
     n = len(keys)
-    if n <= 1:
-        return np.arange(n), np.full(n, most), np.full(n, math.sqrt(0.5 / most))
+    if n == 1:
+        return np.zeros(most, np.intp), np.arange(most), math.sqrt(0.5 / most)
     bits = n.bit_length()  # with the row's number in its key's low bits, no argsort is needed
     packed = np.sort(keys >> bits << bits | np.arange(n, dtype=np.uint64))
     firsts = np.flatnonzero(np.concatenate([[True], (packed[1:] ^ packed[:-1]) >> bits != 0]))
@@ -67,8 +65,9 @@ def _sample(keys: Array, spread: Floats, most: int) -> tuple[Array, Array, Float
     top = np.argpartition(luck / weights, min(budget, len(rows) - 1))[: budget + 1]
     costs = (luck[top, None] + np.arange(most)) / weights[top, None]
     limit = np.sort(costs, axis=None)[budget] if costs.size > budget else np.inf
-    expected = np.minimum(most, weights[top] * limit)
-    return rows[top], (costs < limit).sum(axis=1), copies[top] / np.sqrt(2 * expected)
+    picked, runs = np.nonzero(costs < limit)
+    top = top[picked]
+    return rows[top], runs, copies[top] / np.sqrt(2 * np.minimum(most, weights[top] * limit))
 
 
 def pooled_t(variances: Floats, runs: int) -> float:
@@ -76,7 +75,6 @@ def pooled_t(variances: Floats, runs: int) -> float:
     return student_t(np.nan_to_num((runs - 1) / np.square(variances / variances.sum()).sum()))
 
 
-@np.errstate(all="ignore")
 def monte_carlo_error(summary: Summary, metric: str) -> float:
     """Half the width of an interval that covers the expected mean about 95% of the time or more.
 
@@ -85,7 +83,8 @@ def monte_carlo_error(summary: Summary, metric: str) -> float:
     own, spare = (summary.sums.get(f"{metric} {kind}") for kind in ("replicates", "spares"))
     if summary.overflowed or (own is None and spare is None):
         return math.nan
-    square = 0.0 if spare is None else _SPARE_MULTIPLE**2 * float(np.vdot(spare, spare))
-    if own is not None and (total := float((squares := np.vecdot(own, own)).sum())):
-        square += pooled_t(squares, own.shape[1]) ** 2 * total
+    with np.errstate(all="ignore"):
+        square = 0.0 if spare is None else _SPARE_MULTIPLE**2 * float(np.vdot(spare, spare))
+        if own is not None and (total := float((squares := np.vecdot(own, own)).sum())):
+            square += pooled_t(squares, own.shape[1]) ** 2 * total
     return math.sqrt(square) / summary.divisor

@@ -63,8 +63,10 @@ def exact(
     the prior one diagonal normal. The encoder may be anything. Arguments are as in `VAE.elbo`.
     """
     require_model(model, "model")
-    model, threads = model.astype(np.float64), checks.threads(n_threads)
-    solved, engine = _LinearGaussian(model), backends.engine(model, backend)
+    if "solved" not in model.cache:
+        model.cache["solved"] = _LinearGaussian(model.astype(np.float64).holding({}))
+    solved, threads = model.cache["solved"], checks.threads(n_threads)
+    model, engine = solved.model, backends.engine(solved.model, backend)
     has_q = bool(model.posterior) or mu is not None or logvar is not None
     keys = _METRICS if has_q else _METRICS[:1]
 
@@ -86,7 +88,7 @@ def exact(
     part = run(task, x, given_posterior(model, mu, logvar) if has_q else ())
     part.summary.warn_of_overflow()
     fields = dict.fromkeys(ExactResult.__annotations__) | part.fields(*keys)
-    mean, covariance = part.columns["posterior_mean"], solved.covariance
+    mean, covariance = part.columns["posterior_mean"], solved.covariance.copy()
     return ExactResult(**fields | {"posterior_mean": mean, "posterior_covariance": covariance})
 
 

@@ -1,6 +1,7 @@
 """The reparameterised gradient of the bound, for users with their own optimiser."""
 
 from collections.abc import Callable
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def sum_over_rows(
 
 
 def gradient_result(model: Graph, summary: Summary, estimator: str) -> GradientResult:
-    named = model.unflatten(summary.mean("gradient").astype(model.dtype))
+    named = model.unflatten(summary.mean("gradient").astype(model.dtype, copy=False))
     value = summary.mean("value")
     return GradientResult(value=value, gradient=named, estimator=estimator, n=summary.n)
 
@@ -57,9 +58,11 @@ def gradient_result(model: Graph, summary: Summary, estimator: str) -> GradientR
 def mean_gradient(
     model: Graph, learner: Learner, x: Any, objective: Objective, threads: int, covariates: Any
 ) -> GradientResult:
+    dtypes = chain([model.dtype], repeat(np.dtype(np.float64)))  # only a sum of blocks needs width
+
     def work(block: Array) -> tuple[Floats, dict[str, Any]]:
         values, gradient = learner.gradient(block, objective, threads)
-        return values, {"gradient": gradient.astype(np.float64, copy=False)}
+        return values, {"gradient": gradient.astype(next(dtypes), copy=False)}
 
     widths = sum(array.size for name, array in model.parameters.items() if name.endswith("bias"))
     size = max(1, _TAPE_CELLS // (widths * objective.rule.n_samples))

@@ -70,7 +70,7 @@ class Request(NamedTuple):
         """What a result says of its method."""
         rule, spares = self.rule, self.spare_runs(self.rule)
         runs = rule.replicates if rule.noise != "cubature" or not spares else 1 + spares
-        fields = {key: getattr(rule, key) for key in ("estimator", "n_samples", "seed", "noise")}
+        fields = dict(zip(("estimator", "n_samples", "seed", "noise"), rule, strict=False))
         return fields | {"replicates": self.replicates or runs, "tolerance": self.tolerance}
 
 
@@ -100,7 +100,9 @@ def elbo_request(
             f"{_MOST_FRAME_LATENTS} latents"
         )
     if frames and noise in (None, "cubature"):
-        rule = _split(rule._replace(n_samples=1 + 2 * m * frames, noise="cubature"), m, replicates)
+        rule = _split(
+            Rule(rule.estimator, 1 + 2 * m * frames, rule.seed, "cubature"), m, replicates
+        )
     return Request(rule, m, replicates, *_accuracy(tolerance, precision))
 
 
@@ -174,7 +176,7 @@ def _split(rule: Rule, m: int, wanted: int | None) -> Rule:
         wanted = 4
     elif wanted is None:
         wanted = 8 if rule.noise == "random" or count >= 2048 else 4 if count >= 256 else 2
-    return rule._replace(replicates=min(count, wanted))
+    return Rule(*rule[:4], min(count, wanted), rule.curve_end)
 
 
 def _draws(noise: Points | None) -> Noise:

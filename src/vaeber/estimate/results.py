@@ -98,10 +98,11 @@ def summary_fields(model: Graph, request: Request, summary: Summary) -> dict[str
     """Every field of a result but the per-row ones, with the headline value first."""
     rule, passes = request.rule, f"{request.rule.metric} passes"
     value, recon, kl = summary.mean(rule.metric), summary.mean("recon"), summary.mean("kl")
-    mu, mu_squared, latent_kl = summary.mean("latent")
+    latent = summary.mean("latent")
+    mu, latent_kl = latent[0], latent[2]
     if summary.overflowed and summary.divisor > 0:
         latent_kl[np.isnan(latent_kl)] = np.inf
-    mu_variance = np.maximum(mu_squared - mu**2, 0)
+    mu_variance = np.maximum(latent[1] - mu * mu, 0)
     fields = {rule.metric: value}
     if rule.estimator == "importance":
         fields |= {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,9 +46,16 @@ class Scorer(NamedTuple):
         columns[f"{metric} passes"] = np.where(flags & Flag.UNSCORED, np.nan, passes)
         sums[f"{metric} capped"] = int(np.count_nonzero(effort.capped))
 
-        def refit(rows: Array, seed: int) -> Scores:
-            other = request._replace(rule=request.rule._replace(seed=seed))
-            return self._replace(request=other, with_bar=False)(x[rows], take(q, rows))
+        def refit(rows: Array, seeds: Array) -> Floats:
+            values = np.empty(len(rows))
+            for seed in np.unique(seeds).tolist():
+                own, other = (
+                    rows[seeds == seed],
+                    request._replace(rule=request.rule._replace(seed=seed)),
+                )
+                scorer = self._replace(request=other, with_bar=False)
+                values[seeds == seed] = scorer(x[own], take(q, own)).columns[metric]
+            return values
 
         if self.with_bar and request.rule.replicates > 1:
             self._add_spares(scores, effort.strayed > 0, effort.strayed, SPARE_RUNS, refit)
@@ -61,8 +69,9 @@ class Scorer(NamedTuple):
             columns["unreliable"] = _unreliable(columns["pareto_k"], columns["ess"], rule.n_samples)
             sums["unreliable"] = int(np.count_nonzero(columns["unreliable"]))
 
-        def rerun(rows: Array, seed: int) -> Scores:
-            return self.engine.score(x[rows], take(q, rows), rule._replace(seed=seed), self.threads)
+        def rerun(rows: Array, seeds: Array) -> Floats:
+            again = self.engine.score(x[rows], take(q, rows), rule, self.threads, None, seeds)
+            return again.columns[rule.metric]
 
         if self.with_bar and (most := self.request.spare_runs(rule)):
             self._add_spares(scores, True, columns["spread"], most, rerun)
@@ -75,18 +84,23 @@ class Scorer(NamedTuple):
         return scores
 
     def _add_spares(
-        self, scores: Scores, among: Any, spread: Floats, most: int, again: Callable[..., Scores]
+        self, scores: Scores, among: Any, spread: Floats, most: int, again: Callable[..., Floats]
     ) -> None:
-        """The error bar of some rows, from `again(rows, seed)` on a sample of them."""
+        """The error bar of some rows, from `again(rows, seeds)` on a sample of them."""
         rule = self.request.rule
         keys, values = scores.columns["key"], scores.columns[rule.metric]
 
-        def rerun(picked: Array, run: int) -> Floats:
-            return again(rows[picked], side_seed(rule.seed, FIRST_SPARE + run)).columns[rule.metric]
+        def rerun(picked: Array, runs: Array) -> Floats:
+            return again(rows[picked], _spare_seeds(rule.seed, most)[runs])
 
-        if len(rows := np.flatnonzero(np.isfinite(values) & among)):
+        if len(rows := (np.isfinite(values) & among).nonzero()[0]):
             found = spare_sums(keys[rows], values[rows], spread[rows], most, rerun)
             scores.sums[f"{rule.metric} spares"] = found
+
+
+@lru_cache(maxsize=16)
+def _spare_seeds(seed: int, runs: int) -> Array:
+    return np.array([side_seed(seed, FIRST_SPARE + run) for run in range(runs)], np.uint64)
 
 
 def _unreliable(pareto_k: Floats, ess: Floats, draws: int) -> Array:

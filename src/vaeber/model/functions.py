@@ -7,6 +7,7 @@ import numpy as np
 from vaeber.data import Array
 
 LOG_2PI = math.log(2 * math.pi)
+_EXCESS = np.array([1 / math.factorial(k) for k in range(9, 1, -1)])
 _SHIFT = 10
 _STIRLING = 1 / np.array([-122400 / 3617, 156, -360360 / 691, 1188, -1680, 1260, -360, 12])
 
@@ -15,16 +16,20 @@ def softplus(u: Array) -> Array:
     return np.asarray(np.maximum(u, 0) + np.log1p(np.exp(-np.abs(u))))
 
 
+@np.errstate(over="ignore")
 def sigmoid(u: Array) -> Array:
-    small = np.exp(-np.abs(u))
-    return np.asarray(np.where(u < 0, small, 1) / (1 + small))
+    grown = np.asarray(np.exp(-u))
+    grown += 1
+    return np.asarray(np.reciprocal(grown, out=grown))
 
 
 def exp_excess(v: Array) -> Array:
     """e^v - 1 - v, from its series where the subtraction would cancel."""
     wide = v.astype(np.float64)
-    series = wide * wide * np.polyval([1 / math.factorial(k) for k in range(9, 1, -1)], wide)
-    return np.where(np.abs(wide) < 0.02, series, np.expm1(wide) - wide).astype(v.dtype)
+    excess, near = np.asarray(np.expm1(wide) - wide), np.abs(wide) < 0.02
+    if len(small := wide[near]):
+        excess[near] = small * small * np.polyval(_EXCESS, small)
+    return excess.astype(v.dtype, copy=False)
 
 
 def stirling_error(a: Array) -> tuple[Array, Array]:

@@ -46,6 +46,10 @@ class Intake:
         return self.n_features + self.n_covariates
 
     @cached_property
+    def widest_output(self) -> int:
+        return max(self.n_features, *(self.widths[name] for name in self.terms.outputs))
+
+    @cached_property
     def order(self) -> Array:
         """The caller's column behind each that the terms cover."""
         return self.column_steps.order if self.column_steps else np.arange(self.n_features)

@@ -46,10 +46,14 @@ class Prior(Frozen):
 
     def sample(self, n: int, m: int, random: Random) -> Floats:
         """n draws of z."""
-        mean, logvar, _ = self.tables(m, np.float64)
-        picked = random.choice(self.components, n, p=self.weights / self.weights.sum())
-        eps = random.standard_normal((n, m))
-        return np.asarray(mean[picked] + np.exp(logvar[picked] / 2) * eps)
+        quantiles, eps = random.random(n), random.standard_normal((n, m))
+        if self.components == 1:
+            return np.asarray(self.mean + self.sigma * eps)
+        picked = np.searchsorted(
+            self.weights.cumsum()[:-1], quantiles * self.weights.sum(), "right"
+        )
+        mean, sigma = (np.broadcast_to(a, (self.components, m)) for a in (self.mean, self.sigma))
+        return np.asarray(mean[picked] + sigma[picked] * eps)
 
     def density(self, m: int, dtype: DTypeLike) -> Density:
         components = normal_density(*self.tables(m, dtype)[:2])

@@ -4,8 +4,6 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from vaeber.backends.fold import FOLDED, fold
 from vaeber.backends.native._core import Core, has_openmp, instruction_sets
 from vaeber.backends.native.quota import cpu_quota
@@ -50,7 +48,9 @@ class NativeBackend(Core):
 
     def linear(self, model: LinearModel, threads: int) -> LinearEngine:
         """On a few rows, preparing the model is most of the work, so the latest few are kept."""
-        key = model if model.weights is None else (model[:-2], *map(np.ndarray.tobytes, model[-2:]))
+        key: Any = model
+        if model.weights is not None and model.bias is not None:
+            key = model[:-2], model.weights.tobytes(), model.bias.tobytes()
         for known, prepared, _ in self._recent:
             if known == key:
                 return self.linear_engine(prepared, threads)

@@ -359,7 +359,7 @@ cdef class Network:
             flat = flat[n * width :]
         return matrices
 
-    def score(self, x, proposal, rule, int threads, mixture=None):
+    def score(self, x, proposal, rule, int threads, mixture=None, seeds=None):
         cdef Views views = Views()
         cdef vb_scores out
         cdef vb_proposal q
@@ -369,6 +369,7 @@ cdef class Network:
         cdef bint weighted = rule.estimator == "importance"
         q.mu = views.cells(proposal[0], n * m, self.size)
         q.logvar, q.mixture = views.cells(proposal[1], n * m, self.size), NULL
+        q.seeds = <uint64_t *>views.cells(seeds, n)
         if rule.noise == "cubature":
             if weighted or rule.n_samples % (2 * m) != 1 or rule.n_samples < 2 * m * rule.replicates:
                 raise ValueError("cubature needs the ELBO, and whole frames for each replicate")

@@ -113,6 +113,7 @@ cdef extern from "vaeber.h" nogil:
         const void *mu
         const void *logvar
         const vb_mixture *mixture
+        const uint64_t *seeds
 
     ctypedef struct vb_fits:
         int64_t starts

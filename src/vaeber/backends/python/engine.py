@@ -40,11 +40,20 @@ class PythonEngine:
 
     @np.errstate(all="ignore")
     def score(
-        self, x: Array, proposal: Proposal, rule: Rule, threads: int, mixture: Mixture | None = None
+        self,
+        x: Array,
+        proposal: Proposal,
+        rule: Rule,
+        threads: int,
+        mixture: Mixture | None = None,
+        seeds: Array | None = None,
     ) -> Scores:
+        seeds = np.full(len(x), rule.seed, np.uint64) if seeds is None else seeds
         blocks = [
-            self._score_rows(x[rows], take(proposal, rows), rule, mixture and take(mixture, rows))
-            for rows in self._blocks(len(x), rule.n_samples)
+            self._score_rows(
+                x[at], seeds[at], take(proposal, at), rule, mixture and take(mixture, at)
+            )
+            for at in self._blocks(len(x), rule.n_samples)
         ]
         columns, flags, sums = zip(*blocks, strict=True)
         return Scores(
@@ -85,10 +94,12 @@ class PythonEngine:
         recon = passes.log_likelihood(model, inputs, passes.decode(model, z.reshape(-1, m), inputs))
         return np.stack([recon.reshape(ratio.shape), ratio]), weights
 
-    def _score_rows(self, x: Array, q: Proposal, rule: Rule, mixture: Mixture | None) -> Scores:
+    def _score_rows(
+        self, x: Array, seeds: Array, q: Proposal, rule: Rule, mixture: Mixture | None
+    ) -> Scores:
         prior, (n, m) = self.model.prior, q.mu.shape
         total, replicates, stops = rule.n_samples, rule.replicates, rule.curve_draws
-        weighted, keys = rule.estimator == "importance", noise.row_keys(self.model, x, rule.seed)
+        weighted, keys = rule.estimator == "importance", noise.row_keys(self.model, x, seeds)
         latent_kl = np.zeros((n, m))
         if prior.components == 1:
             latent_kl += prior.closed_kl(*q)[0]

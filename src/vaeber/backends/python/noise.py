@@ -39,7 +39,7 @@ def _word_of(values: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def row_keys(model: Graph, x: Array, seed: int) -> Array:
+def row_keys(model: Graph, x: Array, seed: int | Array) -> Array:
     """A key for each row, from its values after the scaler, whatever the model's dtype."""
     cells = model.standardised(x.astype(np.float64))
     cells = np.where(np.isnan(cells), np.finfo(np.float32).max, cells)

@@ -2,9 +2,11 @@
 
 import csv
 import io
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -177,9 +179,15 @@ class DelimitedSource(Source):
                     raise ValueError(f"{place} opens a quote that swallows the rows below it")
 
 
+@lru_cache(maxsize=1)
+def _database(process: int) -> Any:
+    """Connecting takes ten times as long as sniffing. A forked child needs its own."""
+    return require("duckdb", "tables").connect(config={"threads": 1})
+
+
 def _sniff_delimiter(lines: list[str], thousands: str | None) -> str:
     duckdb = require("duckdb", "tables")
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as database:
+    with tempfile.TemporaryDirectory() as folder, _database(os.getpid()).cursor() as database:
         # The sniffer would take the commas of "1,5;2,5" for delimiters.
         sample = Path(folder, "head.csv")
         sample.write_text(_DECIMAL_COMMA.sub(r"\1.", "".join(lines)), "utf-8")
