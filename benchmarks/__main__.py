@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import vaeber
-from benchmarks.groups import GROUPS
+from benchmarks.groups import DEFAULT, GROUPS
 from benchmarks.suite import gate, machine, plot, report
 from benchmarks.suite.inputs import Inputs
 
@@ -49,7 +49,7 @@ def _parse() -> argparse.Namespace:
         return Path(text).resolve()
 
     def groups(text: str) -> list[str]:
-        names = [] if text == "none" else text.split(",")
+        names = {"none": [], "all": list(GROUPS)}.get(text, text.split(","))
         if unknown := set(names) - set(GROUPS):
             raise argparse.ArgumentTypeError(f"no group is named {', '.join(sorted(unknown))}")
         return names
@@ -60,8 +60,9 @@ def _parse() -> argparse.Namespace:
     add("--models", type=existing, metavar="FOLDER", help="trained weights (default: random)")
     add("--golden", type=existing, metavar="FILE", help="the trained models' expected values")
     add("--quick", action="store_true", help="a tenth of the work, to see that all of it runs")
-    add("--only", type=groups, default=list(GROUPS), metavar="GROUPS",
-        help=f"some of {','.join(GROUPS)}; or none, to report again")  # fmt: skip
+    add("--only", type=groups, default=DEFAULT, metavar="GROUPS",
+        help=f"some of {','.join(GROUPS)}; all; or none, to report again "
+        f"(default: {','.join(DEFAULT)})")  # fmt: skip
     add("--output", type=Path, default=Path(".benchmarks"), metavar="DIR",
         help="results, merged with other groups there (default: %(default)s)")  # fmt: skip
     add("--compare", type=existing, metavar="FILE", help="the results.json of an earlier run")

@@ -16,9 +16,12 @@ class Group(NamedTuple):
 
 GROUPS = {
     "linear": Group("Vaeber and ndtri", _KEPT_HEAP),
-    "neural": Group("Neural evaluation", _KEPT_HEAP),
-    "convolutional": Group("Convolutional networks", _KEPT_HEAP),
-    "images": Group("More on convolutional networks", _KEPT_HEAP),
+    "neural": Group("The ELBO of dense networks", _KEPT_HEAP),
+    "convolutional": Group("The ELBO of convolutional networks", _KEPT_HEAP),
+    "curve": Group("Error against time", _KEPT_HEAP),
+    "scaling": Group("Scaling over cores", {}),
+    "likelihood": Group("The log-likelihood", _KEPT_HEAP),
+    "functions": Group("Networks in another library", _KEPT_HEAP),
     "counts": Group("Counts", _KEPT_HEAP),
     "accuracy": Group("Time to equal accuracy", _KEPT_HEAP),
     "avx2": Group("Forced to AVX2", {"VAEBER_ISA": "avx2"}),
@@ -31,3 +34,4 @@ GROUPS = {
     "serial": Group("Serial share", {"OMP_WAIT_POLICY": "passive"}),
     "grid": Group("Grid of shapes", _KEPT_HEAP),
 }
+DEFAULT = ["linear", "neural", "convolutional", "curve", "scaling"]

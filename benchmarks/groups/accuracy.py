@@ -108,4 +108,4 @@ def _at_equal_error(model: VAE, x: Array) -> Workload:
         ]
     roles = ["pseudo-random peer", "Sobol' peer", "cubature peer"]
     figures = [*map(speedup, roles), speedup(roles[-1], "vaeber, replicates=1")]
-    return Workload(f"ELBO to {_GOAL} nat RMS, {_NAMES[MNIST]}", entries, figures, headline=True)
+    return Workload(f"ELBO to {_GOAL} nat RMS, {_NAMES[MNIST]}", entries, figures)

@@ -23,10 +23,9 @@ _MOST_GIVEN_ROWS = 100
 def workloads(inputs: Inputs) -> Iterator[Workload]:
     every = 4 if inputs.quick else 1
     for n, d, m in _LINEAR[::every]:
-        # On few rows, making the default weights outweighs scoring, and peers get them ready-made.
         given = linear.given_model(n, d, m) if n <= _MOST_GIVEN_ROWS else {}
         x = normal_rows(n, d)
-        entries = [linear.ours(x, m, **given), *linear.peers(x, m, linear.PEERS, **given)]
+        entries = [linear.ours(x, m, **given), *linear.peers(x, m, **given)]
         yield _cell(f"Vaeber, {n:,} x {d}, m = {m}{', model given' * bool(given)}", entries)
     for n, d, hidden, m, n_samples in _NEURAL[::every]:
         for dtype, able in {"float32": LIBRARIES, "float64": without("ONNX Runtime")}.items():

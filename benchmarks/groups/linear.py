@@ -1,6 +1,6 @@
-"""`Vaeber` in float64 at L = 64, against the collapsed sum, the literal sum and morie."""
+"""`Vaeber` in float64 at L = 64, against the same algebra in other libraries, and morie."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -9,45 +9,34 @@ import scipy.special
 
 import vaeber
 from benchmarks.peers import linear
-from benchmarks.peers.libraries import LIBRARIES, Formula, Library, chunk_sizes
+from benchmarks.peers.libraries import Library, chunk_sizes, without
 from benchmarks.peers.numba_linear import run_numba
 from benchmarks.suite.inputs import Array, Inputs, normal_rows
 from benchmarks.suite.judges import require_close
 from benchmarks.suite.workload import PEAK_SHARE, Cost, Entry, Variants, Workload, just, speedup
 
 _DRAWS = 64
-PEERS = LIBRARIES | {"Numba": Library(run_numba, ("numba",))}
-_UNCOMPILED = ("NumPy", "PyTorch", "JAX", "Numba")
-"""The peers that need no C++ compiler run for each shape."""
+_WIDE = 16  # columns a latent, from which the explicit residuals are always the slower
+_PEERS = without("ONNX Runtime") | {"Numba": Library(run_numba, ("numba",))}
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
     x = inputs.mnist()[: inputs.size(10_000)] / 255
-    yield Workload(
-        f"Vaeber, MNIST {len(x):,} x 784, m = 20",
-        [
-            ours(x, 20),
-            *(ours(x, 20, f"vaeber, {n} thread{'s' * (n > 1)}", n) for n in (1, 2)),
-            *_all_peers(x, 20, literal_rows=inputs.size(1000), morie_rows=inputs.size(100)),
-        ],
-        [
-            speedup(),
-            speedup("literal sum"),
-            speedup("morie"),
-            speedup("vaeber, 1 thread", of="vaeber, 2 threads"),
-            PEAK_SHARE,
-        ],
-        headline=True,
-    )
+    entries = [ours(x, 20), *peers(x, 20), _morie(x[: inputs.size(50)], 20, once=True)]
+    yield Workload("Vaeber, MNIST, m = 20", entries, [speedup(), speedup("morie")], headline=True)
+    x = normal_rows(*x.shape)
+    entries = [ours(x, 20, counted=True), *peers(x, 20)]
+    yield Workload("Vaeber, 784 dense columns, m = 20", entries, [speedup(), PEAK_SHARE], True)
     x = normal_rows(inputs.size(1_000_000), 16)
     yield Workload(
-        f"Vaeber, {len(x):,} x 16, m = 2",
+        "Vaeber, 16 columns, m = 2",
         [
             ours(x, 2),
             Entry("vae_elbo", len(x), just(partial(vaeber.vae_elbo, x))),
-            *_all_peers(x, 2, literal_rows=inputs.size(20_000), morie_rows=inputs.size(2000)),
+            *peers(x, 2),
+            _morie(x[: inputs.size(2000)], 2, once=True),
         ],
-        [speedup(), speedup("literal sum"), speedup("morie", of="vae_elbo")],
+        [speedup(), speedup("morie", of="vae_elbo")],
         headline=True,
     )
     example = [[0.5, 0.3], [-0.2, 1.1]]
@@ -72,19 +61,22 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
             Entry("SciPy", len(p), just(partial(scipy.special.ndtri, p)), agrees, "peer"),
         ],
         [speedup()],
-        headline=True,
     )
 
 
 def ours(
-    x: Array, m: int, name: str = "vaeber", threads: int | None = None, **options: Any
+    x: Array,
+    m: int,
+    name: str = "vaeber",
+    threads: int | None = None,
+    counted: bool = False,
+    **options: Any,
 ) -> Entry:
-    """A row is 8 d m flops: 2 d m for each of mu, logvar, and the two residuals."""
+    """Flops are `counted` where a row takes the one product of 6 d m, and no column is skipped."""
     n, d = x.shape
     call = partial(vaeber.Vaeber, x, latent_dim=m, n_threads=threads, **options)
-    products = 2 if "encoder" in options else 4
-    cost = Cost(2 * products * d * m, d * x.itemsize + 8 * (2 * m + 3), "float64", threads)
-    return Entry(name, n, just(call), cost=cost)
+    cost = Cost(6 * d * m, d * x.itemsize + 8 * (2 * m + 3), "float64", threads)
+    return Entry(name, n, just(call), cost=cost if counted else None)
 
 
 def given_model(n: int, d: int, m: int) -> dict[str, Any]:
@@ -94,21 +86,26 @@ def given_model(n: int, d: int, m: int) -> dict[str, Any]:
     return {"encoder": {"mu": mu, "logvar": logvar}, "decoder": decoder}
 
 
-def peers(
-    x: Array, m: int, names: Iterable[str], formula: Formula = linear.collapsed, **given: Any
-) -> list[Entry]:
-    (n, d), literal = x.shape, formula is linear.literal
+def peers(x: Array, m: int, **given: Any) -> list[Entry]:
+    """Each gets the explicit residuals, and the one product where rows are wide enough for it."""
+    n, d = x.shape
     expected = cache(partial(vaeber.Vaeber, x, latent_dim=m, **given))
+    formulas = [linear.collapsed] * (d < _WIDE * m) + [linear.expanded] * (d > 2 * m)
 
     def prepare(name: str) -> Variants:
         if given:
-            weights = linear.decoder_and_draws(d, m, _DRAWS) | given["encoder"] | given["decoder"]
-            return PEERS[name].run(formula, weights, x, [n])
-        width = max(d, m) * (_DRAWS if literal else 1)
-        cells = (2**12, 2**13, 2**14, 2**15) if name == "Numba" else (2**14, 2**17, 2**20, 2**23)
-        fewest = 1 if literal else m / 4  # Fewer rows would spend their time reading weights.
-        sizes = chunk_sizes(n, [max(fewest, count / width) for count in cells])
-        return PEERS[name].run(formula, linear.default_model(d, m, _DRAWS), x, sizes)
+            own = linear.decoder_and_draws(d, m, _DRAWS) | given["encoder"] | given["decoder"]
+            weights, sizes = linear.with_moments(own), [n]
+        else:
+            cells = (12, 13, 14, 15) if name == "Numba" else (14, 17, 20, 23)
+            # Fewer rows than m / 4 would spend their time reading weights.
+            sizes = chunk_sizes(n, [max(m / 4, 2**power / max(d, m)) for power in cells])
+            weights = linear.default_model(d, m, _DRAWS)
+        return {
+            f"{formula.__name__}, {setting}": call
+            for formula in formulas
+            for setting, call in _PEERS[name].run(formula, weights, x, sizes).items()
+        }
 
     def judge(answer: Any) -> None:
         mu, logvar, kl, recon, analytic, elbo = map(np.asarray, answer)
@@ -117,18 +114,9 @@ def peers(
         for key, values in found.items():
             require_close(values, expected()[key])
 
-    suffix, role = (", literal", "literal sum") if literal else ("", "peer")
     return [
-        Entry(name + suffix, n, partial(prepare, name), judge, role, PEERS[name].needs)
-        for name in names
-    ]
-
-
-def _all_peers(x: Array, m: int, literal_rows: int, morie_rows: int) -> list[Entry]:
-    return [
-        *peers(x, m, PEERS),
-        *peers(x[:literal_rows], m, _UNCOMPILED, linear.literal),
-        _morie(x[:morie_rows], m, once=True),
+        Entry(name, n, partial(prepare, name), judge, "peer", library.needs)
+        for name, library in _PEERS.items()
     ]
 
 

@@ -1,14 +1,12 @@
-"""Neural evaluation in float32, from rows to per-row values."""
+"""The ELBO of dense networks in float32, from rows to per-row values."""
 
-import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from benchmarks.peers import evaluators, low_precision, neural
+from benchmarks.peers import low_precision, neural
 from benchmarks.peers.libraries import LIBRARIES, Formula, Libraries, NumpyOps, Weights, chunk_sizes
 from benchmarks.suite.inputs import (
     FREY,
@@ -27,15 +25,12 @@ from vaeber.model.ops.windows import taps
 
 _CHUNK_CELLS = (2**18, 2**20, 2**22, 2**24)
 _FEWEST_DRAWS = 128  # Smaller chunks would spend their time reading weights.
-_K, _K_PIECE = 5000, 1000
-_EVALUATORS = {"Pyro": evaluators.run_pyro, "pythae": evaluators.run_pythae}
 _ERROR, _LOW = "RMS error from rounding", "low precision"
-_FULL, _DEFAULT = "vaeber, full precision", "vaeber, defaults"
-FIGURES = (speedup(), speedup(of=_FULL), fact("share of FMA peak", "{:.1%}", _FULL))
+FULL, _DEFAULT = "vaeber, full precision", "vaeber, defaults"
+FIGURES = (speedup(), speedup(of=FULL), fact("share of FMA peak", "{:.1%}", FULL))
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
-    warnings.filterwarnings("ignore", "the log-likelihood of")
     mnist, digits = inputs.model(MNIST), inputs.rows(MNIST)
     frey, faces = inputs.model(FREY), np.resize(inputs.rows(FREY), (inputs.size(480), 560))
     for name, model, x in (
@@ -50,8 +45,6 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
         yield Workload(f"ELBO, {name}", entries, [*FIGURES, *low, *errors[:1], *errors[3:]], True)
     entries = contest(mnist, digits[: inputs.size(5000)], 1, LIBRARIES)
     yield Workload("ELBO, MNIST 784-500-20, one draw", entries, [speedup()], True)
-    yield _log_likelihood("MNIST 784-500-20", mnist, digits[: inputs.size(4)], _EVALUATORS)
-    yield _log_likelihood("Frey Face 560-200-10", frey, faces[: inputs.size(8)], {})
 
 
 def cost(model: VAE, n_samples: int, threads: int | None = None) -> Cost:
@@ -84,7 +77,7 @@ def beside(model: VAE, x: Array, n_samples: int) -> list[Entry]:
     """vaeber in floats throughout, and at its defaults."""
     full = partial(model.elbo, x, n_samples, noise="sobol", replicates=1, precision="full")
     return [
-        Entry(_FULL, len(x), just(full), cost=cost(model, n_samples)),
+        Entry(FULL, len(x), just(full), cost=cost(model, n_samples)),
         Entry(_DEFAULT, len(x), just(partial(model.elbo, x)), lambda r: {"passes": r.passes}),
     ]
 
@@ -128,42 +121,3 @@ def contest(model: VAE, x: Array, n_samples: int, libraries: Libraries) -> list[
 def noise_judge(estimate: Callable[..., Array]) -> Callable[[Any], None]:
     runs = cache(lambda: [estimate(seed=seed, noise="random") for seed in range(12)])
     return lambda answer: require_another_run(answer[0], runs())
-
-
-def in_pieces(
-    model: VAE, x: Array, draws: int, piece: int, rivals: Callable[[Array], Any]
-) -> list[Entry]:
-    """The log-likelihood. Peers are faster on pieces of a row's draws, which stay in cache, so
-    `rivals` gets each row once for each piece."""
-    n, pieces = len(x), draws // piece
-    run = partial(model.log_likelihood, x, draws, proposal="encoder", replicates=1)
-    judge = noise_judge(lambda **noise: run(**noise).log_likelihood_per_point)
-
-    def judge_pieces(answer: Any) -> None:
-        estimates = np.asarray(answer[0], np.float64).reshape(n, -1)
-        judge([np.logaddexp.reduce(estimates, axis=1) - np.log(estimates.shape[1])])
-
-    def judge_ours(answer: Any) -> Facts:
-        full = run(precision="full").log_likelihood_per_point
-        return rounding_error(answer.log_likelihood_per_point, full)
-
-    return [
-        Entry("vaeber", n, just(run), judge_ours),
-        Entry(_FULL, n, just(partial(run, precision="full")), cost=cost(model, draws)),
-        *(
-            Entry(name, n, prepare, judge_pieces, "peer", needs)
-            for name, prepare, needs in rivals(x.repeat(pieces, axis=0))
-        ),
-    ]
-
-
-def _log_likelihood(name: str, model: VAE, x: Array, others: dict[str, Any]) -> Workload:
-    formula, weights = neural.log_likelihood(_K_PIECE), neural.weights_of(model)
-    rivals = partial(peers, LIBRARIES, formula, weights, n_samples=_K_PIECE)
-    entries = in_pieces(model, x, _K, _K_PIECE, rivals)
-    entries += [
-        replace(entries[-1], name=other, prepare=partial(run, model, x, _K), role="evaluator",
-                needs=(other.lower(),))
-        for other, run in others.items()
-    ]  # fmt: skip
-    return Workload(f"Log-likelihood, {name}", entries, [*FIGURES, *map(speedup, others)], True)

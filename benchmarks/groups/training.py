@@ -39,6 +39,19 @@ def _contest(x: Array, hidden: int, m: int, epochs: int) -> Workload:
         Entry(
             "eager PyTorch", rows, partial(train_torch, start, x, epochs), judge, "peer", ("torch",)
         ),
+        Entry(
+            "torch.compile",
+            rows,
+            partial(train_torch, start, x, epochs, True),
+            judge,
+            "peer",
+            ("torch",),
+        ),
         Entry("JAX", rows, partial(train_jax, start, x, epochs), judge, "peer", ("jax",)),
     ]
-    return Workload(f"Training, {x.shape[1]}-{hidden}-{m}", entries, [speedup()], headline=True)
+    return Workload(
+        f"Training, {x.shape[1]}-{hidden}-{m}",
+        entries,
+        [speedup("JAX"), speedup("torch.compile")],
+        headline=True,
+    )

@@ -274,7 +274,7 @@ def run_compiled(formula: Formula, weights: Weights, x: Array, sizes: list[int])
     import torch
     from torch._inductor import config
 
-    torch.compiler.reset()
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 999
     config.freezing = config.fallback_random = True  # The eager generator is the faster one.
     sizes = sizes[1:3] or sizes
     modules = {name: _module(formula, ops, weights) for name, ops in _torch_kernels(x).items()}

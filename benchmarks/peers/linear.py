@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.peers.libraries import NumpyOps, Ops, Weights
+from benchmarks.peers.libraries import Ops, Weights
 from vaeber import normal_stream
 from vaeber.backends.python.normal import sobol_normals
 
@@ -22,41 +22,48 @@ def decoder_and_draws(d: int, m: int, n_samples: int) -> Weights:
 
 
 def default_model(d: int, m: int, n_samples: int) -> Weights:
-    """All that does not depend on the rows. Peers get it free; `Vaeber` makes it in every call."""
+    """All that does not depend on the rows. Peers get it ready-made, since `Vaeber` keeps it."""
     heads = np.hstack([_default_matrix(0, d, m), _default_matrix(d * m, d, m, 0.1)])
-    weights = decoder_and_draws(d, m, n_samples)
-    return weights | moments(NumpyOps(0), weights) | {"heads": heads}
+    weights = with_moments(decoder_and_draws(d, m, n_samples))
+    return weights | {"heads": heads, "factors": np.hstack([heads, weights["W"].T])}
 
 
 def _default_matrix(skip: int, rows: int, columns: int, factor: float = 1.0) -> Any:
     return normal_stream(rows * columns, skip).reshape(rows, columns) * (factor / rows**0.5)
 
 
-def moments(ops: Ops, w: Any) -> Weights:
-    """The draws' mean e, the product of their covariance with W W^T, and the norms of W's rows."""
-    e = w["eps"].mean(0)
-    centred = w["eps"] - e
-    mix = (w["W"] @ w["W"].T) * (centred.T @ centred) / len(centred)
-    return {"e": e, "mix": mix, "norms": ops.squares(w["W"])}
+def with_moments(w: Weights) -> Weights:
+    """The draws' mean e, G = W W^T, its product with their covariance, and its diagonal."""
+    e, gram = w["eps"].mean(0), w["W"] @ w["W"].T
+    mix = gram * ((w["eps"] - e).T @ (w["eps"] - e)) / len(w["eps"])
+    return w | {"e": e, "gram": gram, "mix": mix, "norms": gram.diagonal().copy()}
+
+
+def expanded(ops: Ops, w: Any, x: Any) -> tuple[Any, ...]:
+    """vaeber's one product, without its guard against cancellation."""
+    m = len(w["W"])
+    if "mu" in w:
+        x, mu, logvar = x - w["b"], w["mu"], w["logvar"]
+        along = x @ w["W"].T
+    else:
+        heads = x @ w["factors"]
+        mu, logvar, along = heads[:, :m], heads[:, m : 2 * m], heads[:, 2 * m :]
+    sigma, size = ops.xp.exp(logvar / 2), ops.squares(x)
+    at_mean, at_draws = (
+        size + (z * (z @ w["gram"] - 2 * along)).sum(-1) for z in (mu, mu + sigma * w["e"])
+    )
+    sampled = at_draws + (sigma @ w["mix"] * sigma).sum(-1)
+    return _outputs(w, mu, logvar, sigma, at_mean, sampled)
 
 
 def collapsed(ops: Ops, w: Any, x: Any) -> tuple[Any, ...]:
-    """With a given posterior and decoder in `w`, the moments are part of the work."""
     if "mu" in w:
-        w, x, mu, logvar = w | moments(ops, w), x - w["b"], w["mu"], w["logvar"]
+        x, mu, logvar = x - w["b"], w["mu"], w["logvar"]
     else:
         mu, logvar = _encode(w, x)
     sigma = ops.xp.exp(logvar / 2)
     sampled = ops.squares(x - (mu + sigma * w["e"]) @ w["W"]) + (sigma @ w["mix"] * sigma).sum(-1)
-    return _outputs(ops, w, x, mu, logvar, sigma, sampled)
-
-
-def literal(ops: Ops, w: Any, x: Any) -> tuple[Any, ...]:
-    mu, logvar = _encode(w, x)
-    sigma = ops.xp.exp(logvar / 2)
-    z = (mu[:, None] + sigma[:, None] * w["eps"]).reshape(-1, mu.shape[1])
-    residual = x[:, None] - (z @ w["W"]).reshape(len(x), -1, x.shape[1])
-    return _outputs(ops, w, x, mu, logvar, sigma, ops.squares(residual).mean(-1))
+    return _outputs(w, mu, logvar, sigma, ops.squares(x - mu @ w["W"]), sampled)
 
 
 def _encode(w: Any, x: Any) -> tuple[Any, Any]:
@@ -65,10 +72,10 @@ def _encode(w: Any, x: Any) -> tuple[Any, Any]:
 
 
 def _outputs(
-    ops: Ops, w: Any, x: Any, mu: Any, logvar: Any, sigma: Any, sampled: Any
+    w: Any, mu: Any, logvar: Any, sigma: Any, at_mean: Any, sampled: Any
 ) -> tuple[Any, ...]:
-    variance, constant = sigma * sigma, x.shape[1] * LOG_2PI
+    variance, constant = sigma * sigma, w["W"].shape[1] * LOG_2PI
     kl = (mu * mu + variance - 1 - logvar).sum(-1) / 2
     recon = -(constant + sampled) / 2
-    analytic = -(constant + ops.squares(x - mu @ w["W"]) + variance @ w["norms"]) / 2
+    analytic = -(constant + at_mean + variance @ w["norms"]) / 2
     return mu, logvar, kl, recon, analytic, recon - kl

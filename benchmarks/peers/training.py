@@ -54,10 +54,15 @@ def train_jax(start: VAE, x: Array, epochs: int) -> Variants:
     return {"scan": partial(call, scanned), "jitted step": partial(call, stepped)}
 
 
-def train_torch(start: VAE, x: Array, epochs: int) -> Variants:
+def train_torch(start: VAE, x: Array, epochs: int, compiled: bool = False) -> Variants:
     import torch
 
     ops, data, bound = TorchOps(), torch.from_numpy(x), elbo(1)
+
+    def loss(w: Any, batch: Any) -> Any:
+        return -bound(ops, w, data.index_select(0, batch))[0].mean()
+
+    objective = torch.compile(loss, dynamic=False) if compiled else loss
 
     def call() -> Any:
         w = {
@@ -69,7 +74,7 @@ def train_torch(start: VAE, x: Array, epochs: int) -> Variants:
         for batch, rate in zip(*_schedule(len(x), epochs), strict=True):
             optimizer.param_groups[0]["lr"] = float(rate)
             optimizer.zero_grad()
-            (-bound(ops, w, data.index_select(0, torch.from_numpy(batch)))[0].mean()).backward()
+            objective(w, torch.from_numpy(batch)).backward()
             optimizer.step()
         return {name: each.detach().numpy() for name, each in w.items()}
 

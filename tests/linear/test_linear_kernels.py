@@ -47,7 +47,7 @@ def test_sizes_around_each_tile(native, seed):
     assert_backends_agree(problem(n, d, int(m), seed))
 
 
-@pytest.mark.parametrize("d", [1023, 1024, 1025, 4097, 8193])
+@pytest.mark.parametrize("d", [63, 64, 65, 255, 256, 257, 513, 4097, 20_000])
 def test_rows_wider_than_a_strip(native, d):
     assert_backends_agree(problem(5, d, 3, d // 3) | {"n_samples": 3})
 
@@ -81,6 +81,57 @@ def test_a_shared_offset_costs_no_digits(backend):
         for b in (0, 1e8)
     )
     np.testing.assert_allclose(far.recon_per_point, near.recon_per_point, rtol=1e-14)
+
+
+@pytest.mark.parametrize("offset", [0, 30, 1e8])
+def test_wide_rows_keep_their_digits_however_well_they_are_fitted(native, offset):
+    """Rows whose expanded square would cancel lie among rows whose square would not."""
+    random, n, d, m = np.random.default_rng(0), 60, 300, 4
+    mu, weights = (np.round(random.normal(size=shape) * 64) / 64 for shape in [(n, m), (m, d)])
+    x = mu @ weights + offset + np.logspace(-4, 1, n)[:, None] * random.normal(size=(n, d))
+    model = {"mu": mu, "logvar": np.full((n, m), -200.0), "W": weights, "b": np.full(d, offset)}
+    got, expected = (
+        Vaeber(x, model, model, decoder_scale=1e-7, backend=name) for name in ("native", "python")
+    )
+    np.testing.assert_allclose(got.recon_per_point, expected.recon_per_point, rtol=1e-12)
+
+
+@pytest.mark.parametrize("offset", [0, 30, 1e8])
+def test_the_default_encoder_beside_an_offset(native, offset):
+    """The offset lies where the encoder does not see it."""
+    random, d, m = np.random.default_rng(0), 300, 4
+    seen = np.hstack([linear.default_matrix(first, d, m) for first in (0, d * m)])
+    bias = offset * np.linalg.svd(seen)[0][:, -1] * d**0.5
+    x, decoder = bias + random.normal(size=(9, d)), {"W": random.normal(size=(m, d)), "b": bias}
+    result = Vaeber(x, decoder=decoder, latent_dim=m)
+    expected = Vaeber(x, result, decoder, backend="python")
+    np.testing.assert_allclose(result.recon_per_point, expected.recon_per_point, rtol=1e-12)
+
+
+def test_zero_columns_change_no_bits(native):
+    x = np.random.default_rng(0).normal(size=(70, 600))
+    x[:40, np.arange(600) % 3 > 0] = x[8:16] = 0
+    assert_backends_agree({"x": x, "latent_dim": 5})
+    order = np.random.default_rng(0).permutation(70)
+    sparse, mixed = (Vaeber(rows, latent_dim=5).elbo_per_point for rows in (x, x[order]))
+    assert sparse[order].tolist() == mixed.tolist()
+
+
+def test_models_that_are_kept_are_told_apart_and_bounded(native, monkeypatch):
+    made, prepare = [], native.prepare
+    monkeypatch.setattr(native, "prepare", lambda *both: made.append(1) or prepare(*both))
+    arguments = problem(3, 40, 2, 2)
+    assert Vaeber(**arguments) == Vaeber(**arguments)
+    assert len(made) == 1
+    for key in "W", "b":
+        arguments["decoder"][key].flat[-1] += 1
+        assert_backends_agree(arguments)
+    for skip in range(6):
+        assert_backends_agree({"x": arguments["x"], "skip": skip})
+    assert len(native._recent) == 4
+    monkeypatch.setattr("vaeber.backends.native._KEPT_BYTES", 5000)
+    Vaeber(arguments["x"], skip=9)
+    assert len(native._recent) == 1
 
 
 def test_kl_is_accurate_for_any_logvar(backend):

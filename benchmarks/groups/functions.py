@@ -1,7 +1,6 @@
-"""More on convolutional VAEs: the log-likelihood at equal draws, and `from_functions`."""
+"""`from_functions` on a convolutional decoder."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -9,28 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.groups import neural
-from benchmarks.groups.convolutional import DRAWS, SIGMA, models, peers
+from benchmarks.groups.convolutional import DRAWS, SIGMA
 from benchmarks.suite import networks
 from benchmarks.suite.inputs import Inputs
 from benchmarks.suite.workload import Entry, Workload, just, speedup
 from vaeber import VAE
 
-_PIECES = 6
-
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
-    warnings.filterwarnings("ignore", "the log-likelihood of")
-    for name, model, x in models(inputs):
-        rows, rivals = x[: max(1, len(x) // _PIECES)], partial(peers, model, True)
-        entries = neural.in_pieces(model, rows, _PIECES * DRAWS, DRAWS, rivals)
-        yield Workload(f"Log-likelihood, {name}", entries, neural.FIGURES, headline=True)
-    yield _through_functions(networks.celeba().eval(), inputs.size(12))
-
-
-def _through_functions(module: Any, n: int) -> Workload:
     """Beside the same decoder passes with nothing around them."""
-    module = module.to(memory_format=torch.channels_last)
+    n, module = inputs.size(12), networks.celeba().eval().to(memory_format=torch.channels_last)
     encode = torch.no_grad()(lambda x: module.encode(torch.from_numpy(x)))
     decode = torch.no_grad()(lambda z: module.decoder(torch.from_numpy(z)))
     options = {"likelihood": "gaussian", "scale": SIGMA}
@@ -55,4 +42,4 @@ def _through_functions(module: Any, n: int) -> Workload:
         Entry("bare decoder", n, lambda: sizes, role="bare"),
     ]
     name = f"from_functions, PyTorch-VAE in PyTorch, L = {DRAWS}"
-    return Workload(name, entries, [speedup("bare decoder")])
+    yield Workload(name, entries, [speedup("bare decoder")])
