@@ -10,15 +10,16 @@ enum { SIGMAS = 5 };
 /* A row with more draws keeps the promise for each span of them, and so for any mean of those. */
 enum { SPAN = 1 << 13 };
 
-/* The standard deviation that the error of a value may have. */
-INLINE double allowed_error(double value) {
-    return fmax(0.002, 1e-6 * fabs(value)) / SIGMAS;
+/* The variance that the error of a value may have. The promise is also
+ * PROMISED_NATS in src/vaeber/backends/protocol.py. */
+INLINE real allowed_variance(double value) {
+    const double error = fmin(fmax(0.002, 1e-6 * fabs(value)) / SIGMAS, 1e15);
+    return (real)(error * error);
 }
 
 /* The variance that a row's value may get from integers. */
 INLINE real room_for(centre_facts centre) {
-    const double allowed = allowed_error(centre.log_p), room = allowed * allowed - centre.roundings;
-    return (real)(room > 1e30 ? 1e30 : room);
+    return allowed_variance(centre.log_p) - centre.roundings;
 }
 
 /* Whether a row of such draws would need few enough of them done again for integers to gain. The
@@ -54,11 +55,12 @@ INLINE doubt doubt_of(const wave *w, const pair_errors *e, centre_facts centre, 
 static double shares_of(const wave *w, int64_t pair, int64_t count, real *shares) {
     const double *log_p = w->log_p + pair, *ratio = w->ratio ? w->ratio + pair : NULL;
     const real even = 1 / (real)count;
-    double value = 0, peak = -DBL_MAX;
+    const double first = log_p[0] - (ratio ? ratio[0] : 0); /* cubature sums offsets from it */
+    double value = first, peak = -DBL_MAX;
     for (int64_t l = 0; l < count; l++) {
         const double term = log_p[l] - (ratio ? ratio[l] : 0);
         shares[l] = w->weights ? w->weights[pair + l] / (real)(count - (count > 1)) : even;
-        value += term * even;
+        value += shares[l] * (term - first);
         peak = term > peak ? term : peak;
     }
     if (w->rule->estimator != VB_IMPORTANCE) {
@@ -110,9 +112,8 @@ static bool mark_doubtful(const wave *w, int64_t row, double kl) {
     bool marked = false;
     for (int64_t draw = 0; draw < w->n_draws; draw += SPAN) {
         const int64_t pair = row * w->n_draws + draw, count = smaller(SPAN, w->n_draws - draw);
-        real shares[SPAN], limit = INFINITY;
-        const double allowed = allowed_error(shares_of(w, pair, count, shares) - kl);
-        const real room = (real)fmin(allowed * allowed, 1e30);
+        real shares[SPAN], limit = NAN; /* which marks none */
+        const real room = allowed_variance(shares_of(w, pair, count, shares) - kl);
         real over = remaining_variance(w->doubts + pair, shares, count, &limit) / room;
         marked |= over > 1;
         /* Where all draws count and the estimate is far over, the centre is no guide to any. */

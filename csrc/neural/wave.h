@@ -82,19 +82,18 @@ INLINE int64_t rows_in_block(const wave *w) {
     return w->block % draws ? smaller(w->block, w->block / draws + 2) : w->block / draws;
 }
 
-/* A term's outputs go a strip at a time, so each keeps its offsets. Inner stages use the first. */
+/* A term's outputs go a strip at a time, so each keeps offsets of its own. Inner stages are done by
+ * then, and borrow the first output's. */
 static void carve_offsets(vb_arena *arena, const wave *w, pair_block *b) {
     const program *p = &w->net->programs[VB_SCORE];
-    int64_t widest[2] = {0, 0};
-    for (const vb_stage *s = p->stages; s < p->end; s++) {
-        const rounded_layer r = rounded_layer_of(s, w->net->layers);
-        for (int k = 0; s->rounded >= 0 && k <= (s >= p->outputs); k++) {
-            widest[k] = larger(widest[k], r.pixels * padded(r.channels) / 2);
-        }
-    }
     for (int k = 0; k < VB_MAX_OUTPUTS; k++) {
         rounded_offsets *o = &b->offsets[k];
-        o->stride = widest[k > 0];
+        for (const vb_stage *s = k ? p->outputs : p->stages; s < p->end; s++) {
+            if (s->rounded >= 0) {
+                const rounded_layer r = rounded_layer_of(s, w->net->layers);
+                o->stride = larger(o->stride, r.pixels * padded(r.channels) / 2);
+            }
+        }
         o->couples = vb_carve(arena, ceil_div(w->block, TILE_ROWS) * TILE_ROWS, o->stride, 4);
         o->draws = vb_carve(arena, 1, w->block, sizeof(moving_draw));
     }

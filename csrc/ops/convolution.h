@@ -16,6 +16,11 @@ typedef struct {
     int32_t input, weight, depth;
 } segment;
 
+/* The table holds the number of pixels, where each one's segments start, and then those. */
+INLINE const segment *first_segment(const layer *l, int64_t pixel) {
+    return (const segment *)(l->table + l->table[0] + 2) + l->table[1 + pixel];
+}
+
 typedef struct {
     const layer *layer;
     const real *from;
@@ -77,12 +82,10 @@ INLINE void convolve_tile(int rows, int vectors, bool depthwise, pixel_product p
 /* Pixels first .. end - 1 of a panel, in some rows. */
 INLINE void convolve_pixels(int rows, int vectors, bool depthwise, pixel_product p, const layer *l,
                             int64_t first, int64_t end) {
-    const int32_t *starts = l->table + 1;
-    const segment *segments = (const segment *)(starts + l->table[0] + 1);
     p.to += first * p.channels;
     for (int64_t pixel = first; pixel < end; pixel++, p.to += p.channels) {
-        p.segments = segments + starts[pixel];
-        p.end = segments + starts[pixel + 1];
+        p.segments = first_segment(l, pixel);
+        p.end = first_segment(l, pixel + 1);
         convolve_tile(rows, vectors, depthwise, p);
     }
 }

@@ -1,5 +1,5 @@
 /* The functions that a stage applies to its op's output, in place. Each gives its value and slope
- * at u; `a` holds its attributes. src/vaeber/model/elementwise.py has their twins. */
+ * at u; `a` holds its attributes. src/vaeber/model/ops/elementwise.py has their twins. */
 #ifndef VB_OPS_ELEMENTWISE_H
 #define VB_OPS_ELEMENTWISE_H
 

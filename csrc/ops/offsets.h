@@ -18,13 +18,15 @@
  * each input channel's balance, and then its inverse. */
 typedef struct {
     const layer *layer;
+    const real *balance;
     int64_t channels, pixels; /* of its input */
     real taps;                /* the most behind an output */
 } rounded_layer;
 
 INLINE rounded_layer rounded_layer_of(const vb_stage *s, const layer *layers) {
     const double *a = s->op.attributes;
-    return (rounded_layer){layers + s->rounded, (int64_t)a[1], (int64_t)a[2], (real)a[3]};
+    const layer *l = layers + s->rounded;
+    return (rounded_layer){l, l->constants, (int64_t)a[1], (int64_t)a[2], (real)a[3]};
 }
 
 /* Of a draw's balanced offsets. */
@@ -36,7 +38,7 @@ typedef struct {
 } offset_sizes;
 
 INLINE vec offsets_at(rounded_layer r, const real *h, const real *h0, int64_t j) {
-    return (load(h + j) - load(h0 + j)) * load(r.layer->constants + j);
+    return (load(h + j) - load(h0 + j)) * load(r.balance + j);
 }
 
 /* The lanes' largest sums over pixels add up to no less than any one pixel's. */
@@ -66,7 +68,8 @@ INLINE offset_sizes measure_offsets(rounded_layer r, const real *h, const real *
     }
     const real lost = (real)(r.channels * r.pixels) * FLT_MIN, peak = (real)lane_sum(largest);
     const real squares = r.pixels == 1 ? peak : (real)lane_sum(all);
-    return (offset_sizes){sketch, squares + lost, sqrtf(peak + lost) * (1 / PIXEL_NORM), !squares};
+    const bool zero = !squares && !any(WHERE(sketch != 0));
+    return (offset_sizes){sketch, squares + lost, sqrtf(peak + lost) * (1 / PIXEL_NORM), zero};
 }
 
 /* A draw that goes through the product. */
@@ -91,10 +94,10 @@ INLINE void round_offsets(rounded_layer r, const real *h, const real *h0, real s
     real *to = offsets.couples + (offsets.count - place) * offsets.stride + place * TURN;
     const int64_t last = padded(r.channels) - LANES;
     const bits inside = first_lanes(r.channels - last);
-    const real scale = 1 / step, *balance = r.layer->constants;
+    const real scale = 1 / step;
     for (int64_t pixel = 0; pixel < r.pixels; pixel++, h += r.channels, h0 += r.channels) {
         for (int64_t j = 0; j < last; j += LANES, to += TILE_ROWS * TURN) {
-            store_rounded(to, (load(h + j) - load(h0 + j)) * load(balance + j) * scale);
+            store_rounded(to, offsets_at(r, h, h0, j) * scale);
         }
         store_rounded(to, (vec)((bits)offsets_at(r, h, h0, last) & inside) * scale);
         to += TILE_ROWS * TURN;
@@ -112,13 +115,12 @@ typedef struct {
 
 INLINE void offset_pixels(int rows, int vectors, const offset_product *p) {
     const layer *l = p->layer;
-    const int32_t *starts = l->table + 1;
-    const segment *segments = (const segment *)(starts + l->table[0] + 1);
     const real *weights = packed_cell(l->weights, 0, p->column), *steps = l->bias + p->column;
     const int64_t last = p->count - (vectors - 1) * LANES;
     for (int64_t pixel = p->pixel; pixel < p->end; pixel++) {
         tile sums = {{{0}}};
-        for (const segment *s = segments + starts[pixel]; s < segments + starts[pixel + 1]; s++) {
+        for (const segment *s = first_segment(l, pixel), *end = first_segment(l, pixel + 1);
+             s < end; s++) {
             tile_add_couples(FUSED, sums, rows, vectors,
                              p->offsets.couples + (int64_t)s->input * TILE_ROWS,
                              weights + (int64_t)s->weight * vectors * LANES, s->depth);

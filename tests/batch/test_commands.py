@@ -15,7 +15,7 @@ import vaeber
 from vaeber import backends
 from vaeber.batch import ReadOptions
 from vaeber.batch.inputs import Inputs
-from vaeber.cli.fit import usable_rows
+from vaeber.batch.spool import usable_rows
 
 pytest.importorskip("pyarrow")
 

@@ -11,7 +11,7 @@ from jobs import NAMES, columns_of, read, small_model, write_table
 from vaeber.batch import ReadOptions, score_files
 from vaeber.batch.inputs import Inputs
 from vaeber.batch.job import Job
-from vaeber.cli.fit import usable_rows
+from vaeber.batch.spool import usable_rows
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")

@@ -1,10 +1,12 @@
 """Small files are scored together, and each row still belongs to its own."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import columns_of, small_model, write_table
+from jobs import columns_of, small_model, write_csv, write_table
 
 from vaeber.batch import ReadOptions, score_files
 from vaeber.batch.parts import Parts
@@ -29,3 +31,18 @@ def test_a_refused_row_names_its_own_file():
         np.save(f"{k}.npy", np.eye(3) + 5 * (k == 1) * (np.arange(3) == 2)[:, None])
     with pytest.raises(ValueError, match=r"1\.npy holds 5\.0 at row 2"):
         score_files(small_model(likelihood="bernoulli"), ["0.npy", "1.npy", "2.npy"])
+
+
+@pytest.mark.native
+def test_a_forked_child_can_read_text_too(model, x):
+    pytest.importorskip("duckdb")
+    write_csv("x.csv", x)
+    script = """if True:
+        import os, sys
+        from vaeber.batch import score_files
+        score_files("m.safetensors", "x.csv")
+        if child := os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        score_files("m.safetensors", "x.csv")
+    """
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True, timeout=60)

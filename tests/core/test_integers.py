@@ -5,7 +5,7 @@ import pytest
 from builders import LIKELIHOODS, random_model, random_rows
 
 import vaeber
-from vaeber import VAE, Bernoulli, Dense, Gaussian, Prior
+from vaeber import VAE, Bernoulli, Dense, Gaussian, NegativeBinomial, Prior
 from vaeber.backends.rounding import chosen_layers, rounded
 from vaeber.model.graph import frozen_nodes
 from vaeber.model.ops import Node
@@ -164,6 +164,16 @@ def test_dead_units_with_huge_weights(hidden, bias):
     assert (moved(model, typical(model, q), **q) > 0) == (last == 1)
 
 
+def test_counts_whose_far_draws_are_far_worse_than_the_bound():
+    """The promise is relative to the bound, in which cubature gives those draws little weight."""
+    random = np.random.default_rng(58)
+    first = Dense(np.float32(random.normal(size=(1, 131))), random.normal(size=131) / 3, "relu")
+    last = Dense(np.float32(4 * random.normal(size=(131, 270)) / 11.5), np.full(270, 3.0))
+    model, mu = VAE(None, [first, last], NegativeBinomial(0.7)), random.normal(size=(200, 1))
+    x = random.poisson(np.minimum(model.decode(mu), 1e6))
+    assert moved(model, x, mu=mu, logvar=0 * mu) > 0
+
+
 def test_zero_offsets_give_the_centre():
     model, q = wide(), posterior(1e-20)
     assert moved(model, typical(model, q), **q) == 0
@@ -182,25 +192,48 @@ def test_offsets_that_are_not_finite_take_floats():
         assert moved(model, random_rows(model, N), **q) == pytest.approx(11 / N)
 
 
-def test_offsets_too_small_to_square_still_count():
+@pytest.mark.parametrize("size", [1e-24, 3e-18, 1e-16])
+def test_offsets_too_small_to_square_still_count(size):
     model = changed(
         wide(activation="relu"),
         **{
-            "decoder.0.weight": lambda w: w * 1e-24,
-            "decoder.0.bias": lambda b: b * 1e-24,
-            "decoder.1.bias": lambda b: b * 1e-24,
-            "decoder.2.weight": lambda w: w * 1e24,
+            "decoder.0.weight": lambda w: w * size,
+            "decoder.0.bias": lambda b: b * size,
+            "decoder.1.bias": lambda b: b * size,
+            "decoder.2.weight": lambda w: w / size,
         },
     )
-    moved(model, typical(model, q := posterior()), **q)
+    moved(model, typical(model, q := posterior(0.135)), **q)
+
+
+def test_a_rows_work_is_chosen_in_floats():
+    """Rounding would tip this row's pilot over a threshold."""
+    model = wide()
+    moved(model, random_rows(model, 8000)[[5671]], tolerance=0.3, replicates=1)
+
+
+def test_a_callers_own_network_keeps_the_model_in_floats():
+    model = wide(hidden=(1024,), d=1500)
+    call = {"function": np.tanh, "width": 1024, "rows": 64}
+    nodes = [
+        node._replace(op="call", attributes=call, tensors={"dtype": np.empty(0, np.float32)})
+        if node.name == "decoder.0.activation"
+        else node
+        for node in model.nodes
+    ]
+    assert moved(VAE.of(nodes), random_rows(model, 2)) == 0
 
 
 @pytest.mark.parametrize("depth", [64, 1000, 4099])
 def test_the_largest_sums_do_not_overflow(depth):
-    """Every offset lies along every column of weights, or against it."""
-    signs = np.resize(np.float32([1, -1]), 256)
-    layers = [Dense(np.ones((M, depth), np.float32)), Dense(np.tile(signs / depth / 8, (depth, 1)))]
-    model, q = VAE(None, layers, Bernoulli()), posterior(0.01)
+    """Only the first latent moves, and its units' offsets lie along its columns of weights."""
+    first = np.kron(np.eye(M), np.ones((1, depth)))
+    last = np.kron(np.eye(M), np.tile([1, -1], (depth, 45))) / depth / 8
+    model, q = (
+        VAE(None, [Dense(np.float32(first)), Dense(np.float32(last))], Bernoulli()),
+        posterior(0.01),
+    )
+    q["logvar"][:, 1:] = -100
     assert moved(model, typical(model, q), **q) > 0.9
 
 

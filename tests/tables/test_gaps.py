@@ -93,6 +93,18 @@ def test_mixed_families_against_quadrature(backend):
 
 
 @pytest.mark.native
+def test_a_cliff_beside_the_mode_does_not_ruin_the_bound(backend):
+    """The likelihood is flat in z up to 1.3, and then falls steeply."""
+    decoder = [Dense([[1.0, -1.0]], [-1.3, -1.3], "relu"), Dense([[30.0, 0], [30.0, 0]])]
+    flat = Dense(np.zeros((2, 1)))
+    model = VAE(Encoder([], flat, ScaleHead(flat, "logvar")), decoder, Gaussian(1))
+    z = np.linspace(-6, 6, 20_001)
+    density = stats.norm.pdf(z) * stats.norm.pdf(30 * np.maximum(abs(z) - 1.3, 0))
+    exact = np.log(np.trapezoid(density, z))
+    options = {"nan_policy": "marginalize", "backend": backend}
+    assert exact - 1.5 < model.elbo([[0, np.nan]], 4096, **options).elbo < exact
+
+
 def test_a_row_keeps_its_bits_and_whole_rows_keep_their_scores():
     model = random_model(9, likelihood="head", dtype=np.float32)
     x = holed(model.sample(60), 0.1)

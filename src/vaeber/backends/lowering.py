@@ -90,7 +90,7 @@ class Lowering(NamedTuple):
             yield kernel._replace(attributes=values)
 
     def _padded(self, count: int) -> int:
-        return -(-count // self.lanes) * self.lanes
+        return tables.padded(count, self.lanes)
 
     def _select(self, kernel: Kernel, columns: Array, inputs: list[int]) -> Kernel:
         is_run = len(inputs) == 1 and columns[0] >= 0 and (np.diff(columns) == 1).all()
@@ -129,7 +129,7 @@ class Lowering(NamedTuple):
         wide, used = self._padded(len(weight) * channels), np.count_nonzero(links >= 0)
         work = count * wide * depth + 2 * used * self._padded(channels)
         plain = work >= used * self._padded(channels) * depth or wide > _MOST_GROWTH * depth
-        if plain or node.name in self.integers or is_depthwise(weight):
+        if plain or is_depthwise(weight):
             kernel = self._product(kernel, links, count, weight, bias)
             yield self._rounded(kernel, weight, links, count)
             return

@@ -9,6 +9,7 @@ import numpy as np
 from vaeber.backends.lowering import Kernel, Lowering
 from vaeber.backends.protocol import Gradients, reached
 from vaeber.backends.stages import MAX_FUNCTIONS, Stage, fuse, place
+from vaeber.backends.tables import padded
 from vaeber.data import Array
 from vaeber.model.graph import Graph
 
@@ -59,7 +60,7 @@ def plan(
     backward = bool(gradients or integers)
     decoder = Lowering(graph, lanes, backward, integers).kernels(graph.decoder_nodes)
     ranges, terms, row_width = _row(graph, find)
-    kernels, after_z = encoder + decoder, -(-m // lanes) * lanes
+    kernels, after_z = encoder + decoder, padded(m, lanes)
     starts = {k.inputs[0] for k in decoder if k.name in integers} or {"z"}
     moved = reached(kernels, starts | {k.name for k in kernels if k.op == "dense" and learns})
 

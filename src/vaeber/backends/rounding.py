@@ -18,7 +18,7 @@ from vaeber.model.ops.windows import CONVOLUTIONS, is_depthwise, pixels
 
 _TAP_NORMS, _LARGEST_CELL = 2**16, 2**15 - 1
 _MOST_DEPTH = 2**16
-_FEWEST_CHANNELS, _FEWEST_DIRECTIONS = 16, 12
+_FEWEST_CHANNELS, _FEWEST_DIRECTIONS, _LEAST_RANK = 16, 12, 2
 # Rounding an input costs about as much as integers save on this many of its uses.
 _USES_TO_BREAK_EVEN = 24
 _PAIR_COST = 1500  # multiply-adds: what measuring and doubting a pair costs, in the same terms
@@ -39,12 +39,12 @@ class Rounded(NamedTuple):
 def chosen_layers(graph: Graph) -> set[str]:
     """Those that are faster in integers, and whose errors a backward pass can be trusted to weigh.
 
-    Where later layers pass on only a few directions, one pass is too small a sample of them.
+    Where a layer or those after it pass on few directions, one pass is too small a sample.
     """
     nodes, widths = graph.decoder_nodes, graph.widths
     varying, gains = reached(nodes, {"z"}), dict[str, int]()
     narrowness = defaultdict[str, float](float)  # 1 / the directions from a value to the outputs
-    if not any(map(_suits, nodes)):
+    if graph.calls or not any(map(_suits, nodes)):
         return set()
     for node in reversed(nodes):
         own = np.inf if OPS[node.op].backward is None else _narrowness(node)
@@ -54,7 +54,8 @@ def chosen_layers(graph: Graph) -> set[str]:
         source, wide = node.inputs[0], narrowness[node.name] * _FEWEST_DIRECTIONS <= 1
         spent = _USES_TO_BREAK_EVEN * widths[source] + _PAIR_COST
         gain = cost_of(node, widths[node.name]) - spent
-        if gain > spent and wide and source in varying and narrowness[source] < np.inf:
+        wide &= narrowness[source] < np.inf and _narrowness(node) * _LEAST_RANK <= 1
+        if gain > spent and wide and source in varying:
             gains[node.name] = gain
     whole = sum(cost_of(node, widths[node.name]) for node in nodes)
     return set(gains) if sum(gains.values()) >= _LEAST_SHARE * whole else set()
@@ -101,7 +102,7 @@ def rounded(weight: Array, links: Array, lanes: int) -> Rounded | None:
     scales = np.concatenate([abs(balance[balance != 0]), steps[steps > 0]])
     if not ((scales < _SAFE_SCALE) & (scales > 1 / _SAFE_SCALE)).all():
         return None
-    half = -(-channels // lanes) * lanes // 2
+    half = tables.padded(channels, lanes) // 2
     whole = np.zeros((taps, 2 * half, outputs), np.int16)
     whole[:, :channels] = np.rint(balanced * _inverse(steps))
     couples = np.ascontiguousarray(whole.reshape(-1, 2, outputs).mT).view(np.float32)[..., 0]

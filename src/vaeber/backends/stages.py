@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vaeber.backends.lowering import Kernel
+from vaeber.backends.tables import padded
 from vaeber.model.ops.elementwise import ELEMENTWISE
 
 MAX_FUNCTIONS = 4  # as in csrc/vaeber.h
@@ -69,8 +70,8 @@ def place(
     """
     sizes = {stage.name: stage.op.width + stage.op.spare for stage in inner}
     sizes |= {s.name: min(s.op.width, strip or s.op.width) + s.op.spare for s in outputs}
-    sizes = {name: -(-size // lanes) * lanes for name, size in sizes.items()}
-    columns, front = dict[Any, int](), -(-source // lanes) * lanes
+    sizes = {name: padded(size, lanes) for name, size in sizes.items()}
+    columns, front = dict[Any, int](), padded(source, lanes)
     for name in (name for stage in outputs for name in (*stage.op.inputs, stage.name)):
         if name in sizes and name not in columns:
             columns[name], front = front, front + sizes[name]

@@ -7,6 +7,11 @@ import numpy as np
 from vaeber.data import Array
 
 
+def padded(count: int, lanes: int) -> int:
+    """Rounded up to whole vectors."""
+    return -(-count // lanes) * lanes
+
+
 def _joined(*parts: Any) -> Array:
     table = np.concatenate([np.ravel(part) for part in parts], dtype=np.int64)
     if table.max() >= 2**31:

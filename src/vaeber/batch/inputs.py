@@ -17,7 +17,7 @@ from vaeber.batch.matching import Matcher, Selection, column_named
 from vaeber.data import Array
 from vaeber.data.coding import Coding
 from vaeber.data.extras import require
-from vaeber.data.formats import open_source
+from vaeber.data.formats import opener
 from vaeber.data.formats.arrays import ArraySource, NpySource
 from vaeber.data.formats.folder import data_files
 from vaeber.data.formats.options import ReadOptions
@@ -60,15 +60,16 @@ class Inputs:
         self.covariates, self.n_covariates = matcher.covariates, matcher.n_covariates
         self._model, self.steps = model, steps_for(model, options)
         self._selections, self.stamps = [], []
-        for given in self.paths:
-            with naming(given):
-                files = data_files(given)
-            for path, keys in files:
-                self.stamps.append(stamp(path))
-                known = (*matcher.names, *self.covariates) if matcher.names else ()
-                with naming(path):
-                    source = open_source(path, options, known, keys)
-                    self._selections.append(matcher.select(source))
+        with opener() as open_source:
+            for given in self.paths:
+                with naming(given):
+                    files = data_files(given)
+                for path, keys in files:
+                    self.stamps.append(stamp(path))
+                    known = (*matcher.names, *self.covariates) if matcher.names else ()
+                    with naming(path):
+                        source = open_source(path, options, known, keys)
+                        self._selections.append(matcher.select(source))
         self.names, self._width = matcher.names, matcher.width
         self.sources = [selection.source for selection in self._selections]
         first, features, _ = self._selections[0]

@@ -123,9 +123,10 @@ class Job:
 
     def _description(self) -> dict[str, Any]:
         backend = backends.select(self.backend)
+        kernels = [backend.describe()[key] for key in ("instruction_set", "integer_tile")]
         return {
             "vaeber version": vaeber.__version__,
-            "backend or its instruction set": [backend.name, backend.describe()["instruction_set"]],
+            "backend or its instruction set": [backend.name, *kernels],
             "model": storage.digest(*storage.contents(self.model)),
             "options": [self.options, asdict(self.inputs.options)],
             "input": self.inputs.stamps,

@@ -14,7 +14,7 @@ from vaeber.batch.parts import Output
 from vaeber.batch.scores import records
 from vaeber.data import Array
 from vaeber.data.extras import require
-from vaeber.data.files import PathLike, arrow_file
+from vaeber.data.files import PathLike, arrow_file, in_folder
 
 Reader: TypeAlias = Callable[[bool], Iterator[Output]]
 """Gives all rows, with or without their values. A first pass without them settles the types."""
@@ -27,9 +27,7 @@ _PLAIN_NUMBER = r"^[+-]?\d+(\.\d+)?$"
 
 def check_output(path: PathLike, inputs: Sequence[PathLike], overwrite: bool) -> None:
     """Raises unless `path` may be written."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+    target = in_folder(path)
     if not os.access(target.parent, os.W_OK):
         raise PermissionError(f"cannot write {path}: its folder is read-only")
     for folder in {Path(source).resolve() for source in inputs} & {*target.parents}:

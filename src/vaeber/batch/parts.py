@@ -102,7 +102,9 @@ class Parts:
         except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile):
             return None
         if checksum != _checksum(block):
-            raise _changed(f"content of {block.path}")
+            raise _changed(
+                f"content of {block.path}" + " or of a file after it" * bool(block.pieces)
+            )
         sums = {k[len(_SUM) :]: a if a.ndim else a.item() for k, a in arrays.items() if _SUM in k}
         return Part(columns, Summary(sums=sums, **json.loads(arrays["summary"].item())))
 

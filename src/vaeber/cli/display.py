@@ -124,7 +124,7 @@ def proposal_note(result: Mapping[str, Any]) -> str:
 
 
 def worst_rows(top: Sequence[Mapping[str, Any]], separator: str = "; ") -> list[list[str]]:
-    """The lowest-scoring rows as a table under its header."""
+    """The rarest rows as a table under its header."""
     several_files = len({row["file"] for row in top}) > 1
     digits = {"elbo": 6, "kl": 4} | ({"p_value": 2} if "p_value" in top[0] else {})
     table = [["file"] * several_files + ["row", *top[0]["ids"], *digits, "costliest features"]]

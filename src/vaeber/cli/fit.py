@@ -12,24 +12,19 @@ examples:
   vaeber fit images-idx3-ubyte.gz --scale 255 --binarize 0.5 -o mnist.safetensors
 """
 
-import tempfile
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import vaeber
-from vaeber.batch.inputs import Inputs
 from vaeber.batch.outputs import check_output
+from vaeber.batch.spool import usable_rows
 from vaeber.cli import arguments as shared
 from vaeber.cli.display import aligned, cautions, counted, number
-from vaeber.data import Array
 from vaeber.data.formats.source import place_name
 from vaeber.data.schema import Schema
 from vaeber.data.tables import array_table
@@ -48,7 +43,7 @@ def _family(text: str) -> tuple[str, str]:
     return column, name
 
 
-_LISTED, _COPIED_CELLS = 40, 2**20
+_LISTED = 40
 _FAMILY = f"for all columns, or repeatably for one: {', '.join(OVERRIDES)} (default: auto)"
 _HIDDEN = "the hidden layers, or none for a linear model (default: one, 64 to 500 wide)"
 # Options of `vaeber.fit`. One that is not given keeps its default there.
@@ -166,37 +161,3 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_LISTED]) + f", and {len(names) - _LISTED:,} more" * (
         len(names) > _LISTED
     )
-
-
-@contextmanager
-def usable_rows(inputs: Inputs, folder: Path, gaps: bool) -> Iterator[tuple[Array, int]]:
-    """A memory map of the rows that can be trained on, and the number of other rows.
-
-    The rows are copied to a nameless file in `folder`, which nothing can change during training.
-    """
-    kept = missing = 0
-    d = len(inputs.labels) - inputs.n_covariates
-    read = [at for at in range(d) if at not in inputs.coding.unread]
-    dtype: np.dtype[Any] = np.dtype(np.float64)
-    with ExitStack() as held:
-        file = held.enter_context(tempfile.TemporaryFile(dir=folder))
-        for block in inputs.blocks():
-            x = block.x
-            if not (finite := np.isfinite(x)).all():
-                enough = finite[:, :d].any(axis=1) if gaps else finite[:, read].all(axis=1)
-                x = x[enough & finite[:, d:].all(axis=1) & ~np.isinf(x).any(axis=1)]
-            if inputs.steps.binarize is not None and d == x.shape[1] and not np.isnan(x).any():
-                x = x.astype(np.uint8)
-            if kept and not np.can_cast(x.dtype, dtype):  # the rows so far are widened, once
-                file.flush()
-                old, dtype = np.memmap(file, dtype, "r"), np.dtype(np.float64)
-                file = held.enter_context(tempfile.TemporaryFile(dir=folder))
-                for start in range(0, len(old), _COPIED_CELLS):
-                    file.write(old[start : start + _COPIED_CELLS].astype(dtype).data)
-            dtype = dtype if kept else x.dtype
-            file.write(np.ascontiguousarray(x, dtype).ravel().data)
-            kept, missing = kept + len(x), missing + len(block.x) - len(x)
-        if not kept:
-            raise ValueError(f"{inputs}: every row has a missing value; `ignore` empty columns")
-        file.flush()
-        yield np.memmap(file, dtype, "r", shape=(kept, len(inputs.labels))), missing

@@ -109,7 +109,7 @@ def _worst(top: Sequence[Mapping[str, Any]]) -> list[str]:
         "Rows count from 0. A feature's cost is what its row would gain if it held the value that "
         "the other cells lead the model to expect."
     )
-    return ["<h2>Lowest-scoring rows</h2>", _text(note, "note"), _table(worst_rows(top, "\n"))]
+    return ["<h2>Rarest rows</h2>", _text(note, "note"), _table(worst_rows(top, "\n"))]
 
 
 def _text(text: str, kind: str = "") -> str:

@@ -56,7 +56,7 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
         yield rarity(result)
     yield from cautions(result)
     if result["top"]:
-        yield from ["", "Lowest-scoring rows, counting from 0:"]
+        yield from ["", "Rarest rows, counting from 0:"]
         yield from aligned(worst_rows(result["top"]))
     if result["output"]:
         yield f"Wrote {result['output']}"

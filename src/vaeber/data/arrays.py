@@ -67,7 +67,7 @@ def require_finite(array: Array, name: str, first_row: int = 0, advice: str = ""
         raise ValueError(f"{name} holds {array[index]}{locate(index, first_row)}{advice}")
 
 
-def locate(index: tuple[Any, ...], first_row: int = 0) -> str:
+def locate(index: tuple[Any, ...], first_row: int) -> str:
     """The words that place a cell in an error message."""
     if len(index) == 2:
         return f" at row {first_row + index[0]}, column {index[1]}"

@@ -33,7 +33,7 @@ def joined(table: Table, covariates: Array) -> Table:
     return Table(table.name, table.n, table.d + covariates.shape[1], take, names=table.names)
 
 
-def with_covariates(tables: Tables, covariates: Table, shape: Any = ()) -> Tables:
+def with_covariates(tables: Tables, covariates: Table, shape: Any) -> Tables:
     """With the `shape` of all of x, a mismatch is refused before any work."""
     if len(shape) == 2 and shape[0] != covariates.n:
         raise _unequal_rows(shape[0], covariates.n)

@@ -16,15 +16,20 @@ PathLike: TypeAlias = str | os.PathLike[str]
 _ACCESS_LIST = "system.posix_acl_access"
 
 
+def in_folder(path: PathLike) -> Path:
+    """The full path of a file to write, whose folder must exist."""
+    if not (target := Path(path).resolve()).parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+    return target
+
+
 @contextmanager
 def atomic_path(path: PathLike, folder: Path | None = None) -> Iterator[Path]:
     """Gives an empty file beside `path`, or in `folder`, which replaces it if the block succeeds.
 
     The new file is never open to more people than the one that it replaces.
     """
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+    target = in_folder(path)
     # A character takes up to four of a name's 255 bytes.
     temporary = (folder or target.parent) / f".vaeber-{os.urandom(4).hex()}-{target.name[:40]}.tmp"
     temporary.touch(draft_mode(target), exist_ok=False)

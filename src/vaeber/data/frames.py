@@ -43,6 +43,11 @@ class Frame(ABC):
         labels = self.labels
         return type(self)(self.data.select([labels[at] for at in places]))
 
+    def _require_numbers(self, name: str) -> None:
+        for at, (label, dtype) in enumerate(zip(self.labels, self.types, strict=True)):
+            if self.kind(at) != "numbers":
+                raise _not_numeric(name, label, dtype)
+
     @abstractmethod
     def kind(self, place: int) -> Kind: ...
 
@@ -122,9 +127,8 @@ class _Polars(Frame):
         classes: set[Any] = set(map(type, self.types))
         if classes in ({polars.Float32}, {polars.Float64}):
             return part.to_numpy()
-        for at in range(len(self.types)) if not all(c.is_numeric() for c in classes) else ():
-            if self.kind(at) != "numbers":
-                raise _not_numeric(name, self.labels[at], self.types[at])
+        if not all(each.is_numeric() for each in classes):
+            self._require_numbers(name)
         return part.cast(polars.Float64).to_numpy()
 
     def words(self, place: int, rows: slice) -> Words:
@@ -160,12 +164,11 @@ class _Arrow(Frame):
         return arrow_kind(self.data.schema.field(place).type)
 
     def numbers(self, rows: slice, name: str) -> Any:
-        kinds, part = {dtype: arrow_kind(dtype) for dtype in set(self.types)}, self.data[rows]
-        for at in range(len(self.types)) if {*kinds.values()} - {"numbers"} else ():
-            if kinds[self.types[at]] != "numbers":
-                raise _not_numeric(name, self.labels[at], self.types[at])
+        distinct, part = set(self.types), self.data[rows]
+        if any(arrow_kind(dtype) != "numbers" for dtype in distinct):
+            self._require_numbers(name)
         batches = part.combine_chunks().to_batches() if hasattr(part, "to_batches") else [part]
-        if len(batches) == 1 and kinds.keys() and _TENSOR_TYPES.issuperset(map(str, kinds)):
+        if len(batches) == 1 and distinct and _TENSOR_TYPES.issuperset(map(str, distinct)):
             return batches[0].to_tensor(null_to_nan=True, row_major=False).to_numpy()
         return np.stack([np.asarray(c.cast("float64", safe=False)) for c in part.columns]).T
 

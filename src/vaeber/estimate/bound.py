@@ -47,7 +47,8 @@ def bound_task(
     marginal = (nan_policy := policy_for(model, nan_policy)) == "marginalize"
     work = _Work(model, requests, backend, threads, marginal, completes)
     if check and backends.select(backend).name == "native":
-        limits = (2e-4, PROMISED_NATS) if model.dtype == np.float32 else (1e-9, 0)
+        nats = PROMISED_NATS * (work.engine is not backends.engine(model, backend))
+        limits = 2e-4 if model.dtype == np.float32 else 1e-9, nats
         twin = Check(replace(work, replay=True), keys, *limits)
     passes = sum(each.rule.n_samples * (8 if each.adapts else 1) for each in requests)
     size = block_rows(model, passes, max(block_cells(model, each) for each in requests))
@@ -101,9 +102,14 @@ class _Work:
     def engine(self) -> Engine:
         return backends.engine(self.model, self.backend, self.requests[0].precision)
 
+    @property
+    def chooser(self) -> Engine:
+        """In floats, so that a row's points do not depend on the precision."""
+        return backends.engine(self.model, self.backend)
+
     def _apart(self, x: Array, gaps: Array) -> Scores:
         seed = self.requests[0].rule.seed
-        groups = posteriors(self.engine, self.model, x, gaps, seed, self.threads)
+        groups = posteriors(self.chooser, self.model, x, gaps, seed, self.threads)
         parts = [(rows, self._with_gaps(posterior)) for rows, posterior in groups]
         if len(others := np.delete(np.arange(len(x)), gaps)):
             parts.append((others, self._whole(x[others])))
@@ -150,13 +156,13 @@ class _Work:
         fitted: Any = None,
     ) -> Scores:
         """Efforts are chosen from `chosen`. The bound can use one that has been `fitted`."""
-        model, chooser = self.model, self.engine
-        engine, parts = backends.engine(model, "python") if self.replay else chooser, []
+        model, parts = self.model, []
+        engine = backends.engine(model, "python") if self.replay else self.engine
         for request in requests:
             rule = request.rule
             effort = fitted if rule.metric == "elbo" and request.tolerance is None else None
             if request.adapts and effort is None:
-                effort = Chooser(chooser, model, request, self.threads)(x, chosen)
+                effort = Chooser(self.chooser, model, request, self.threads)(x, chosen)
             parts.append(
                 Scorer(engine, model, request, self.threads, not self.replay)(x, q, effort)
             )

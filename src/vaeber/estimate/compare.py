@@ -121,8 +121,9 @@ def compare(
     )
     twin = None
     if left.check and right.check:
-        rounding = max(left.check[2:], right.check[2:])
-        twin = Check(partial(paired, left.check.work, right.check.work), "ab", *rounding)
+        both = left.check, right.check
+        limits = max(check.tolerance for check in both), max(check.nats for check in both)
+        twin = Check(partial(paired, left.check.work, right.check.work), "ab", *limits)
     work, kept = partial(paired, left.work, right.work), ["difference"]
     size = min(left.block_rows or 1, right.block_rows or 1)
     task = Task(
@@ -248,16 +249,5 @@ def _in_order_of(a: Graph, b: Graph) -> tuple[Graph, Any]:
         or not plain.is_plain(b.nodes)
     ):
         return b, np.r_[np.argsort(order), b.n_features : b.n_columns]
-    encoder, decoder, _ = plain.read(b.nodes)
-    readers = ["encoder.0"] if encoder and encoder.hidden else ["encoder.mean", "encoder.scale"]
-    writers = [f"decoder.{len(decoder) - 1}", "decoder.scale", "x", "likelihood"]
-    moved = {}
-    for node in b.nodes:
-        for key, array in node.tensors.items():
-            if node.name in readers and key == "weight" and len(array):
-                moved[f"{node.name}.{key}"] = array[order]
-            elif node.name in writers and array.shape[-1:] == (len(order),):
-                moved[f"{node.name}.{key}"] = array[..., order]
-    return b.holding(moved).changed(feature_names=a.feature_names, weight_logvar=None), slice(
-        b.n_columns
-    )
+    moved = b.holding(plain.reordered(b.nodes, order))
+    return moved.changed(feature_names=a.feature_names, weight_logvar=None), slice(b.n_columns)

@@ -13,6 +13,7 @@ from vaeber.backends.keys import side_seed
 from vaeber.backends.protocol import MAX_REPLICATES, Engine, Fits, Mixture, Proposal, Rule, take
 from vaeber.data import Array, Floats
 from vaeber.estimate import proposals
+from vaeber.estimate.error_bars import jackknife_variance
 from vaeber.estimate.request import ENOUGH_REPLICATES, Request
 from vaeber.model.graph import Graph
 
@@ -23,6 +24,7 @@ _POOR = 0.18  # the effective share of the pilot's draws below which a row gets 
 _STRAYED = 0.25  # trained encoders keep ordinary rows below about 0.2
 _WILD = 2  # a useless encoder leaves them near 1; past this, a row gets three times the starts
 _DOUBLINGS = np.array([0.2, 0.1, 0.05])  # below each, after those starts, its draws are doubled
+_LOOSE, _NARROWER = 1, (0.75, 0.55, 0.4)  # nats below log p; shares of a fit's width
 _TOLERANCE_MULTIPLE = 3  # of a row's standard error, which its pilot knows only roughly
 _FIRST_FIT, _FIRST_PILOT, _SECOND_PILOT, _LAST_PILOT, _FURTHER_FITS = range(5)
 FIRST_SPARE = _FURTHER_FITS + 3
@@ -77,7 +79,7 @@ class Chooser(NamedTuple):
     def _fit(self, x: Array, q: Proposal, effort: Effort) -> Mixture:
         fits, poor, effort.passes[:], effort.strayed[:] = self.search(x, q)
         if self.request.rule.estimator != "importance":
-            return proposals.posterior(fits, q)
+            return self._tightened(x, q, proposals.posterior(fits, q), effort)
         mixture = proposals.mixture(self.model, fits, q)
         if self.request.grows and len(poor):
             draws, own = 2 * _PILOT_DRAWS, (x[poor], take(q, poor), take(mixture, poor))
@@ -85,6 +87,27 @@ class Chooser(NamedTuple):
             effort.doublings[poor] = (share[:, None] < _DOUBLINGS).sum(axis=1)
             effort.passes[poor] += draws
         return mixture
+
+    def _tightened(self, x: Array, q: Proposal, normals: Mixture, effort: Effort) -> Mixture:
+        """A fit follows the curvature at a mode, and can reach over a cliff further out, where a
+        few draws ruin a bound. A row that shows this takes the best of narrower fits and of q."""
+        rule = Rule("importance", _PILOT_DRAWS, side_seed(self.request.rule.seed, _SECOND_PILOT))
+        pilot = self.engine.score(x, q, rule, self.threads, normals).columns
+        best = pilot["recon"] - pilot["kl"]
+        rows = np.flatnonzero(pilot["log_likelihood"] - best > _LOOSE)
+        effort.passes[:] += _PILOT_DRAWS
+        if len(rows):
+            own, alone = take(normals, rows), np.zeros_like(normals.weights[rows])
+            alone[:, -2] = 1
+            others = [own._replace(factors=own.factors * share) for share in _NARROWER]
+            for other in [*others, own._replace(weights=alone)]:
+                trial = x[rows], take(q, rows), rule._replace(estimator="A"), self.threads, other
+                bound = self.engine.score(*trial).columns["elbo"]
+                better = bound > best[rows]
+                for kept, found in zip((*normals, best), (*other, bound), strict=True):
+                    kept[rows[better]] = found[better]
+                effort.passes[rows] += _PILOT_DRAWS
+        return normals
 
     def first_fits(self, x: Array, q: Proposal, ranked: Any = None, random: Any = None) -> Fits:
         """From the starts that every row gets."""
@@ -150,7 +173,7 @@ class Chooser(NamedTuple):
         seed = side_seed(rule.seed, _LAST_PILOT)
         pilot = rule._replace(n_samples=centre + count, seed=seed, replicates=runs)
         without = self.engine.score(x, q, pilot, self.threads, effort.mixture).columns["without"]
-        variance = np.nan_to_num((runs - 1) * without.var(axis=1), posinf=0)
+        variance = np.nan_to_num(jackknife_variance(without), posinf=0)
         needed = count * variance * np.square(_TOLERANCE_MULTIPLE / np.float64(tolerance))
         needed = np.fmax(needed, count // runs)
         most = max(0, (MOST_PASSES // (rule.n_samples - centre)).bit_length() - 1)

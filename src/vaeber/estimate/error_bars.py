@@ -37,9 +37,9 @@ def spare_sums(
 ) -> Floats:
     """From up to `most` runs on each of some rows. `rerun(rows, runs)` gives their other values."""
     rows, runs, scale = _sample(keys, spread, most)
-    deviations = (rerun(rows, runs) - values[rows]) * scale if len(rows) else None
+    deviations = (rerun(rows, runs) - values[rows]) * scale
     cells = (keys[rows] % _BUCKETS).astype(np.intp) * MAX_REPLICATES + runs
-    return np.bincount(cells, deviations, _BUCKETS * MAX_REPLICATES).astype(float, copy=False)
+    return np.asarray(np.bincount(cells, deviations, _BUCKETS * MAX_REPLICATES), float)
 
 
 def _sample(keys: Array, spread: Floats, most: int) -> tuple[Array, Array, Any]:
@@ -68,6 +68,11 @@ def _sample(keys: Array, spread: Floats, most: int) -> tuple[Array, Array, Any]:
     picked, runs = np.nonzero(costs < limit)
     top = top[picked]
     return rows[top], runs, copies[top] / np.sqrt(2 * np.minimum(most, weights[top] * limit))
+
+
+def jackknife_variance(without_each: Floats) -> Floats:
+    """The variance of each row's estimate, from the estimates that leave out one run each."""
+    return np.asarray((without_each.shape[1] - 1) * without_each.var(axis=1))
 
 
 def pooled_t(variances: Floats, runs: int) -> float:

@@ -70,7 +70,7 @@ class Request(NamedTuple):
         """What a result says of its method."""
         rule, spares = self.rule, self.spare_runs(self.rule)
         runs = rule.replicates if rule.noise != "cubature" or not spares else 1 + spares
-        fields = dict(zip(("estimator", "n_samples", "seed", "noise"), rule, strict=False))
+        fields = {key: getattr(rule, key) for key in ("estimator", "n_samples", "seed", "noise")}
         return fields | {"replicates": self.replicates or runs, "tolerance": self.tolerance}
 
 
@@ -176,7 +176,7 @@ def _split(rule: Rule, m: int, wanted: int | None) -> Rule:
         wanted = 4
     elif wanted is None:
         wanted = 8 if rule.noise == "random" or count >= 2048 else 4 if count >= 256 else 2
-    return Rule(*rule[:4], min(count, wanted), rule.curve_end)
+    return rule._replace(replicates=min(count, wanted))
 
 
 def _draws(noise: Points | None) -> Noise:

@@ -84,7 +84,7 @@ class Summary:
         return {"n": self.n, "n_missing": self.missing}
 
     def binary(self, model: Graph) -> bool | None:
-        """Whether every cell was a whole number; None unless the likelihood is discrete."""
+        """Whether every cell was a whole number; None unless a family is Bernoulli."""
         return not self.fractional if any(t.family is Bernoulli for t in model.terms) else None
 
     def mean(self, key: str) -> Any:

@@ -70,7 +70,7 @@ def require_extras(family: type[Family], given: Collection[str]) -> None:
 
 
 def assemble(
-    encoding: Paths | None, decoding: Paths, groups: list[Group], dtype: Any, prior: Any = None
+    encoding: Paths | None, decoding: Paths, groups: list[Group], dtype: Any, prior: Any
 ) -> list[Node]:
     (decoder, head), encoder = _network(decoding, "decoder", dtype), None
     if encoding is not None:

@@ -48,7 +48,7 @@ class Graph(Intake):
     prior: Prior
     cache: dict[Any, Any]
     plans: dict[Any, Any]
-    """Both are for the backends. Models that differ only in their parameters share `plans`."""
+    """What is worked out once. Models that differ only in their parameters share `plans`."""
     _encoder: slice
     _decoder: slice
 

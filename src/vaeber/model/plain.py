@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from vaeber.data import Array
 from vaeber.data.input_steps import InputSteps
 from vaeber.model.column_steps import ColumnSteps
 from vaeber.model.families import FAMILIES, Family, ScaleFamily
@@ -266,3 +267,18 @@ class _Reader(NamedTuple):
 def _require(condition: object) -> None:
     if not condition:
         raise ValueError
+
+
+def reordered(nodes: Sequence[Node], order: Any) -> dict[str, Array]:
+    """The arrays of a plain graph that change when its features take this order."""
+    encoder, decoder, _ = read(nodes)
+    readers = ["encoder.0"] if encoder and encoder.hidden else ["encoder.mean", "encoder.scale"]
+    writers = [f"decoder.{len(decoder) - 1}", "decoder.scale", "x", "likelihood"]
+    moved = {}
+    for node in nodes:
+        for key, array in node.tensors.items():
+            if node.name in readers and key == "weight" and len(array):
+                moved[f"{node.name}.{key}"] = array[order]
+            elif node.name in writers and array.shape[-1:] == (len(order),):
+                moved[f"{node.name}.{key}"] = array[..., order]
+    return moved

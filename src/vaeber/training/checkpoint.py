@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vaeber.data import Array, checks
-from vaeber.data.files import PathLike
+from vaeber.data.files import PathLike, in_folder
 from vaeber.model import storage
 from vaeber.training.method import Method
 from vaeber.training.rows import Rows
@@ -40,8 +40,7 @@ class Position:
 class Checkpoint:
     def __init__(self, path: PathLike, resume: bool, inputs: Mapping[str, Any]) -> None:
         self.path, self.saved_seconds = Path(path), 0.0
-        if not self.path.resolve().parent.is_dir():
-            raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+        in_folder(path)
         if self.path.exists() and not resume:
             raise FileExistsError(
                 f"checkpoint {path} exists: pass `resume=True` to go on from it, or delete it"

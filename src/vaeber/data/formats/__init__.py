@@ -1,8 +1,11 @@
 """Readers of data files. A file's first bytes choose its reader, whatever its name."""
 
 import gzip
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from vaeber.data.extras import require
 from vaeber.data.formats.arrays import IdxSource, NpySource
@@ -13,8 +16,25 @@ from vaeber.data.formats.source import Source
 _FORMATS = "data must be .npy, IDX, Parquet, CSV or TSV"
 
 
-def open_source(
-    path: Path, options: ReadOptions, features: Sequence[str], keys: Keys | None
+@contextmanager
+def opener() -> Iterator[Callable[..., Source]]:
+    """Gives a function that opens files. They share one connection to DuckDB, which takes ten
+    times as long to make as a file to sniff. It must not outlive them, or a forked child hangs."""
+    with ExitStack() as held:
+
+        @cache
+        def database() -> Any:
+            return held.enter_context(require("duckdb", "tables").connect(config={"threads": 1}))
+
+        yield partial(_open_source, database)
+
+
+def _open_source(
+    database: Callable[[], Any],
+    path: Path,
+    options: ReadOptions,
+    features: Sequence[str],
+    keys: Keys | None,
 ) -> Source:
     """The reader of a file. Known names of `features` help to find a text file's header.
 
@@ -49,4 +69,4 @@ def open_source(
         return ParquetSource(path, options, keys or {}, features)
     from vaeber.data.formats.delimited import DelimitedSource
 
-    return DelimitedSource(path, zipped, options, features)
+    return DelimitedSource(path, zipped, options, features, database)

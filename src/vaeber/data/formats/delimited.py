@@ -2,11 +2,9 @@
 
 import csv
 import io
-import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -41,11 +39,18 @@ _SNIFF = """
 
 class DelimitedSource(Source):
     def __init__(
-        self, path: Path, zipped: bool, options: ReadOptions, features: Sequence[str]
+        self,
+        path: Path,
+        zipped: bool,
+        options: ReadOptions,
+        features: Sequence[str],
+        database: Callable[[], Any],
     ) -> None:
         self.path, self._zipped, self._options = path, zipped, options
         lines = self._head()
-        self._delimiter = options.delimiter or _sniff_delimiter(lines, options.thousands)
+        self._delimiter = options.delimiter or _sniff_delimiter(
+            lines, options.thousands, database()
+        )
         records = _records(lines, self._delimiter, options)
         if not records:
             raise ValueError("it holds no rows")
@@ -179,15 +184,9 @@ class DelimitedSource(Source):
                     raise ValueError(f"{place} opens a quote that swallows the rows below it")
 
 
-@lru_cache(maxsize=1)
-def _database(process: int) -> Any:
-    """Connecting takes ten times as long as sniffing. A forked child needs its own."""
-    return require("duckdb", "tables").connect(config={"threads": 1})
-
-
-def _sniff_delimiter(lines: list[str], thousands: str | None) -> str:
+def _sniff_delimiter(lines: list[str], thousands: str | None, database: Any) -> str:
     duckdb = require("duckdb", "tables")
-    with tempfile.TemporaryDirectory() as folder, _database(os.getpid()).cursor() as database:
+    with tempfile.TemporaryDirectory() as folder:
         # The sniffer would take the commas of "1,5;2,5" for delimiters.
         sample = Path(folder, "head.csv")
         sample.write_text(_DECIMAL_COMMA.sub(r"\1.", "".join(lines)), "utf-8")

@@ -15,9 +15,10 @@ from vaeber.backends.protocol import Fits, Scores
 from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
 from vaeber.data.bad_rows import Flag
 from vaeber.estimate.chains import hmc
-from vaeber.estimate.chains.explorer import Explorer, MarginalResult, jackknife_variance
+from vaeber.estimate.chains.explorer import Explorer, MarginalResult
 from vaeber.estimate.chains.fitted import Normals, stratified
 from vaeber.estimate.driver import Part
+from vaeber.estimate.error_bars import jackknife_variance
 from vaeber.model.functions import log_sum_exp
 from vaeber.model.graph import Graph
 

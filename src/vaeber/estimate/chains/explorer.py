@@ -14,7 +14,12 @@ from vaeber.data.result import Mean
 from vaeber.estimate import proposals
 from vaeber.estimate.chains import hmc
 from vaeber.estimate.driver import Part, Task, blank, policy_for, run
-from vaeber.estimate.error_bars import monte_carlo_error, pooled_t, replicate_sums
+from vaeber.estimate.error_bars import (
+    jackknife_variance,
+    monte_carlo_error,
+    pooled_t,
+    replicate_sums,
+)
 from vaeber.estimate.request import ENOUGH_REPLICATES, can_fit
 from vaeber.estimate.summary import student_t
 from vaeber.model.graph import Graph, require_model
@@ -48,11 +53,6 @@ class MarginalResult(Mean):
         "log_likelihood={log_likelihood:.7g}, {errors}, acceptance={acceptance:.2f}, n={n}, "
         "n_unmixed={n_unmixed}"
     )
-
-
-def jackknife_variance(without_each: Floats) -> Floats:
-    """The variance of each row's estimate, from the estimates that leave out one chain each."""
-    return np.asarray((without_each.shape[1] - 1) * without_each.var(axis=1))
 
 
 class Explorer:

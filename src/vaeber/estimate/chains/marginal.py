@@ -17,10 +17,11 @@ import numpy as np
 from vaeber.backends.protocol import Scores
 from vaeber.data import Array, BackendName, Floats, NanPolicy, checks
 from vaeber.data.bad_rows import Flag
-from vaeber.estimate.chains.explorer import Explorer, MarginalResult, jackknife_variance
+from vaeber.estimate.chains.explorer import Explorer, MarginalResult
 from vaeber.estimate.chains.fitted import Coordinates
 from vaeber.estimate.chains.sampler import FIRST_STEP, MAX_DRAWS, MIN_WARMUP, Sampler, Trace
 from vaeber.estimate.chains.search import likely_draws
+from vaeber.estimate.error_bars import jackknife_variance
 from vaeber.model.functions import log_sum_exp
 from vaeber.model.graph import Graph
 
