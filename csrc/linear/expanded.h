@@ -6,6 +6,7 @@
 
 /* A row whose terms are this much larger than their sum takes the explicit residual. */
 enum { MOST_CANCELLATION = 64 };
+enum { MOST_BLOCKS = 64 / PANEL };
 
 /* Adds a strip to the squares, and lists the columns in which any row is not zero. Where nothing
  * needs x itself, it takes b off first, so that a shared offset costs no digits. */
@@ -37,30 +38,43 @@ static int64_t survey_strip(block *b, int64_t column, int64_t count, uint16_t *o
 
 /* On its own, so that its loops have the registers to themselves. */
 static __attribute__((noinline)) void multiply_factors(int64_t rows, const double *factors,
-                                                       lanes *strip, int64_t depth, target t,
-                                                       const uint16_t *steps, lookahead *ahead) {
+                                                       lanes *strip, int64_t depth, double *to,
+                                                       bool add, const uint16_t *steps,
+                                                       lookahead *ahead) {
     const product p = {factors, 1, TILE_ROWS, strip[0], PANEL, depth};
-    lookahead fetch = *ahead;
+    const target t = add ? accumulate(to, PANEL) : overwrite(to, PANEL);
+    lookahead fetch = {ahead->next, ahead->step};
     if (steps) {
         multiply_panel(smaller(rows, TILE_ROWS), TILE_VECTORS, p, t, steps, &fetch);
     } else {
         multiply_panel(smaller(rows, TILE_ROWS), TILE_VECTORS, p, t, NULL, &fetch);
     }
-    *ahead = fetch;
+    ahead->next = fetch.next;
 }
 
-/* Adds a strip of x times the factors to the heads. A zero column adds nothing, and is skipped. */
-static void project_strip(block *b, int64_t column, lookahead *ahead) {
-    const vb_linear *plan = b->plan;
+/* Adds a strip of x times the factors to some blocks' heads. A zero column adds nothing, and is
+ * skipped. Several blocks share each tile of factors, and fetch the next instead of rows. */
+static void project_strip(block *blocks, int64_t n_blocks, int64_t column, lookahead *ahead) {
+    const vb_linear *plan = blocks->plan;
     const int64_t count = smaller(STRIP, plan->d - column);
-    uint16_t occupied[STRIP];
-    gather_columns(b, b->x, column, count, b->strip);
-    const int64_t depth = plan->gram ? survey_strip(b, column, count, occupied) : count;
+    uint16_t occupied[MOST_BLOCKS][STRIP];
+    int64_t depths[MOST_BLOCKS];
+    for (int64_t k = 0; k < n_blocks; k++) {
+        gather_columns(blocks + k, blocks->x, column, count, blocks[k].strip);
+        depths[k] = plan->gram ? survey_strip(blocks + k, column, count, occupied[k]) : count;
+    }
     for (int64_t row = 0; row < plan->n_factors; row += TILE_ROWS) {
-        double *to = b->heads[row + (plan->encodes ? 0 : 2 * plan->m)];
-        multiply_factors(plan->n_factors - row, factor_cell(plan, row, column), b->strip, depth,
-                         column ? accumulate(to, PANEL) : overwrite(to, PANEL),
-                         depth < count ? occupied : NULL, ahead);
+        const double *factors = factor_cell(plan, row, column);
+        if (n_blocks > 1) {
+            const int64_t bytes = TILE_ROWS * (int64_t)sizeof(double);
+            const uintptr_t next = (uintptr_t)factors + (uintptr_t)(plan->d * bytes);
+            *ahead = look_ahead(next, count * bytes, 1, count * n_blocks);
+        }
+        for (int64_t k = 0; k < n_blocks; k++) {
+            double *to = blocks[k].heads[row + (plan->encodes ? 0 : 2 * plan->m)];
+            multiply_factors(plan->n_factors - row, factors, blocks[k].strip, depths[k], to,
+                             column > 0, depths[k] < count ? occupied[k] : NULL, ahead);
+        }
     }
 }
 
@@ -89,13 +103,20 @@ static void spread_block(block *b) {
     for (int64_t j = 0; j < m; j++) {
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
             vec mu = load(b->heads[j] + v * LANES), logvar = load(b->heads[m + j] + v * LANES);
-            vec sigma = exp_vec(logvar * 0.5);
+            /* With h = logvar / 2, e^2h - 1 - 2 h = (e^h - 1)^2 + 2 (e^h - 1 - h). */
+            vec half = at_most(logvar * 0.5, EXP_LIMIT);
+            exp_parts p = split_exp(at_least(half, -EXP_LIMIT));
+            vec sigma = times_power_of_two(exp_of_rest(p), p.n);
+            vec excess = choose(WHERE(p.n == 0), half * half * p.quotient, sigma - 1 - half);
+            vec rise = choose(WHERE(p.n == 0), half + excess, sigma - 1);
             store(b->sigma[j] + v * LANES, sigma);
-            kl[v] += fmadd(mu, mu, exp_excess(logvar));
+            kl[v] += fmadd(mu, mu, fmadd(rise, rise, excess + excess));
             analytic[v] = fmadd(sigma * plan->norms[j], sigma, analytic[v]);
         }
     }
-    memset(b->sampled, 0, sizeof b->sampled);
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+        store(b->sampled + v * LANES, splat(0));
+    }
     if (plan->quadratic) {
         add_quadratic(plan, plan->quadratic, b->sigma, b->sampled);
     }

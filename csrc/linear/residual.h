@@ -43,7 +43,10 @@ static void decode_half(block *b, int64_t column, int64_t count, int lane, const
             store(b->points[j] + (HALF + v) * LANES, fmadd(sigma, splat(centre[j]), mu));
         }
     }
-    lanes squares = {0};
+    lanes squares;
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+        store(squares + v * LANES, splat(0));
+    }
     lookahead fetch = *ahead;
     int64_t c = 0;
     for (; c + TILE_ROWS <= count; c += TILE_ROWS) {
@@ -55,10 +58,11 @@ static void decode_half(block *b, int64_t column, int64_t count, int lane, const
         }
     }
     *ahead = fetch;
-    double share = 1 / (double)plan->n_centres;
-    for (int i = 0; i < PANEL / 2; i++) {
-        b->analytic[lane + i] += share * squares[i];
-        b->sampled[lane + i] += share * squares[PANEL / 2 + i];
+    const vec share = splat(1 / (double)plan->n_centres);
+    for (int i = 0; i < PANEL / 2; i += LANES) {
+        double *analytic = b->analytic + lane + i, *sampled = b->sampled + lane + i;
+        store(analytic, fmadd(share, load(squares + i), load(analytic)));
+        store(sampled, fmadd(share, load(squares + PANEL / 2 + i), load(sampled)));
     }
 }
 

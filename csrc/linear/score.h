@@ -5,16 +5,18 @@
 #include "linear/expanded.h"
 #include "linear/residual.h"
 
-enum { LINEAR_TASK_COST = 1 << 21, LINEAR_MIN_TASK_ROWS = 32, LINEAR_WAVE_TASKS = 1 << 16 };
+enum { LINEAR_TASK_COST = 1 << 21, LINEAR_WAVE_SUMS = 1 << 16 };
 /* Past this many factors, a task's blocks take each strip of them together, while it is in cache.
  */
-enum { MOST_CACHED_FACTORS = 1 << 17, MOST_BLOCKS = LINEAR_MIN_TASK_ROWS / PANEL };
+enum { MOST_CACHED_FACTORS = 1 << 17 };
 
 typedef struct {
     const vb_linear *plan;
     const vb_matrix *x;
     const vb_linear_rows *out;
-    int64_t task_rows, first_task;
+    int64_t sum_rows;            /* behind each of the partials */
+    int64_t task_rows, together; /* in rows and in blocks */
+    int64_t first, end;          /* the rows of this wave */
     vb_linear_totals *partials;
     vb_scratch scratch;
 } linear_job;
@@ -130,14 +132,12 @@ static void reconstruct_block(block *b, lookahead ahead) {
     }
 }
 
-static int carve_blocks(vb_arena *arena, const linear_job *job, block blocks[MOST_BLOCKS]) {
-    const int count = job->plan->n_factors * job->plan->d > MOST_CACHED_FACTORS ? MOST_BLOCKS : 1;
-    for (block *b = blocks; b < blocks + count; b++) {
+static void carve_blocks(vb_arena *arena, const linear_job *job, block blocks[MOST_BLOCKS]) {
+    for (block *b = blocks; b < blocks + job->together; b++) {
         b->plan = job->plan;
         b->x = job->x;
         carve_block(arena, b);
     }
-    return count;
 }
 
 static void linear_task(void *context, int64_t task, int thread) {
@@ -145,22 +145,19 @@ static void linear_task(void *context, int64_t task, int thread) {
     const vb_linear *plan = job->plan;
     block blocks[MOST_BLOCKS];
     vb_arena arena = vb_scratch_of(job->scratch, thread);
-    const int together = carve_blocks(&arena, job, blocks);
+    carve_blocks(&arena, job, blocks);
     const int64_t steps = plan->gram ? ceil_div(plan->n_factors, TILE_ROWS) * plan->d
                                      : (2 * plan->encodes + 2) * plan->d * plan->m / TILE_ROWS;
-    vb_linear_totals totals = {0};
-    int64_t first = (job->first_task + task) * job->task_rows;
-    for (const int64_t end = smaller(first + job->task_rows, job->x->rows); first < end;) {
+    int64_t first = job->first + task * job->task_rows;
+    for (const int64_t end = smaller(first + job->task_rows, job->end); first < end;) {
         block *stop = blocks;
-        for (; stop < blocks + together && first < end; stop++, first += PANEL) {
+        for (; stop < blocks + job->together && first < end; stop++, first += PANEL) {
             stop->first = first;
             stop->rows = smaller(PANEL, end - first);
         }
         lookahead ahead = next_rows(stop - 1, steps);
         for (int64_t column = 0; plan->n_factors && column < plan->d; column += STRIP) {
-            for (block *b = blocks; b < stop; b++) {
-                project_strip(b, column, &ahead);
-            }
+            project_strip(blocks, stop - blocks, column, &ahead);
         }
         for (block *b = blocks; b < stop; b++) {
             if (!plan->encodes) {
@@ -169,10 +166,11 @@ static void linear_task(void *context, int64_t task, int thread) {
             }
             spread_block(b);
             reconstruct_block(b, ahead);
-            finish_block(job, b, &totals);
+            finish_block(job, b,
+                         &job->partials[(b->first - job->first) >>
+                                        __builtin_ctzll((uint64_t)job->sum_rows)]);
         }
     }
-    job->partials[task] = totals;
 }
 
 static vb_status score_linear(const vb_call *call, const vb_linear *plan, const vb_matrix *x,
@@ -181,22 +179,29 @@ static vb_status score_linear(const vb_call *call, const vb_linear *plan, const 
     double row_cost = (4 * d * (double)plan->n_centres + m / 2 + FUNCTION_COST) * (m + 2);
     vb_team team = vb_team_for(call, 2 * row_cost * (double)x->rows, VB_KEEP_DENORMALS);
     /* A power of two fixed by the model, so that the sums have one order on any team. */
-    linear_job job = {.plan = plan, .x = x, .out = out, .task_rows = LINEAR_MIN_TASK_ROWS};
-    while (2 * (double)job.task_rows * row_cost <= LINEAR_TASK_COST) {
-        job.task_rows *= 2;
+    linear_job job = {.plan = plan, .x = x, .out = out, .sum_rows = PANEL, .together = 1};
+    while (2 * (double)job.sum_rows * row_cost <= LINEAR_TASK_COST) {
+        job.sum_rows *= 2;
     }
-    int64_t tasks = ceil_div(x->rows, job.task_rows);
+    if (plan->n_factors * plan->d > MOST_CACHED_FACTORS) {
+        const int64_t each = ceil_div(x->rows, PANEL * team.size);
+        job.together = ceil_div(each, ceil_div(each, MOST_BLOCKS));
+    }
+    job.task_rows = ceil_div(job.together * PANEL, job.sum_rows) * job.sum_rows;
+    const int64_t wave = smaller(x->rows, LINEAR_WAVE_SUMS * job.sum_rows);
     vb_arena measured = {0}, partials = {0};
     carve_blocks(&measured, &job, (block[MOST_BLOCKS]){{0}});
-    vb_carve(&partials, 1, smaller(tasks, LINEAR_WAVE_TASKS), sizeof *job.partials);
+    vb_carve(&partials, 1, ceil_div(wave, job.sum_rows), sizeof *job.partials);
     if (!vb_reserve(&partials)) {
         return VB_NO_MEMORY;
     }
     job.partials = (vb_linear_totals *)partials.base;
     job.scratch = vb_reserve_scratch(&team, measured);
-    for (; job.first_task < tasks; job.first_task += LINEAR_WAVE_TASKS) {
-        int64_t count = smaller(LINEAR_WAVE_TASKS, tasks - job.first_task);
-        if (!vb_run(&team, count, linear_task, &job)) {
+    for (; job.first < x->rows; job.first += wave) {
+        job.end = smaller(job.first + wave, x->rows);
+        const int64_t count = ceil_div(job.end - job.first, job.sum_rows);
+        memset(job.partials, 0, (size_t)count * sizeof *job.partials);
+        if (!vb_run(&team, ceil_div(job.end - job.first, job.task_rows), linear_task, &job)) {
             break;
         }
         for (const vb_linear_totals *part = job.partials; part < job.partials + count; part++) {

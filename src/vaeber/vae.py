@@ -47,7 +47,7 @@ def _read_back(name: str) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class VAE(Graph):
-    """A variational autoencoder, computed in its weights' dtype. This builds one of dense layers.
+    """A variational autoencoder, of float32 or float64 weights. This builds one of dense layers.
 
     A float32 model computes in float64 where its rows lie too far from zero for float32.
 

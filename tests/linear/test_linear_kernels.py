@@ -60,8 +60,9 @@ def test_many_draws_or_latents(native, m, draws):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_bits_do_not_depend_on_threads_or_splits(native, seed):
-    arguments = problem(3001, 40, 9, seed) | {"n_samples": 5000}
+@pytest.mark.parametrize("shape", [(3001, 40, 9), (171, 2100, 70)])
+def test_bits_do_not_depend_on_threads_or_splits(native, seed, shape):
+    arguments = problem(*shape, seed) | {"n_samples": 5000}
     whole = Vaeber(**arguments, n_threads=1)
     assert all(Vaeber(**arguments, n_threads=threads) == whole for threads in (2, 5))
     for rows in (slice(7, 8), slice(100, 133), slice(None, None, -3)):
@@ -106,6 +107,10 @@ def test_the_default_encoder_beside_an_offset(native, offset):
     result = Vaeber(x, decoder=decoder, latent_dim=m)
     expected = Vaeber(x, result, decoder, backend="python")
     np.testing.assert_allclose(result.recon_per_point, expected.recon_per_point, rtol=1e-12)
+
+
+def test_blocks_that_take_wide_weights_in_turns(native):
+    assert_backends_agree(problem(77, 2100, 70, 0) | {"n_samples": 2})
 
 
 def test_zero_columns_change_no_bits(native):
@@ -165,7 +170,7 @@ def test_check_passes_and_can_fail(monkeypatch):
 @pytest.mark.native
 @pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="too slow when sanitized")
 def test_more_tasks_than_one_wave_holds():
-    """The core sums 65,536 tasks at a time, and at this size a task has 32 rows."""
+    """The core holds 65,536 partial sums at a time, and at this size each has 32 rows."""
     n, d = 2**21 + 100, 3000
     x = np.lib.stride_tricks.sliding_window_view(np.resize(np.uint8([0, 1, 1]), n + d - 1), d)
     whole, last = (Vaeber(rows, latent_dim=1) for rows in (x, x[-100:]))

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from vaeber.backends.lowering import Kernel, Lowering
-from vaeber.backends.protocol import Gradients, reached
+from vaeber.backends.protocol import Gradients
+from vaeber.backends.reach import reached
 from vaeber.backends.stages import MAX_FUNCTIONS, Stage, fuse, place
 from vaeber.backends.tables import padded
 from vaeber.data import Array

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vaeber.backends import tables
-from vaeber.backends.protocol import reached
+from vaeber.backends.reach import reached
 from vaeber.data import Array
 from vaeber.model.graph import Graph, cost_of
 from vaeber.model.ops import OPS, Node

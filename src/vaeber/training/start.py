@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vaeber.backends.protocol import require_backward
+from vaeber.backends.reach import require_backward
 from vaeber.data.covariates import covariate_table
 from vaeber.data.images import flattened
 from vaeber.data.input_steps import InputSteps, Preparer

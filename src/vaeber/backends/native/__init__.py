@@ -2,20 +2,15 @@
 
 import os
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any, Literal
 
 from vaeber.backends.fold import FOLDED, fold
 from vaeber.backends.native._core import Core, has_openmp, instruction_sets
 from vaeber.backends.native.quota import cpu_quota
 from vaeber.backends.planner import plan
-from vaeber.backends.protocol import (
-    Engine,
-    Gradients,
-    Learner,
-    LinearEngine,
-    LinearModel,
-    require_backward,
-)
+from vaeber.backends.protocol import Engine, Gradients, Learner, LinearEngine, LinearModel
+from vaeber.backends.reach import require_backward
 from vaeber.backends.rounding import chosen_layers
 from vaeber.data import checks
 from vaeber.model.graph import Graph, frozen_nodes
@@ -35,7 +30,7 @@ class NativeBackend(Core):
         self.instruction_set = checks.choice(wanted, "on this CPU, VAEBER_ISA", available)
         super().__init__(self.instruction_set, cpu_quota())
         self._recent: Sequence[tuple[Any, Any, int]] = ()
-        """The latest linear models: each one's key, its prepared form, and its bytes."""
+        """The latest linear models: each one, its prepared form, and its bytes."""
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -48,15 +43,12 @@ class NativeBackend(Core):
 
     def linear(self, model: LinearModel, threads: int) -> LinearEngine:
         """On a few rows, preparing the model is most of the work, so the latest few are kept."""
-        key: Any = model
-        if model.weights is not None and model.bias is not None:
-            key = model[:-2], model.weights.tobytes(), model.bias.tobytes()
         for known, prepared, _ in self._recent:
-            if known == key:
+            if known[:-2] == model[:-2] and all(map(_same, known[-2:], model[-2:])):
                 return self.linear_engine(prepared, threads)
         prepared, size = self.prepare(model, threads), 8 * model.m * (5 * model.d + 2 * model.m)
         if size <= _KEPT_BYTES:
-            recent = [(key, prepared, size), *self._recent][:_KEPT_MODELS]
+            recent = [(deepcopy(model), prepared, size), *self._recent][:_KEPT_MODELS]
             while sum(each[-1] for each in recent) > _KEPT_BYTES:
                 recent.pop()
             self._recent = recent
@@ -84,6 +76,10 @@ class NativeBackend(Core):
         if planned.weights is None:
             model.plans[key] = planned
         return self.network(model, planned, gradients)
+
+
+def _same(known: Any, given: Any) -> bool:
+    return known is given if known is None or given is None else bool((known == given).all())
 
 
 def _folded(model: Graph) -> Graph:

@@ -6,16 +6,10 @@ from typing import get_args
 import numpy as np
 
 from vaeber.backends import keys
-from vaeber.backends.protocol import (
-    Gradients,
-    Objective,
-    Optimizer,
-    Schedule,
-    Slot,
-    require_backward,
-)
+from vaeber.backends.protocol import Gradients, Objective, Optimizer, Schedule, Slot
 from vaeber.backends.python import noise, passes
 from vaeber.backends.python.engine import PythonEngine
+from vaeber.backends.reach import require_backward
 from vaeber.data import Array, Floats
 from vaeber.model.families import Gaussian
 from vaeber.model.functions import log_sum_exp
