@@ -231,10 +231,10 @@ def test_the_largest_sums_do_not_overflow(depth):
     last = np.kron(np.eye(M), np.tile([1, -1], (depth, 45))) / depth / 8
     model, q = (
         VAE(None, [Dense(np.float32(first)), Dense(np.float32(last))], Bernoulli()),
-        posterior(0.01),
+        posterior(0.1),
     )
     q["logvar"][:, 1:] = -100
-    assert moved(model, typical(model, q), **q) > 0.9
+    assert moved(model, typical(model, q), "encoder", n_samples=20, **q) > 0.9
 
 
 def convolutional(channels, op, length, stride):
