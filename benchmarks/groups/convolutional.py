@@ -35,7 +35,8 @@ def models(inputs: Inputs) -> Iterator[tuple[str, VAE, Array]]:
     yield "disentangling-vae, 32 x 32", inputs.convolutional(), padded
     faces = VAE.from_torch(networks.celeba().eval(), torch.rand(2, 3, 64, 64), **gaussian)
     yield "PyTorch-VAE, 3 x 64 x 64", faces, random.random((inputs.size(12), 12288), np.float32)
-    keras = VAE.from_torch(networks.keras_example(), digits[:2, None], likelihood="bernoulli")
+    trained = networks.trained(networks.keras_example(), inputs.mnist()[120:], inputs.size(1500))
+    keras = VAE.from_torch(trained, digits[:2, None], likelihood="bernoulli")
     yield "Keras's example, 28 x 28", keras, digits[: inputs.size(48)].reshape(-1, 784)
 
 

@@ -45,6 +45,9 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
         yield Workload(f"ELBO, {name}", entries, [*FIGURES, *low, *errors[:1], *errors[3:]], True)
     entries = contest(mnist, digits[: inputs.size(5000)], 1, LIBRARIES)
     yield Workload("ELBO, MNIST 784-500-20, one draw", entries, [speedup()], True)
+    noise = np.random.default_rng(0).random((inputs.size(240), 784), np.float32)
+    entries = [ours(mnist, noise, 64), beside(mnist, noise, 64)[0]]
+    yield Workload("ELBO, MNIST 784-500-20, rows of noise", entries, [speedup(FULL)])
 
 
 def cost(model: VAE, n_samples: int, threads: int | None = None) -> Cost:

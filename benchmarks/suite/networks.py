@@ -70,3 +70,18 @@ def keras_example() -> Network:
     for channels in 64, 32:
         decoder += [nn.ConvTranspose2d(64, channels, 3, 2), crop, nn.ReLU()]
     return Network(encoder, [*decoder, nn.ConvTranspose2d(32, 1, 3, 1, 1)])
+
+
+def trained(network: Network, digits: Any, steps: int) -> Network:
+    """After half a minute of Adam on 28 x 28 pixels, so that it fits its rows."""
+    optimizer = torch.optim.Adam(network.parameters(), 2e-3)
+    images = torch.tensor(digits).reshape(-1, 1, 28, 28) / 255
+    for rows in torch.randint(len(images), (steps, 32)):
+        x = images[rows]
+        mu, logvar = network.encode(x)
+        logits = network.decoder(mu + (logvar / 2).exp() * torch.randn_like(mu))
+        misfit = nn.functional.binary_cross_entropy_with_logits(logits, x, reduction="sum")
+        optimizer.zero_grad()
+        (misfit + (mu**2 + logvar.exp() - logvar).sum() / 2).backward()
+        optimizer.step()
+    return network

@@ -10,10 +10,10 @@ enum { MOST_BLOCKS = 64 / PANEL };
 
 /* Adds a strip to the squares, and lists the columns in which any row is not zero. Where nothing
  * needs x itself, it takes b off first, so that a shared offset costs no digits. */
-static int64_t survey_strip(block *b, int64_t column, int64_t count, uint16_t *occupied) {
+INLINE int64_t survey_strip(bool centres, block *b, int64_t column, int64_t count,
+                            uint16_t *occupied) {
     lanes *const strip = b->strip;
     const double *bias = b->plan->bias + column, unit = b->plan->unit;
-    const bool centres = !b->plan->encodes;
     vec squares[TILE_VECTORS] = {0};
     int64_t found = 0;
     for (int64_t c = 0; c < count; c++) {
@@ -53,15 +53,18 @@ static __attribute__((noinline)) void multiply_factors(int64_t rows, const doubl
 }
 
 /* Adds a strip of x times the factors to some blocks' heads. A zero column adds nothing, and is
- * skipped. Several blocks share each tile of factors, and fetch the next instead of rows. */
-static void project_strip(block *blocks, int64_t n_blocks, int64_t column, lookahead *ahead) {
+ * skipped. Several blocks share each tile of factors, and fetch the next instead of rows.
+ * Gives the columns that the first block took. */
+static int64_t project_strip(block *blocks, int64_t n_blocks, int64_t column, lookahead *ahead) {
     const vb_linear *plan = blocks->plan;
     const int64_t count = smaller(STRIP, plan->d - column);
     uint16_t occupied[MOST_BLOCKS][STRIP];
-    int64_t depths[MOST_BLOCKS];
+    int64_t depths[MOST_BLOCKS] = {0};
     for (int64_t k = 0; k < n_blocks; k++) {
         gather_columns(blocks + k, blocks->x, column, count, blocks[k].strip);
-        depths[k] = plan->gram ? survey_strip(blocks + k, column, count, occupied[k]) : count;
+        depths[k] = !plan->gram     ? count
+                    : plan->encodes ? survey_strip(false, blocks + k, column, count, occupied[k])
+                                    : survey_strip(true, blocks + k, column, count, occupied[k]);
     }
     for (int64_t row = 0; row < plan->n_factors; row += TILE_ROWS) {
         const double *factors = factor_cell(plan, row, column);
@@ -76,6 +79,7 @@ static void project_strip(block *blocks, int64_t n_blocks, int64_t column, looka
                              column > 0, depths[k] < count ? occupied[k] : NULL, ahead);
         }
     }
+    return depths[0];
 }
 
 /* sums += z^T M z, for the lower triangle of M with its off-diagonal doubled. */

@@ -146,8 +146,8 @@ static void linear_task(void *context, int64_t task, int thread) {
     block blocks[MOST_BLOCKS];
     vb_arena arena = vb_scratch_of(job->scratch, thread);
     carve_blocks(&arena, job, blocks);
-    const int64_t steps = plan->gram ? ceil_div(plan->n_factors, TILE_ROWS) * plan->d
-                                     : (2 * plan->encodes + 2) * plan->d * plan->m / TILE_ROWS;
+    int64_t steps = plan->gram ? ceil_div(plan->n_factors, TILE_ROWS) * plan->d
+                               : (2 * plan->encodes + 2) * plan->d * plan->m / TILE_ROWS;
     int64_t first = job->first + task * job->task_rows;
     for (const int64_t end = smaller(first + job->task_rows, job->end); first < end;) {
         block *stop = blocks;
@@ -156,9 +156,12 @@ static void linear_task(void *context, int64_t task, int thread) {
             stop->rows = smaller(PANEL, end - first);
         }
         lookahead ahead = next_rows(stop - 1, steps);
+        int64_t depth = 0;
         for (int64_t column = 0; plan->n_factors && column < plan->d; column += STRIP) {
-            project_strip(blocks, stop - blocks, column, &ahead);
+            depth += project_strip(blocks, stop - blocks, column, &ahead);
         }
+        /* The next rows are likely to have as many zero columns. */
+        steps = plan->gram ? ceil_div(plan->n_factors, TILE_ROWS) * depth : steps;
         for (block *b = blocks; b < stop; b++) {
             if (!plan->encodes) {
                 load_posterior(job->out->mu, b, b->heads);

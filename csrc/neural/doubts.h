@@ -23,9 +23,10 @@ INLINE real room_for(centre_facts centre) {
 }
 
 /* Whether a row of such draws would need few enough of them done again for integers to gain. The
- * errors from rounded weights seldom cancel to less than a quarter. Not if any number is NaN. */
+ * errors from rounded weights seldom cancel to less than a fifth. Not if any number is
+ * NaN. */
 INLINE bool has_hope(const wave *w, const pair_errors *e, real room) {
-    return e->offsets / (real)(2 * smaller(w->rule->n_samples, SPAN)) + e->weights / 16 < room;
+    return e->offsets / (real)(2 * smaller(w->rule->n_samples, SPAN)) + e->weights / 25 < room;
 }
 
 INLINE void add_errors(pair_errors *e, offset_sizes sizes, sensitivity per_unit) {
