@@ -48,6 +48,6 @@ def peers(model: VAE, weighted: bool, x: Array) -> Iterator[tuple[str, Any, tupl
 
 
 def _elbo_peers(model: VAE, x: Array) -> Iterator[Entry]:
-    judge = neural.noise_judge(lambda **noise: model.elbo(x[:8], DRAWS, **noise).elbo_per_point)
+    judge = neural.noise_judge(lambda **noise: model.elbo(x[:48], DRAWS, **noise).elbo_per_point)
     for name, prepare, needs in peers(model, False, x):
         yield Entry(name, len(x), prepare, judge, "peer", needs)
