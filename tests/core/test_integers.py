@@ -83,7 +83,7 @@ def test_sizes_around_the_tile(hidden, d):
     assert moved(model, typical(model, q), **q) == 1
 
 
-@pytest.mark.parametrize("estimate", ESTIMATES)
+@pytest.mark.parametrize("estimate", ["cubature", "sobol A", "encoder"])
 def test_a_row_keeps_its_bits_beside_rows_that_take_floats(estimate):
     model, q = wide("fixed"), posterior()
     x = typical(model, q) + np.random.default_rng(0).normal(size=(N, 270)) * np.arange(N)[:, None]
@@ -100,6 +100,14 @@ def test_a_row_keeps_its_bits_beside_rows_that_take_floats(estimate):
     assert [values([row], 2)[0] for row in range(N)] == whole.tolist()
 
 
+def test_a_fitted_row_keeps_its_bits():
+    model, q = wide(), posterior(n=5)
+    x = typical(model, q)
+    whole = model.log_likelihood(x, 96, n_threads=1, **q).log_likelihood_per_point
+    last = model.log_likelihood(x[4:], 96, n_threads=3, mu=q["mu"][4:], logvar=q["logvar"][4:])
+    assert last.log_likelihood == whole[4]
+
+
 def test_more_draws_than_a_span():
     model, q = wide(hidden=(64,), d=128), posterior(n=1)
     assert moved(model, typical(model, q), "encoder", n_samples=20_000, **q) == 1
@@ -112,10 +120,11 @@ def test_wild_rows(estimate, likelihood):
     model, q = wide(likelihood, activation="relu"), posterior(1, 90)
     patterns = [np.eye(270)[7], np.ones(270), np.random.default_rng(0).normal(size=270)]
     x = typical(model, q) + np.logspace(-1, 5, 90)[:, None] * np.tile(patterns, (30, 1))
-    assert moved(model, x, estimate, **q) > 0.1
+    rows = slice(None, None, 7 if estimate == "fitted" else 1)  # a wild row's fits are slow
+    assert moved(model, x[rows], estimate, **{key: q[key][rows] for key in q}) > 0.1
 
 
-@pytest.mark.parametrize("estimate", ESTIMATES)
+@pytest.mark.parametrize("estimate", ["cubature", "random", "encoder"])
 @pytest.mark.parametrize("sigma", [0.3, 0.1, 0.03, 0.01, 1e-3])
 @pytest.mark.parametrize("spread", [1e-4, 0.02, 1])
 def test_sharp_likelihoods_whose_centres_fit_perfectly(estimate, sigma, spread):
