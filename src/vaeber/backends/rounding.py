@@ -46,15 +46,15 @@ def chosen_layers(graph: Graph) -> set[str]:
     narrowness = defaultdict[str, float](float)  # 1 / the directions from a value to the outputs
     if graph.calls or not any(map(_suits, nodes)):
         return set()
+    own = {n.name: np.inf if OPS[n.op].backward is None else _narrowness(n) for n in nodes}
     for node in reversed(nodes):
-        own = np.inf if OPS[node.op].backward is None else _narrowness(node)
         for name in node.inputs:
-            narrowness[name] = max(narrowness[name], narrowness[node.name] + own)
+            narrowness[name] = max(narrowness[name], narrowness[node.name] + own[node.name])
     for node in filter(_suits, nodes):
         source, wide = node.inputs[0], narrowness[node.name] * _FEWEST_DIRECTIONS <= 1
         spent = _USES_TO_BREAK_EVEN * widths[source] + _PAIR_COST
         gain = cost_of(node, widths[node.name]) - spent
-        wide &= narrowness[source] < np.inf and _narrowness(node) * _LEAST_RANK <= 1
+        wide &= narrowness[source] < np.inf and own[node.name] * _LEAST_RANK <= 1
         if gain > spent and wide and source in varying:
             gains[node.name] = gain
     whole = sum(cost_of(node, widths[node.name]) for node in nodes)

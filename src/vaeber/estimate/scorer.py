@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,16 +90,12 @@ class Scorer(NamedTuple):
         keys, values = scores.columns["key"], scores.columns[rule.metric]
 
         def rerun(picked: Array, runs: Array) -> Floats:
-            return again(rows[picked], _spare_seeds(rule.seed, most)[runs])
+            seeds = [side_seed(rule.seed, FIRST_SPARE + run) for run in range(most)]
+            return again(rows[picked], np.array(seeds, np.uint64)[runs])
 
         if len(rows := (np.isfinite(values) & among).nonzero()[0]):
             found = spare_sums(keys[rows], values[rows], spread[rows], most, rerun)
             scores.sums[f"{rule.metric} spares"] = found
-
-
-@lru_cache(maxsize=16)
-def _spare_seeds(seed: int, runs: int) -> Array:
-    return np.array([side_seed(seed, FIRST_SPARE + run) for run in range(runs)], np.uint64)
 
 
 def _unreliable(pareto_k: Floats, ess: Floats, draws: int) -> Array:
