@@ -9,6 +9,8 @@ enum { LINEAR_TASK_COST = 1 << 21, LINEAR_WAVE_SUMS = 1 << 16 };
 /* Past this many factors, a task's blocks take each strip of them together, while it is in cache.
  */
 enum { MOST_CACHED_FACTORS = 1 << 17 };
+/* Below this many, a block is one chain of waits. Blocks that take each step together overlap. */
+enum { FEWEST_WEIGHTS = 16 };
 
 typedef struct {
     const vb_linear *plan;
@@ -168,7 +170,11 @@ static void linear_task(void *context, int64_t task, int thread) {
                 load_posterior(job->out->logvar, b, b->heads + plan->m);
             }
             spread_block(b);
+        }
+        for (block *b = blocks; b < stop; b++) {
             reconstruct_block(b, ahead);
+        }
+        for (block *b = blocks; b < stop; b++) {
             finish_block(job, b,
                          &job->partials[(b->first - job->first) >>
                                         __builtin_ctzll((uint64_t)job->sum_rows)]);
@@ -186,7 +192,7 @@ static vb_status score_linear(const vb_call *call, const vb_linear *plan, const 
     while (2 * (double)job.sum_rows * row_cost <= LINEAR_TASK_COST) {
         job.sum_rows *= 2;
     }
-    if (plan->n_factors * plan->d > MOST_CACHED_FACTORS) {
+    if (plan->n_factors * plan->d > MOST_CACHED_FACTORS || plan->d * plan->m < FEWEST_WEIGHTS) {
         const int64_t each = ceil_div(x->rows, PANEL * team.size);
         job.together = ceil_div(each, ceil_div(each, MOST_BLOCKS));
     }
