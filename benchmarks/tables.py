@@ -6,13 +6,12 @@ The folder has `tables/` (penguins, planets, taxis and titanic of seaborn-data, 
 `adbench/` (sets of ADBench, as .npz files with X and y).
 """
 
-import argparse
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -24,10 +23,10 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 
 import vaeber
+from benchmarks.sections import Lines, print_sections
 from vaeber.batch import score_files
 
 TABLES = ("penguins", "titanic", "taxis", "planets")
-Line = list[str]
 _PEAK = """
 import sys; from vaeber.batch import score_files
 score_files(*sys.argv[1:], overwrite=True)
@@ -57,7 +56,7 @@ def _forest(train: np.ndarray, test: np.ndarray, seed: int) -> np.ndarray:
     return -IsolationForest(random_state=seed).fit(train).score_samples(test)
 
 
-def ranking(folder: Path) -> Iterator[Line]:
+def ranking(folder: Path) -> Lines:
     """Mean AUROC, from half of each set's normal rows. Every other set chose the defaults."""
     paths = sorted((folder / "adbench").glob("*.npz"), key=lambda p: int(p.name.split("_")[0]))
     yield ["Detector", "Sets that chose the defaults", "The other sets", "All"]
@@ -73,7 +72,7 @@ def ranking(folder: Path) -> Iterator[Line]:
         yield [name, *(f"{part.mean():.3f}" for part in (areas[::2], areas[1::2], areas))]
 
 
-def blame(folder: Path) -> Iterator[Line]:
+def blame(folder: Path) -> Lines:
     """The share of new rows in which `explain` names a planted cell first."""
     yield ["Table", "Five standard deviations up", "Ten times the value"]
     for name in TABLES:
@@ -92,7 +91,7 @@ def blame(folder: Path) -> Iterator[Line]:
         yield [name, *shares]
 
 
-def p_values(folder: Path) -> Iterator[Line]:
+def p_values(folder: Path) -> Lines:
     """The share of new rows with p <= 0.05: its mean over five splits, and its range."""
     yield ["Table", "Training rows", "As they are", "With a fifth of the cells removed"]
     for name in TABLES:
@@ -128,7 +127,7 @@ def _plain_twin(model: vaeber.VAE, n: int) -> tuple[vaeber.VAE, pd.DataFrame]:
     ).model, frame
 
 
-def speed(folder: Path) -> Iterator[Line]:
+def speed(folder: Path) -> Lines:
     """Microseconds a row, and the speed as a share of a plain model's."""
     yield ["Table", "Rows", "Frame", "Parquet file", "With its gaps", "MB, and at thrice the rows"]
     for name in TABLES:
@@ -154,18 +153,6 @@ def speed(folder: Path) -> Iterator[Line]:
         yield [name, f"{n:,}", *cells, f"{on_files[2] / n * 1e6:.1f}", ", ".join(peaks)]
 
 
-def main() -> None:
-    sections = {each.__name__: each for each in (ranking, blame, p_values, speed)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path)
-    parser.add_argument("sections", nargs="*", help=f"by default all: {', '.join(sections)}")
-    arguments = parser.parse_args()
-    warnings.simplefilter("ignore", UserWarning)
-    for name in arguments.sections or sections:
-        print(f"\n{sections[name].__doc__}\n")
-        for index, line in enumerate(sections[name](arguments.data)):
-            print(f"| {' | '.join(line)} |" + f"\n|{'---|' * len(line)}" * (not index), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore", UserWarning)
+    print_sections(__doc__, ["data"], ranking, blame, p_values, speed)

@@ -1,11 +1,13 @@
 """A grid of shapes, odd sizes and single rows among them."""
 
 from collections.abc import Iterator
+from functools import partial
 
+import vaeber
 from benchmarks.groups import linear, neural
 from benchmarks.peers.libraries import LIBRARIES, without
 from benchmarks.suite.inputs import Inputs, binary_rows, normal_rows, random_model
-from benchmarks.suite.workload import Entry, Workload, speedup
+from benchmarks.suite.workload import Entry, Workload, just, speedup
 
 _LINEAR = (  # n, d, m
     (1, 2, 1), (1, 784, 20), (37, 101, 7), (100, 3072, 128), (200_000, 2, 1), (50_000, 33, 3),
@@ -32,6 +34,20 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
             model, x = random_model(d, hidden, m, dtype), binary_rows(n, d, dtype)
             entries = neural.contest(model, x, n_samples, able)
             yield _cell(f"ELBO, {d}-{hidden}-{m}, n = {n:,}, L = {n_samples}, {dtype}", entries)
+    for d, hidden, m in (32, 64, 8), (784, 500, 20):
+        yield _one_row(d, hidden, m)
+
+
+def _one_row(d: int, hidden: int, m: int) -> Workload:
+    model, x = random_model(d, hidden, m), binary_rows(1, d)
+    calls = {
+        "Vaeber": partial(vaeber.Vaeber, x, latent_dim=m),
+        "elbo": partial(model.elbo, x),
+        "elbo, replicates=1": partial(model.elbo, x, replicates=1),
+        "decode": partial(model.decode, normal_rows(1, m).astype(x.dtype)),
+    }
+    entries = [Entry(name, 1, just(call)) for name, call in calls.items()]
+    return Workload(f"One row at the defaults, {d}-{hidden}-{m}", entries, round_seconds=0.005)
 
 
 def _cell(name: str, entries: list[Entry]) -> Workload:
