@@ -36,11 +36,8 @@ INLINE int64_t survey_strip(bool centres, block *b, int64_t column, int64_t coun
     return found;
 }
 
-/* On its own, so that its loops have the registers to themselves. */
-static __attribute__((noinline)) void multiply_factors(int64_t rows, const double *factors,
-                                                       lanes *strip, int64_t depth, double *to,
-                                                       bool add, const uint16_t *steps,
-                                                       lookahead *ahead) {
+ALONE void multiply_factors(int64_t rows, const double *factors, lanes *strip, int64_t depth,
+                            double *to, bool add, const uint16_t *steps, lookahead *ahead) {
     const product p = {factors, 1, TILE_ROWS, strip[0], PANEL, depth};
     const target t = add ? accumulate(to, PANEL) : overwrite(to, PANEL);
     lookahead fetch = {ahead->next, ahead->step};

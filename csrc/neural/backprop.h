@@ -83,9 +83,12 @@ static void gather(const batch_block *p) {
     }
     for (int64_t i = 0; i < p->encoder.rows; i++) {
         p->rows[i] = b->schedule ? past_gaps(b->schedule, p->rows[i]) : p->rows[i];
-        prefetch_row(b->x, p->rows[i]);
     }
-    for (int64_t i = 0; i < p->encoder.rows; i++) {
+    enum { ROWS_AHEAD = 4 }; /* A CPU drops the fetches that it has no room to track. */
+    for (int64_t i = 0, fetched = 0; i < p->encoder.rows; i++) {
+        for (; fetched < smaller(i + ROWS_AHEAD, p->encoder.rows); fetched++) {
+            prefetch_row(b->x, p->rows[fetched]);
+        }
         real *x = p->encoder.value + i * p->encoder.stride;
         uint64_t key = row_key(load_row(b->net, b->x, p->rows[i], true, x), objective->rule.seed);
         if (objective->binarize) {

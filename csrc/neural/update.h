@@ -85,8 +85,18 @@ static void list_patches(update_job *job, const vb_network *net, const program *
     }
 }
 
-/* Rows `input` .. `input` + rows - 1 of one panel, where the bias counts as the last row. With a
- * list, only its steps of the sum are taken. */
+/* One tile of the gradient. With a list, only its steps of the sum are taken. */
+ALONE void sum_tile(int64_t rows, int64_t width, const product *sum, const step_list *list,
+                    real *gradient) {
+    const target to = overwrite(gradient, width);
+    if (list) {
+        multiply_listed(rows, width, *sum, to, list, &(lookahead){(uintptr_t)gradient, 0});
+    } else {
+        multiply_with(smaller(rows, TILE_ROWS), width, *sum, to, NULL, NULL);
+    }
+}
+
+/* Rows `input` .. `input` + rows - 1 of one panel, where the bias counts as the last row. */
 INLINE void update_rows(const update_job *job, const layer *l, int64_t input, int64_t rows,
                         int64_t column, product sum, const step_list *list, real *theta) {
     int64_t width = panel_width(l->weights, column), outputs = l->weights.columns;
@@ -96,12 +106,7 @@ INLINE void update_rows(const update_job *job, const layer *l, int64_t input, in
         __builtin_prefetch(theta + VB_SECOND_MOMENT * job->slot_size + j, 1);
     }
     sum.b += column;
-    if (list) {
-        multiply_listed(rows, width, sum, overwrite(gradient, width), list,
-                        &(lookahead){(uintptr_t)theta, 0});
-    } else {
-        multiply(rows, width, sum, overwrite(gradient, width));
-    }
+    sum_tile(rows, width, &sum, list, gradient);
     if (job->flat) {
         copy_rows(job->flat + l->flat + input * outputs + column, outputs, gradient, width, rows,
                   smaller(PANEL, outputs - column));

@@ -139,7 +139,7 @@ INLINE void offset_pixels(int rows, int vectors, const offset_product *p) {
     }
 }
 
-static __attribute__((noinline)) void offset_tile(const offset_product *p) {
+ALONE void offset_tile(const offset_product *p) {
     UNROLLED for (int vectors = 1; vectors <= TILE_VECTORS; vectors++) {
         if (padded(p->count) == vectors * LANES && p->offsets.count > TILE_ROWS / 2) {
             offset_pixels(TILE_ROWS, vectors, p);

@@ -13,6 +13,8 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+/* For a hot loop that needs every register, and would spill some inside a large caller. */
+#define ALONE static __attribute__((noinline))
 #define UNUSED __attribute__((unused))
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLLED PRAGMA(GCC unroll 32)
