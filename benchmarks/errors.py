@@ -63,7 +63,7 @@ def coverage(data: Path, models: Path) -> Lines:
 
 
 def rules(data: Path, models: Path) -> Lines:
-    """The RMS error of Sobol' points over that of cubature, at equal passes."""
+    """The RMS error of Sobol' points over that of cubature, at equal budgets."""
 
     def error(model: vaeber.VAE, x: Array, passes: int, noise: str) -> float:
         run = partial(model.elbo, x, passes, noise=noise, replicates=1, precision="full")

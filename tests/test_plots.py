@@ -91,6 +91,7 @@ def test_a_run_without_a_history_has_no_curve():
     ("draw", "error", "words"),
     [
         (lambda: plots.manifold(random_model(d=4)), ValueError, "needs 2 latents"),
+        (lambda: plots.manifold("model.safetensors"), TypeError, "model must be"),
         (lambda: plots.samples(MODEL), ValueError, "pass shape"),
         (lambda: plots.samples(MODEL, shape=(2, 2)), ValueError, "of 6 pixels"),
         (lambda: plots.samples(MODEL, 10**9), ValueError, "n must be at most"),

@@ -2,7 +2,8 @@
 
 Each function draws on `ax`, or on a new figure unknown to pyplot, and returns the figure.
 Those that show rows as images take their `shape`: (height, width), with any 1 or 3 channels before
-or after. By default it is the model's own, or else square. `covariates` is as in `VAE.decode`.
+or after. By default it is the model's own, or else square. `covariates` is as in `VAE.decode`,
+or beside x as in `VAE.reconstruct`.
 """
 
 import math
@@ -75,6 +76,7 @@ def manifold(
 
     A mixture prior is stood in for by the normal with its mean and variance.
     """
+    require_type(model, "model", VAE)
     if model.latent_dim != 2:
         raise ValueError(f"the manifold needs 2 latents, and the model has {model.latent_dim}")
     n = checks.count(n, "n", 1, _MAX_SIDE)
@@ -102,6 +104,7 @@ def samples(
     ax: Where = None,
 ) -> "Figure":
     """The decoder's means at n draws from the prior (Fig. 5), or without `mean`, draws of x."""
+    require_type(model, "model", VAE)
     n = checks.count(n, "n", 1, _MAX_SIDE**2)
     rows = model.sample(n, seed, mean=mean, covariates=covariates)
     return _figure(_mosaic(model, rows, math.ceil(math.sqrt(n)), shape, ax))
@@ -111,6 +114,7 @@ def reconstructions(
     model: VAE, x: Any, n: int = 10, *, covariates: Any = None, shape: Any = None, ax: Where = None
 ) -> "Figure":
     """The first n rows of x, each above its reconstruction."""
+    require_type(model, "model", VAE)
     n = checks.count(n, "n", 1, _MAX_SIDE)
     rows: Array = np.empty((0, model.n_features), bool)  # takes the type of what is added
     for _, table in tables(

@@ -143,3 +143,21 @@ def test_what_it_cannot_do_says_so(tmp_path):
     ):
         with pytest.raises(ValueError, match="from_functions has no gradient"):
             call(x)
+
+
+@pytest.mark.parametrize(
+    ("decode", "likelihood", "message"),
+    [
+        (
+            lambda z: np.tile(z, 3).reshape(-1, 2, 3),
+            "multinomial",
+            r"\[\(3, 'multinomial'\)\] \* 2",
+        ),
+        (lambda z: z, "zinb", "log means, logit of inflation, log dispersion"),
+        (lambda z: z, "student_t", "means, logvar, log df"),
+        (lambda z: z - z.mean(axis=0), "bernoulli", "eval mode"),
+    ],
+)
+def test_outputs_that_would_be_misread_are_refused(decode, likelihood, message):
+    with pytest.raises(ValueError, match=message):
+        vaeber.VAE.from_functions(None, decode, likelihood=likelihood, latent_dim=2)

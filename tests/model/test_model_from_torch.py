@@ -463,7 +463,7 @@ class Shifted(Normal):
         (lambda y: Shifted(y, 1), None, "Shifted has the attributes of a Gaussian"),
         (lambda y: SimpleNamespace(mu=y.exp(), theta=y.exp(), pi=y), None, "but also pi"),
         (lambda y: torch.stack([y] * 4, 1), Categorical(4), "along the last axis"),
-        (lambda y: y.view(-1, 2, 3).softmax(2), "multinomial", "each one-hot or multinomial span"),
+        (lambda y: y.view(-1, 2, 3).softmax(2), "multinomial", "multinomial is one span"),
         (lambda y: y.clamp(min=1e-4), "poisson", "ends in clamp"),
         (lambda y: y, None, "pass `likelihood`"),
     ],

@@ -1,20 +1,26 @@
 """Folds the paths to a model's outputs into layers, and joins those into a graph."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import fields
-from typing import Any, NamedTuple
+from itertools import takewhile
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from vaeber.backends.fold import fold
 from vaeber.importers.paths import Path
 from vaeber.model import plain
 from vaeber.model.families import Categorical, Family, ScaleFamily
 from vaeber.model.frozen import positive_array
-from vaeber.model.graph import frozen_nodes
+from vaeber.model.graph import Graph, frozen_nodes
 from vaeber.model.layers import ACTIVATIONS, NO_CLIP, Dense, Encoder, ScaleHead, ScaleKind
 from vaeber.model.likelihood import Group
 from vaeber.model.ops import Node, width_of
 from vaeber.model.prior import STANDARD
 
+Model = TypeVar("Model", bound=Graph)
+_LARGEST_BIAS = 1024  # float32 still rounds such a sum to 1e-4
 _ONE_SCALE = (
     "a {} likelihood needs either `scale` or a scale head on the decoder. For a model trained on "
     "squared error, scale is 1 for half the sum, sqrt(1 / 2) for the sum, and sqrt(d / 2) for the "
@@ -44,6 +50,11 @@ def with_scale(groups: list[Group], scale: Any) -> list[Group]:
     values, scaled, first = positive_array(scale, "scale"), [], 0
     if not any(issubclass(g.family, ScaleFamily) and "scale" not in g.given for g in groups):
         raise ValueError(f"a {groups[0].family.__name__} likelihood has no scale to be given")
+    if len(groups) > 1 and values.size not in (1, d := sum(group.columns for group in groups)):
+        raise ValueError(
+            f"scale must be one number, or one for each of all {d} features, got {values.size}; "
+            "or give each group its own, as in (2, Gaussian([0.1, 5]))"
+        )
     for columns, family, given in groups:
         own = values[first : first + columns] if values.size > 1 and len(groups) > 1 else values
         given = {"scale": own} | given if issubclass(family, ScaleFamily) else given
@@ -60,6 +71,16 @@ def require_classes_last(shape: Sequence[int], classes: int) -> None:
         )
 
 
+def require_one_span(family: type[Family], shape: Sequence[int]) -> None:
+    """`shape` is that of a row's outputs."""
+    if family.takes_total and math.prod(shape[:-1]) > 1:
+        raise ValueError(
+            f"a multinomial is one span, but its outputs have shape {tuple(shape)}: flatten them "
+            "and x, and give each span its own distribution, or its own group in `likelihood`, as "
+            f"in [({shape[-1]}, 'multinomial')] * {math.prod(shape[:-1])}"
+        )
+
+
 def require_extras(family: type[Family], given: Collection[str]) -> None:
     missing = [field.name for field in fields(family) if field.name not in given]
     if missing == ["scale"]:
@@ -69,12 +90,33 @@ def require_extras(family: type[Family], given: Collection[str]) -> None:
         raise ValueError(f"state the likelihood's own values, as in {family.__name__}({wanted})")
 
 
+def terms_of(nodes: list[Node], groups: Sequence[Group], outputs: Iterable[str]) -> list[Node]:
+    """`outputs` names each group's location, and then those of its extras that are not given."""
+    names, terms = iter(outputs), []
+    for index, (columns, family, given) in enumerate(groups):
+        location, size = next(names), columns * given.get("classes", 1)
+        own = given | {key: next(names) for key in family.extras if key not in given}
+        label = f"_{index}" * (len(groups) > 1)
+        terms.append(plain.term(nodes, label, family, location, size, own))
+    return terms
+
+
+def narrowed(nodes: list[Node], dtype: Any) -> list[Node]:
+    """Folded float64 nodes in the dtype. They stay as they are where a step that centres far-off
+    rows has gone into the encoder's bias, which then cancels most of its product."""
+    encoder = takewhile(lambda node: node.op != "latent", nodes)
+    offsets = (node.tensors.get(key, 0) for node in encoder for key in ("bias", "shift"))
+    if any(np.any(np.abs(offset) > _LARGEST_BIAS) for offset in offsets):
+        return nodes
+    return list(frozen_nodes(nodes, dtype))
+
+
 def assemble(
-    encoding: Paths | None, decoding: Paths, groups: list[Group], dtype: Any, prior: Any
+    encoding: Paths | None, decoding: Paths, groups: list[Group], prior: Any
 ) -> list[Node]:
-    (decoder, head), encoder = _network(decoding, "decoder", dtype), None
+    (decoder, head), encoder = _network(decoding, "decoder"), None
     if encoding is not None:
-        layers, spread = _network(encoding, "encoder", dtype)
+        layers, spread = _network(encoding, "encoder")
         ends = [(layers[-1], decoder[0])]
         ends += [(decoder[-1], layers[0])] * all(g.family is not Categorical for g in groups)
         for source, target in ends:
@@ -98,13 +140,13 @@ def assemble(
     return plain.write(encoder, [layer.dense for layer in decoder], whole, prior)
 
 
-def _network(paths: Paths, name: str, dtype: Any) -> tuple[list[_Layer], ScaleHead | None]:
-    layers = _layers(paths.mean, name, dtype)
+def _network(paths: Paths, name: str) -> tuple[list[_Layer], ScaleHead | None]:
+    layers = _layers(paths.mean, name)
     for layer in (layer for layer in layers if layer.clip != NO_CLIP):
         raise ValueError(f"the output of {layer.name} is clipped, which only a scale head's can be")
     if paths.scale is None:
         return layers, None
-    *hidden, last = _layers(paths.scale, f"{name}'s scale", dtype)
+    *hidden, last = _layers(paths.scale, f"{name}'s scale")
     label, mean, head = layers[-1].name, layers[-1].dense, last.dense
     if head.inputs and hidden != layers[:-1]:
         raise ValueError(
@@ -126,7 +168,7 @@ def _network(paths: Paths, name: str, dtype: Any) -> tuple[list[_Layer], ScaleHe
     return layers, ScaleHead(widened, paths.kind, last.clip, paths.floor)
 
 
-def _layers(path: Path, name: str, dtype: Any) -> list[_Layer]:
+def _layers(path: Path, name: str) -> list[_Layer]:
     inputs = [len(node.tensors["weight"]) for node in path if node.op == "dense"]
     if not inputs:
         raise ValueError(f"the {name} needs at least one dense layer")
@@ -137,7 +179,7 @@ def _layers(path: Path, name: str, dtype: Any) -> list[_Layer]:
         unique += f" ({len(nodes)})" * (unique in widths)
         nodes.append(node._replace(name=unique, inputs=(next(reversed(widths)),)))
         widths[unique] = width_of(nodes[-1], widths)
-    for node in frozen_nodes(fold(nodes, widths), dtype):
+    for node in frozen_nodes(fold(nodes, widths), np.float64):
         last = layers[-1] if layers and layers[-1].clip == NO_CLIP else None
         if node.op == "dense":
             layers.append(_Layer(node.name, Dense(node.tensors["weight"], node.tensors["bias"])))

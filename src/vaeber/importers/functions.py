@@ -9,8 +9,13 @@ from numpy.typing import DTypeLike
 
 from vaeber.data import Array, checks
 from vaeber.data.arrays import real_array
-from vaeber.importers.assembly import require_classes_last, with_scale
-from vaeber.importers.state_dict import Model
+from vaeber.importers.assembly import (
+    Model,
+    require_classes_last,
+    require_one_span,
+    terms_of,
+    with_scale,
+)
 from vaeber.model import plain
 from vaeber.model.families import Categorical
 from vaeber.model.frozen import require_type
@@ -23,6 +28,13 @@ from vaeber.model.prior import STANDARD, Prior
 _BATCH_CELLS, _MOST_ROWS = 2**19, 2**12
 _PROBE_ROWS = 3
 _TELLING_CELLS = 16  # of a row: with fewer, logits may lie in [0, 1] by chance
+_SPOKEN = {
+    "log-probabilities": "logits",
+    "scale": "logvar",
+    "df": "log df",
+    "dispersion": "log dispersion",
+    "inflation": "logit of inflation",
+}
 
 
 class _Network(NamedTuple):
@@ -105,7 +117,9 @@ def from_functions(
     groups = with_scale(groups_of(likelihood), scale)
     decoder = _Network("decode", decode, latents, np.dtype(dtype))
     z = np.random.default_rng(0).standard_normal((_PROBE_ROWS, m))
-    groups, outputs, shapes = _read(groups, decoder.arrays(z, *[np.zeros((len(z), c))] * bool(c)))
+    inputs = z, *[np.zeros((len(z), c))] * bool(c)
+    groups, outputs, shapes = _read(groups, arrays := decoder.arrays(*inputs))
+    _require_rows_alone(arrays[0][1:], decoder.arrays(*(part[1:] for part in inputs))[0])
     d, width = sum(map(math.prod, shapes)), sum(math.prod(shape) for _, shape in outputs)
     batch = min(_MOST_ROWS, 1 << max(0, (_BATCH_CELLS // width).bit_length() - 1))
     batch = batch if batch_size is None else checks.count(batch_size, "batch_size", 1, _MOST_ROWS)
@@ -131,13 +145,7 @@ def from_functions(
         both = ("mu", latents), ("logvar", latents)
         posterior = call(_Network("encode", encode, shape, decoder.dtype, both), "x")
     nodes.append(Node("z", "latent", tuple(posterior), {"width": m}, (prior or STANDARD)._fields()))
-    names, terms = iter(call(decoder._replace(outputs=outputs), "z")), []
-    for index, (columns, family, given) in enumerate(groups):
-        location, size = next(names), columns * given.get("classes", 1)
-        own = given | {key: next(names) for key in family.extras if key not in given}
-        terms.append(
-            plain.term(nodes, f"_{index}" * (len(groups) > 1), family, location, size, own)
-        )
+    terms = terms_of(nodes, groups, call(decoder._replace(outputs=outputs), "z"))
     nodes = plain.with_inputs([*frozen_nodes(nodes + terms, dtype)], None, scaler)
     return cls.of(nodes, feature_names)
 
@@ -148,13 +156,13 @@ def _read(groups: list[Group], arrays: list[Array]) -> tuple[list[Group], Any, A
         [family.location, *(key for key in family.extras if key not in given)]
         for _, family, given in groups
     ]
-    spoken = {"log-probabilities": "logits", "scale": "logvar"}
-    names = [[spoken.get(name, name) for name in each] for each in names]
+    names = [[_SPOKEN.get(name, name) for name in each] for each in names]
     _require_count("decode", arrays, [name for each in names for name in each])
     found, outputs, shapes = list[Group](), list[Any](), []
     for (columns, family, given), own in zip(groups, names, strict=True):
         location = arrays[len(outputs)]
         shape = cells = location.shape[1:] or (1,)
+        require_one_span(family, shape)
         if family is Categorical:
             given = {"classes": shape[-1]} | given
             require_classes_last(location.shape, given["classes"])
@@ -178,6 +186,18 @@ def _read(groups: list[Group], arrays: list[Array]) -> tuple[list[Group], Any, A
         outputs += [(name, location.shape[1:]) for name in own]
         shapes.append(cells)
     return found, outputs, shapes
+
+
+def _require_rows_alone(among_others: Array, alone: Array) -> None:
+    """The tolerance allows for half precision."""
+    size = np.abs(alone).max(initial=0, where=np.isfinite(alone))
+    if alone.shape == among_others.shape and not np.allclose(
+        alone, among_others, 0, size / 30, True
+    ):
+        raise ValueError(
+            "`decode` gave other values for the same z in another batch: put the module in eval "
+            "mode, which turns dropout off and freezes batch-norm"
+        )
 
 
 def _require_count(function: str, arrays: list[Array], names: list[str]) -> None:

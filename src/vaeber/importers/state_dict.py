@@ -2,20 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 from vaeber.data import checks
-from vaeber.importers.assembly import Paths, assemble, with_scale
+from vaeber.importers.assembly import Model, Paths, assemble, narrowed, with_scale
 from vaeber.importers.paths import constant, dense
 from vaeber.importers.weights import Weights, refuse_unused
-from vaeber.model.graph import Graph
 from vaeber.model.layers import ACTIVATIONS, SCALE_KINDS, Scaler
 from vaeber.model.likelihood import groups_of
 from vaeber.model.ops import OPS, Node
 from vaeber.model.plain import with_inputs
 from vaeber.model.prior import Prior
 
-Model = TypeVar("Model", bound=Graph)
 Steps: TypeAlias = str | Sequence[str | Sequence[Any]]
 
 _SLICED = re.compile(r"(.+)\[ *(-?\d+)? *: *(-?\d+)? *(?:: *([1-9]\d*) *)?\]")
@@ -56,7 +54,8 @@ def from_state_dict(
 
     Args:
         weights: Keys join with "." or "/"; "module", "_orig_mod", "params" and "batch_stats" in
-            them are skipped. The model is float64 if any weight is, and else float32.
+            them are skipped. The model is float64 if any weight is, or if it must centre rows
+            that lie far from zero, and else float32.
         encoder: The steps from x to the last hidden layer. Without `mean`, there is no encoder.
         mean: The head that gives mu: a step, or a list of steps.
         logvar: The scale head, if it gives log sigma^2.
@@ -93,7 +92,7 @@ def from_state_dict(
     decoding = Paths(hidden + _path(source, steps[last:]), *spread)
 
     groups = with_scale(groups_of(likelihood), scale)
-    nodes = assemble(encoding, decoding, groups, source.dtype, prior)
+    nodes = narrowed(assemble(encoding, decoding, groups, prior), source.dtype)
     refuse_unused(source.unused, ignore)
     return cls.of(with_inputs(nodes, None, scaler), feature_names)
 

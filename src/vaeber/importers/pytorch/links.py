@@ -127,6 +127,39 @@ def unnormalised(sheet: Sheet, columns: Array, classes: int) -> Array:
     return columns
 
 
+def softmax_spans(sheet: Sheet, columns: Array) -> Array:
+    """For each column a number for the softmax span that it ends in, or 0."""
+    spans = np.zeros_like(columns)
+    for value in sheet.owners(columns):
+        step = last_step(sheet, own := columns[inside := within(value, columns)])
+        if step.op == "log_softmax":
+            place = (own - value.first) // step.values["size"] % step.values["groups"]
+            spans[inside] = value.first + place
+        elif step.op in ("exp", "log", "affine", "clip", "multiply"):
+            spans[inside] = np.max([softmax_spans(sheet, part) for part in step.inputs], axis=0)
+    return spans
+
+
+@np.errstate(all="ignore")
+def limits(sheet: Sheet, columns: Array) -> Array:
+    """The least and the most that each column can be, or NaN where its last steps do not say."""
+    found = np.full((2, len(columns)), np.nan)
+    for inside in (within(value, columns) for value in sheet.owners(columns)):
+        op, _, inputs, values = last_step(sheet, columns[inside])
+        if op == "affine":
+            ends = limits(sheet, inputs[0]) * values["gain"] + values["shift"]
+            found[:, inside] = np.where(values["gain"] < 0, ends[::-1], ends)
+        elif op == "clip":
+            least, most = limits(sheet, inputs[0])
+            low, high = (
+                np.nan if np.isinf(values[end]) else values[end] for end in ("low", "high")
+            )
+            found[:, inside] = np.fmax(least, low), np.fmin(most, high)
+        elif op in ("exp", "softplus", "sigmoid"):
+            found[:, inside] = [0], [1 if op == "sigmoid" else np.inf]
+    return found
+
+
 def last_functions(sheet: Sheet, columns: Array) -> set[str]:
     """Those that set the range of the columns' values, with "" for a layer, which sets none."""
     found = set[str]()

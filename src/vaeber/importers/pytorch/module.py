@@ -10,14 +10,15 @@ import numpy as np
 from vaeber.data import checks
 from vaeber.data.arrays import is_instance
 from vaeber.data.covariates import covariate_table
-from vaeber.importers.assembly import with_scale
+from vaeber.data.tables import as_table
+from vaeber.importers.assembly import Model, narrowed, with_scale
+from vaeber.importers.pytorch.checking import require_same_numbers
 from vaeber.importers.pytorch.outputs import NoDrawError
 from vaeber.importers.pytorch.reading import Reading
 from vaeber.importers.pytorch.returned import returned_values
 from vaeber.importers.pytorch.running import one_pass, prepared, probes
 from vaeber.importers.pytorch.soundness import require_inputs_followed
 from vaeber.importers.pytorch.trace import Trace
-from vaeber.importers.state_dict import Model
 from vaeber.importers.weights import refuse_unused
 from vaeber.model.families import ScaleFamily
 from vaeber.model.frozen import require_type
@@ -47,15 +48,17 @@ def from_torch(
     feature_names: Sequence[str] | None = None,
     ignore: Sequence[str] = (),
 ) -> Model:
-    """A model that computes what a `torch.nn.Module` does in eval mode. The module is unchanged.
+    """A model that computes what a `torch.nn.Module` does in eval mode. Its weights are unchanged.
 
     The layers, and the meaning of the scale head, are read from the operators that a forward pass
     runs. The model is then checked against a second pass, on other rows. If z is drawn only in
     training mode, the draw is read there, and the model must also give the eval mode's output.
 
     Args:
-        module: Holds the weights. The model is float64 if they are, and else float32.
-        probe: A few rows as the forward pass takes them. By default, random flat rows.
+        module: Holds the weights. The model is float64 if they are, or if it must centre rows that
+            lie far from zero, and else float32.
+        probe: A few rows as the forward pass takes them. By default, random flat rows. A
+            frame's labels are the default `feature_names`.
         likelihood: What a returned tensor means: a family or its name, or a list of (number of
             columns, either). A last sigmoid marks probabilities, and a last exp, softplus or
             softmax a count's mean. Leave it out if the pass returns distributions.
@@ -91,10 +94,11 @@ def from_torch(
     dtype = np.float64 if weight.dtype == torch.float64 else np.float32
 
     def run(inputs: dict[str, Any], training: bool) -> tuple[Trace, Any]:
-        def call(*tensors: Any) -> Any:
-            return returned_values(torch, (forward or module)(*tensors))
-
         trace = Trace(module, len(inputs[source]), training)
+
+        def call(*tensors: Any) -> Any:
+            return returned_values(trace, (forward or module)(*tensors))
+
         try:
             with one_pass(torch, module, training):
                 return trace, trace.run(call, {k: tensor.clone() for k, tensor in inputs.items()})
@@ -113,7 +117,10 @@ def from_torch(
             first = Reading(*run(others, training), others, groups)
         except _ForwardError:  # it may insist on whole numbers
             first = Reading(*run(rolled, training), rolled, groups)
-        return first, Reading(*run(inputs, training), inputs, groups)
+        second = Reading(*run(inputs, training), inputs, groups)
+        if second.z.operands and not second.z.tensors["sigma"].any():
+            raise NoDrawError("sigma is zero on every row of the probe, so the pass draws no z")
+        return first, second
 
     failures, in_eval = list[Exception](), None
     bounded = not (groups and issubclass(groups[0].family, ScaleFamily)) and width is None
@@ -136,11 +143,13 @@ def from_torch(
         else:
             raise failures[0]
     prior = prior or STANDARD
-    nodes = first.nodes(prior, dtype)
+    nodes = first.nodes(prior)
     require_inputs_followed(first.sheet, Graph(with_inputs(nodes, None, scaler)))
-    second.check(Graph(nodes), in_eval)
+    require_same_numbers(second, Graph(nodes), dtype, in_eval)
     if inverse := first.scaling(scaler):
-        nodes = first.nodes(prior, dtype, inverse)
+        nodes = first.nodes(prior, inverse)
     refuse_unused((name for name in weights if name not in first.used), ignore)
     others = covariate_table(covariates).names if hasattr(covariates, "columns") else None
-    return cls.of(with_inputs(nodes, None, scaler), feature_names, None, others)
+    if feature_names is None and width is None and hasattr(probe, "columns"):
+        feature_names = as_table(probe, "probe").names
+    return cls.of(with_inputs(narrowed(nodes, dtype), None, scaler), feature_names, None, others)

@@ -8,13 +8,18 @@ import numpy as np
 
 from vaeber.data import Array
 from vaeber.data.images import require_shape
-from vaeber.importers.assembly import require_classes_last, require_extras
+from vaeber.importers.assembly import require_classes_last, require_extras, require_one_span
 from vaeber.importers.pytorch import links
 from vaeber.importers.pytorch.returned import AS_IS, CHANCE, POSITIVE, Form, Returned
 from vaeber.importers.pytorch.sheet import Cells, Value
 from vaeber.importers.pytorch.trace import Trace, as_array
 from vaeber.model.families import Categorical, Family
 from vaeber.model.likelihood import Group, covering
+
+_LABELS = (
+    ". A categorical column of x holds one label, and its classes lie along the output's last "
+    "axis, as after .movedim(1, -1). For one-hot codes, flatten x and list a 'multinomial' for each"
+)
 
 
 class Output(NamedTuple):
@@ -171,7 +176,7 @@ class Reader:
                 "sigmoid: pass it as probs"
             )
         given = {"classes": tensors[0].shape[-1]} if family is Categorical else {}
-        _require_one_span(family, tensors[0], len(columns[0]))
+        require_one_span(family, _spans(tensors[0], len(columns[0])))
         group = Group(len(columns[0]) // given.get("classes", 1), family, given)
         outputs = [
             Output(c, f, (at, k), slice(None))
@@ -191,14 +196,18 @@ class Reader:
         if len(groups) == 1 and groups[0].family is Categorical:
             groups = [groups[0]._replace(given={"classes": tensor.shape[-1]} | groups[0].given)]
             require_classes_last(tensor.shape, groups[0].given["classes"])
-        _require_one_span(groups[0].family, tensor, len(columns) if len(groups) == 1 else None)
+        if len(groups) == 1:
+            require_one_span(groups[0].family, _spans(tensor, len(columns)))
         for group in covering(groups, int(d)):
             require_extras(group.family, group.given)
             cells = slice(cells.stop, cells.stop + group.columns * group.given.get("classes", 1))
             if cells.stop > len(columns) or (len(groups) == 1 and cells.stop < len(columns)):
                 raise ValueError(
                     f"the decoder gives {len(columns)} outputs, but x has {d:g} features"
+                    + _LABELS * (group.family is Categorical)
                 )
+            if group.family.location == "log-probabilities":
+                self._require_own_softmax(columns[cells], group.given.get("classes", group.columns))
             form = self._form(group.family, columns[cells])
             yield Term(group, [Output(columns[cells], form, (at, 0), cells)])
         if cells.stop != len(columns):
@@ -206,10 +215,23 @@ class Reader:
                 f"the decoder gives {len(columns)} outputs, but `likelihood` takes {cells.stop}"
             )
 
+    def _require_own_softmax(self, columns: Array, classes: int) -> None:
+        if np.ptp(links.softmax_spans(self.sheet, columns).reshape(-1, classes), axis=1).any():
+            raise ValueError(
+                f"`likelihood` takes {classes} neighbouring outputs as one set of classes, but the "
+                "decoder's last softmax spans others. List each span, as in [(3, 'multinomial'), "
+                "(5, 'multinomial')], or move the classes last, as with .movedim(1, -1)"
+            )
+
     def _form(self, family: type[Family], columns: Array) -> Form:
         """A last sigmoid marks probabilities, and a last exp, softplus or softmax marks means."""
         ends = links.last_functions(self.sheet, columns)
         marks = {"sigmoid"} if family.location == "logits" else {"exp", "softplus"}
+        least = links.limits(self.sheet, columns)[0]
+        if "" in ends and (least >= 0).any():
+            ends |= {"clamp"}
+        if ends & marks and (least < 0).any():
+            ends |= {"a step that allows negative values"}
         if family.location == "means" or ends <= (
             {""} if family.location == "logits" else {"", "log"}
         ):
@@ -222,9 +244,9 @@ class Reader:
         )
 
 
-def _require_one_span(family: type[Family], tensor: Any, cells: int | None) -> None:
-    if family.takes_total and cells not in (None, tensor.shape[-1]):
-        raise ValueError("return a list with one distribution for each one-hot or multinomial span")
+def _spans(tensor: Any, cells: int) -> tuple[int, int]:
+    """The shape of a row's cells, by the tensor's last axis."""
+    return cells // tensor.shape[-1], tensor.shape[-1]
 
 
 def require_supported(values: Sequence[Value]) -> None:

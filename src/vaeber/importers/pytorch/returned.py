@@ -1,6 +1,6 @@
 """The tensors and distributions that a forward pass returns, and the forms of their values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from vaeber.data import Array
 from vaeber.importers.pytorch import links
 from vaeber.importers.pytorch.sheet import Sheet
-from vaeber.importers.pytorch.trace import leaves
+from vaeber.importers.pytorch.trace import Trace, leaves
 from vaeber.model.families import FAMILIES, Family
 from vaeber.model.functions import log_sum_exp, sigmoid
 from vaeber.model.likelihood import Group
@@ -56,17 +56,24 @@ class Returned(NamedTuple):
     """The object, if it has a log_prob that is not torch's own."""
 
 
-def returned_values(torch: Any, returned: Any) -> list[Returned]:
+def returned_values(trace: Trace, returned: Any) -> list[Returned]:
     """Call it within the trace, since a distribution computes some attributes on demand."""
-    found = {id(leaf): _described(torch, leaf) for leaf in leaves(returned)}
+    found = {id(leaf): _described(trace.torch, leaf) for leaf in leaves(returned)}
     values = [value for value in found.values() if value]
     others = [
         leaf for leaf in leaves(returned) if not found[id(leaf)] and hasattr(leaf, "log_prob")
     ]
-    if others and not values:
-        kinds = ", ".join(_DISTRIBUTIONS)
-        raise TypeError(f"it returns a {type(others[0]).__name__}, and vaeber reads only {kinds}")
+    for other in others:
+        if not values or any(map(trace.is_decoded, _held(other))):
+            kinds = ", ".join(_DISTRIBUTIONS)
+            raise TypeError(f"it returns a {type(other).__name__}, and vaeber reads only {kinds}")
     return values
+
+
+def _held(distribution: Any) -> Iterator[Any]:
+    """Its attributes, and those of the distributions that it wraps."""
+    for leaf in leaves(getattr(distribution, "__dict__", {})):
+        yield from _held(leaf) if hasattr(leaf, "log_prob") else [leaf]
 
 
 def _described(torch: Any, leaf: Any) -> Returned | None:

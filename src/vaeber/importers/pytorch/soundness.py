@@ -21,6 +21,7 @@ def require_plain_posterior(
     decoder = {value.first: value for value in sheet.behind(outputs, lambda value: value is z)}
     last = max((first for first, value in decoder.items() if value.op in LAYERS), default=0)
     aside = (v for v in sheet.values if v.first > z.first and v.first not in decoder)
+    aside = (value for value in aside if "by-product" not in value.attributes)
     for columns in (*returned, *(operand for value in aside for operand in value.operands)):
         moved = [
             value.first in decoder and z.first < value.first < last

@@ -32,6 +32,7 @@ _MOVES |= {"pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "tril", "triu"
 _MOVES |= {f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2)}
 _MOVES |= {f"upsample_nearest{kind}{n}d" for kind in ("", "_exact") for n in (1, 2)}
 _MOVED = ("self", "tensors", "src", "other", "values", "value")
+_BERNOULLI = "bernoulli (dropout that stays on in eval mode, or a random binarisation)"
 _NOISES = ("randn", "randn_like", "normal")
 
 
@@ -72,6 +73,10 @@ class Trace:
     def is_traced(self, value: Any) -> bool:
         known = isinstance(value, self.torch.Tensor) and _memory(value) in self.shadows
         return known and bool(self._shadow(value).any())
+
+    def is_decoded(self, value: Any) -> bool:
+        owners = self._owners(value) if self.is_traced(value) else []
+        return any({"z", "layer"} <= owner.reads for owner in owners)
 
     def cells(self, value: Any) -> Cells:
         if not self.is_traced(value):
@@ -140,14 +145,16 @@ class Trace:
             if traced or is_random:
                 first = self._computed(name, call, named, traced, outputs[0])
         except UnsupportedError as error:
-            reason = "dropout that stays on in eval mode" if name == "bernoulli" else label
+            reason = _BERNOULLI if name == "bernoulli" else label
             drawn = is_random or name == "round" or outputs[0].dtype == torch.bool
             first = self._refused(traced, outputs[0], [f"{reason} {error}".strip()], sampled=drawn)
         for index, output in enumerate(outputs):
             self.alive.append(output.untyped_storage())
             self.parameters[_memory(output)] = self.parameters_of(output) | used
             other = index and first is not None
-            self._note(output, self._refused(traced, output, [label]) if other else first)
+            self._note(
+                output, self._refused(traced, output, [label], other=True) if other else first
+            )
         return result
 
     def _computed(self, name: str, call: Any, named: Any, traced: Any, output: Any) -> Cells | None:
@@ -191,13 +198,17 @@ class Trace:
         calls: list[str],
         drawn: bool = False,
         sampled: bool = False,
+        other: bool = False,
     ) -> Cells:
-        """Whatever has met noise counts as z, so that the decoder's calls get named too."""
+        """Whatever has met noise counts as z, so that the decoder's calls get named too. An
+        `other` output is one that an operator gives unasked, such as a norm's mean."""
         operands = [np.unique(self.cells(each).columns) for each in inputs]
         noisy = any(value.op == "noise" for each in inputs for value in self._owners(each))
         marks = {"z", "unsure"} if drawn or noisy else set()
         marks |= {"sample"} if sampled or (noisy and calls) else set()
-        value = self.sheet.add("refused", 1, operands, calls=calls, marks=marks)
+        value = self.sheet.add(
+            "refused", 1, operands, {"by-product": 1} if other else {}, calls=calls, marks=marks
+        )
         return Cells(np.full(output.shape, value.first), np.full(output.shape, -1))
 
     def _owners(self, tensor: Any) -> list[Value]:

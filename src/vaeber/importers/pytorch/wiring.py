@@ -76,10 +76,13 @@ class Network:
         )
 
 
-def tidied(nodes: list[Node], prior: Prior, dtype: Any) -> list[Node]:
-    """Folded, in the dtype, and with a plain model's names if it is one."""
+def tidied(nodes: list[Node], prior: Prior) -> list[Node]:
+    """Folded, in float64, and with a plain model's names if it is one."""
     nodes = list(frozen_nodes(nodes, np.float64))
-    nodes, names = list(frozen_nodes(fold(nodes, structure_of(nodes)[2]), dtype)), dict[str, str]()
+    nodes, names = (
+        list(frozen_nodes(fold(nodes, structure_of(nodes)[2]), np.float64)),
+        dict[str, str](),
+    )
     if plain.is_plain(nodes):
         return [nodes[0], *plain.write(*plain.read(nodes), prior)[1:]]
     for index, node in enumerate(nodes):
