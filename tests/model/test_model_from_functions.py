@@ -155,9 +155,26 @@ def test_what_it_cannot_do_says_so(tmp_path):
         ),
         (lambda z: z, "zinb", "log means, logit of inflation, log dispersion"),
         (lambda z: z, "student_t", "means, logvar, log df"),
-        (lambda z: z - z.mean(axis=0), "bernoulli", "eval mode"),
+        (lambda z: 300 + z - z.mean(axis=0), "bernoulli", "eval mode"),
     ],
 )
 def test_outputs_that_would_be_misread_are_refused(decode, likelihood, message):
     with pytest.raises(ValueError, match=message):
         vaeber.VAE.from_functions(None, decode, likelihood=likelihood, latent_dim=2)
+
+
+def test_an_encoder_with_live_dropout_is_refused_and_a_reused_buffer_is_not():
+    random, buffer = np.random.default_rng(0), np.empty((64, 4))
+
+    def decode(z):
+        return np.multiply(np.tile(z, 2), 2, out=buffer[: len(z)])
+
+    def build(keep):
+        def encode(x):
+            return np.hsplit((1 + x) * (random.random(x.shape) < keep), 2)
+
+        return VAE.from_functions(encode, decode, likelihood="bernoulli", latent_dim=2)
+
+    assert build(1).decode([[1, 1]]) == pytest.approx(special.expit(2))
+    with pytest.raises(ValueError, match="`encode` gave other values"):
+        build(0.5)

@@ -35,7 +35,9 @@ def assert_same_posterior(model, net, x):
             np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-@pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax])
+@pytest.mark.parametrize(
+    "function", [torch.softmax, torch.log_softmax, lambda y, at: y - y.logsumexp(at, True)]
+)
 def test_each_span_of_a_softmax_must_be_listed(function):
     net = Net(lambda y: function(y.view(-1, 2, 3), -1).flatten(1))
     with pytest.raises(ValueError, match="List each span"):
@@ -45,6 +47,11 @@ def test_each_span_of_a_softmax_must_be_listed(function):
         expected = (net.decoder(z).view(-1, 2, 3).log_softmax(-1).numpy() * ONE_HOT).sum((1, 2))
     found = model.elbo(X, mu=z.numpy(), logvar=np.full((8, 4), -40.0)).recon_per_point
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_one_softmax_is_not_cut_into_spans():
+    with pytest.raises(ValueError, match="softmax spans others"):
+        VAE.from_torch(Net(lambda y: y.softmax(1)), X, likelihood=[(3, "multinomial")] * 2)
 
 
 def test_a_softmax_over_another_axis_than_the_classes_is_refused():
@@ -64,6 +71,10 @@ def test_one_hot_rows_under_a_categorical_are_sent_to_the_multinomial():
         (lambda y: (functional.hardtanh(y) + 1) / 2, "bernoulli", "clamp"),
         (lambda y: 0.5 - y.clamp(-0.49, 0.49), "bernoulli", "clamp"),
         (lambda y: 5 - functional.softplus(2 - y), "poisson", "negative values"),
+        (lambda y: y.exp() - functional.softplus(y), "poisson", "negative values"),
+        (lambda y: y * y + 0.1, "poisson", "a product"),
+        (lambda y: (y + 9) * y.flip(1).exp(), "poisson", "a product"),
+        (lambda y: y.log_softmax(1), "bernoulli", "softmax"),
         (lambda y: 10 * y.sigmoid() - 5, "bernoulli", "negative values"),
     ],
 )
@@ -95,6 +106,14 @@ def test_a_decoded_distribution_that_is_not_read_is_named(other):
         VAE.from_torch(net.decoder, forward=lambda z: net.after(net.decoder(z)), latent_dim=4)
 
 
+def test_a_distribution_beside_a_whole_output_does_no_harm():
+    net = Net(lambda y: [distributions.Bernoulli(logits=y), distributions.Gamma(y.exp(), 1)])
+    assert (
+        VAE.from_torch(net, X).elbo(X).elbo
+        == VAE.from_torch(Net(), X, likelihood="bernoulli").elbo(X).elbo
+    )
+
+
 def test_a_scale_for_groups_has_a_number_for_every_feature():
     groups = [(1, "bernoulli"), (2, "gaussian"), (3, "bernoulli")]
     with pytest.raises(ValueError, match="each of all 6 features, got 2"):
@@ -108,10 +127,18 @@ def test_the_labels_of_a_probe_name_the_features():
     frame = pytest.importorskip("pandas").DataFrame(X, columns=list("abcdef"))
     model = VAE.from_torch(Net(), frame, likelihood="bernoulli")
     assert model.elbo(frame.iloc[:, ::-1]).elbo == model.elbo(X).elbo
+    twice = frame.set_axis(list("aacdef"), axis=1)
+    assert VAE.from_torch(Net(), twice, likelihood="bernoulli").feature_names is None
 
 
-def test_noise_that_is_zero_in_eval_mode_is_read_in_training():
-    net = Net(noise=lambda net: float(net.training))
+def test_noise_that_is_smaller_in_eval_mode_is_refused():
+    with pytest.raises(ValueError, match="output in eval mode"):
+        VAE.from_torch(Net(noise=lambda net: net.training or 0.1), X, likelihood="bernoulli")
+
+
+@pytest.mark.parametrize("left", [0, 1e-8])
+def test_noise_that_is_zero_in_eval_mode_is_read_in_training(left):
+    net = Net(noise=lambda net: net.training + left)
     assert_same_posterior(VAE.from_torch(net, X, likelihood="bernoulli"), net, X)
 
 
@@ -149,3 +176,28 @@ def test_named_weights_that_centre_far_rows_keep_their_digits():
     with torch.no_grad():
         expected = net.encoder(torch.tensor(X))[:, :4]
     np.testing.assert_allclose(model.encode(x)[0], expected, atol=1e-6)
+
+
+def test_a_decoder_that_centres_a_far_covariate_keeps_its_digits():
+    net, days = Net(), 2**21 + X[:, :1]
+
+    def forward(x, c):
+        mu, logvar = net.encode(x)
+        z = mu + (logvar / 2).exp() * torch.randn_like(mu)
+        return net.decoder(torch.cat([z[:, :3], (c - 2**21) / 3], 1))
+
+    model = VAE.from_torch(net, X, covariates=days, forward=forward, likelihood="bernoulli")
+    with torch.no_grad():
+        expected = net.decoder(torch.tensor(np.c_[X[:, :3], X[:, :1] / 3])).sigmoid()
+    np.testing.assert_allclose(model.decode(X[:, :4], covariates=days), expected, atol=1e-5)
+
+
+def test_weights_that_a_training_pass_edits_are_put_back():
+    def edit(net):
+        net.encoder.bias.data.add_(net.training)
+        return 1
+
+    net = Net(noise=edit)
+    model = VAE.from_torch(net, X, likelihood="bernoulli")
+    assert net.encoder.bias.equal(Net().encoder.bias)
+    assert_same_posterior(model, net, X)

@@ -103,9 +103,10 @@ def terms_of(nodes: list[Node], groups: Sequence[Group], outputs: Iterable[str])
 
 def narrowed(nodes: list[Node], dtype: Any) -> list[Node]:
     """Folded float64 nodes in the dtype. They stay as they are where a step that centres far-off
-    rows has gone into the encoder's bias, which then cancels most of its product."""
-    encoder = takewhile(lambda node: node.op != "latent", nodes)
-    offsets = (node.tensors.get(key, 0) for node in encoder for key in ("bias", "shift"))
+    rows has gone into a first layer's bias, which then cancels most of its product."""
+    first = [*takewhile(lambda node: node.op != "latent", nodes)]
+    first += [node for node in nodes if "covariates" in node.inputs]
+    offsets = (node.tensors.get(key, 0) for node in first for key in ("bias", "shift"))
     if any(np.any(np.abs(offset) > _LARGEST_BIAS) for offset in offsets):
         return nodes
     return list(frozen_nodes(nodes, dtype))

@@ -58,6 +58,22 @@ class _Network(NamedTuple):
         several = returned if isinstance(returned, (tuple, list)) else [returned]
         return [real_array(part, f"what `{self.name}` returns") for part in several]
 
+    @np.errstate(invalid="ignore")
+    def probed(self, rows: Array, *covariates: Array) -> list[Array]:
+        """`arrays` of all rows but the last, which must not change when it replaces the first."""
+        first = [array.copy() for array in self.arrays(rows[:-1], *covariates)]
+        second = self.arrays(np.roll(rows[1:], 1, axis=0), *covariates)
+        for one, other in zip(first, second, strict=False):
+            if one.shape == other.shape and one.shape[:1] == (_PROBE_ROWS,):
+                # Dynamic quantisation moves a row by a small share of the spread between rows.
+                slack = np.ptp(np.concatenate([one, other]) * 1.0, axis=0).max(initial=0) / 30
+                if (np.abs(1.0 * one - other) > slack + 1e-5 * np.abs(one))[1:].any():
+                    raise ValueError(
+                        f"`{self.name}` gave other values for the same row in another batch: put "
+                        "the module in eval mode, which turns dropout off and freezes batch-norm"
+                    )
+        return first
+
     def __call__(self, *inputs: Array) -> Array:
         widths = [math.prod(shape) for _, shape in self.outputs]
         joined = np.empty((len(inputs[0]), sum(widths)), inputs[0].dtype)
@@ -116,10 +132,9 @@ def from_functions(
     m, c = math.prod(latents), checks.count(n_covariates, "n_covariates", 0)
     groups = with_scale(groups_of(likelihood), scale)
     decoder = _Network("decode", decode, latents, np.dtype(dtype))
-    z = np.random.default_rng(0).standard_normal((_PROBE_ROWS, m))
-    inputs = z, *[np.zeros((len(z), c))] * bool(c)
-    groups, outputs, shapes = _read(groups, arrays := decoder.arrays(*inputs))
-    _require_rows_alone(arrays[0][1:], decoder.arrays(*(part[1:] for part in inputs))[0])
+    random, covariates = np.random.default_rng(0), [np.zeros((_PROBE_ROWS, c))] * bool(c)
+    z = random.standard_normal((_PROBE_ROWS + 1, m))
+    groups, outputs, shapes = _read(groups, decoder.probed(z, *covariates))
     d, width = sum(map(math.prod, shapes)), sum(math.prod(shape) for _, shape in outputs)
     batch = min(_MOST_ROWS, 1 << max(0, (_BATCH_CELLS // width).bit_length() - 1))
     batch = batch if batch_size is None else checks.count(batch_size, "batch_size", 1, _MOST_ROWS)
@@ -143,7 +158,11 @@ def from_functions(
     posterior = []
     if encode is not None:
         both = ("mu", latents), ("logvar", latents)
-        posterior = call(_Network("encode", encode, shape, decoder.dtype, both), "x")
+        encoder = _Network("encode", encode, shape, decoder.dtype, both)
+        encoder.probed(
+            random.integers(2, size=(len(z), d)), *covariates
+        )  # every family has 0 and 1
+        posterior = call(encoder, "x")
     nodes.append(Node("z", "latent", tuple(posterior), {"width": m}, (prior or STANDARD)._fields()))
     terms = terms_of(nodes, groups, call(decoder._replace(outputs=outputs), "z"))
     nodes = plain.with_inputs([*frozen_nodes(nodes + terms, dtype)], None, scaler)
@@ -186,18 +205,6 @@ def _read(groups: list[Group], arrays: list[Array]) -> tuple[list[Group], Any, A
         outputs += [(name, location.shape[1:]) for name in own]
         shapes.append(cells)
     return found, outputs, shapes
-
-
-def _require_rows_alone(among_others: Array, alone: Array) -> None:
-    """The tolerance allows for half precision."""
-    size = np.abs(alone).max(initial=0, where=np.isfinite(alone))
-    if alone.shape == among_others.shape and not np.allclose(
-        alone, among_others, 0, size / 30, True
-    ):
-        raise ValueError(
-            "`decode` gave other values for the same z in another batch: put the module in eval "
-            "mode, which turns dropout off and freezes batch-norm"
-        )
 
 
 def _require_count(function: str, arrays: list[Array], names: list[str]) -> None:

@@ -135,7 +135,7 @@ def softmax_spans(sheet: Sheet, columns: Array) -> Array:
         if step.op == "log_softmax":
             place = (own - value.first) // step.values["size"] % step.values["groups"]
             spans[inside] = value.first + place
-        elif step.op in ("exp", "log", "affine", "clip", "multiply"):
+        elif step.op in ("exp", "log", "affine", "clip", "multiply", "add"):
             spans[inside] = np.max([softmax_spans(sheet, part) for part in step.inputs], axis=0)
     return spans
 
@@ -155,9 +155,17 @@ def limits(sheet: Sheet, columns: Array) -> Array:
                 np.nan if np.isinf(values[end]) else values[end] for end in ("low", "high")
             )
             found[:, inside] = np.fmax(least, low), np.fmin(most, high)
+        elif op == "add":
+            found[:, inside] = sum(limits(sheet, part) for part in inputs)
         elif op in ("exp", "softplus", "sigmoid"):
             found[:, inside] = [0], [1 if op == "sigmoid" else np.inf]
     return found
+
+
+def _is_raw(sheet: Sheet, columns: Array) -> bool:
+    """Whether they come from a decoder's layer with no function, and so have either sign."""
+    decoded = any("layer" in value.reads for value in sheet.owners(columns))
+    return decoded and last_functions(sheet, columns) == {""}
 
 
 def last_functions(sheet: Sheet, columns: Array) -> set[str]:
@@ -173,5 +181,8 @@ def last_functions(sheet: Sheet, columns: Array) -> set[str]:
             ends |= set() if step.op == "add" and ends == {""} else last_functions(sheet, inputs)
         if step.op == "add" and "" in ends:
             ends = {""}
+        if step.op == "multiply" and any(_is_raw(sheet, part) for part in step.inputs):
+            is_square = np.array_equal(step.inputs[0], step.inputs[1])
+            ends |= {"a product"} if is_square or ends != {""} else set()
         found |= {"clamp"} if step.op == "clip" and step.values["low"] >= 0 and "" in ends else ends
     return found

@@ -52,7 +52,8 @@ def from_torch(
 
     The layers, and the meaning of the scale head, are read from the operators that a forward pass
     runs. The model is then checked against a second pass, on other rows. If z is drawn only in
-    training mode, the draw is read there, and the model must also give the eval mode's output.
+    training mode, or with other noise, the draw is read there, and the model must also give the
+    eval mode's output.
 
     Args:
         module: Holds the weights. The model is float64 if they are, or if it must centre rows that
@@ -120,7 +121,17 @@ def from_torch(
         second = Reading(*run(inputs, training), inputs, groups)
         if second.z.operands and not second.z.tensors["sigma"].any():
             raise NoDrawError("sigma is zero on every row of the probe, so the pass draws no z")
+        if second.z.operands and not training and shrinks_noise(inputs, second.z.tensors):
+            raise NoDrawError("the pass draws z otherwise in training")
         return first, second
+
+    def shrinks_noise(inputs: dict[str, Any], drawn: Any) -> bool:
+        """Whether training draws around the same mu as eval mode did, but with another sigma."""
+        with suppress(ValueError):
+            zs = [value.tensors for value in run(inputs, True)[0].sheet.values if value.op == "z"]
+            alike = [z["sigma"] for z in zs if np.array_equal(z["mu"], drawn["mu"])]
+            return bool(alike) and not any(np.allclose(s, drawn["sigma"], atol=0) for s in alike)
+        return False
 
     failures, in_eval = list[Exception](), None
     bounded = not (groups and issubclass(groups[0].family, ScaleFamily)) and width is None
@@ -151,5 +162,6 @@ def from_torch(
     refuse_unused((name for name in weights if name not in first.used), ignore)
     others = covariate_table(covariates).names if hasattr(covariates, "columns") else None
     if feature_names is None and width is None and hasattr(probe, "columns"):
-        feature_names = as_table(probe, "probe").names
+        labels = as_table(probe, "probe").names
+        feature_names = labels if labels and len({*labels}) == len(labels) else None
     return cls.of(with_inputs(narrowed(nodes, dtype), None, scaler), feature_names, None, others)

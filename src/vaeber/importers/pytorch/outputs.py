@@ -16,6 +16,7 @@ from vaeber.importers.pytorch.trace import Trace, as_array
 from vaeber.model.families import Categorical, Family
 from vaeber.model.likelihood import Group, covering
 
+_GUARD = 1e-6  # A shift this small only keeps a logarithm finite.
 _LABELS = (
     ". A categorical column of x holds one label, and its classes lie along the output's last "
     "axis, as after .movedim(1, -1). For one-hot codes, flatten x and list a 'multinomial' for each"
@@ -176,7 +177,7 @@ class Reader:
                 "sigmoid: pass it as probs"
             )
         given = {"classes": tensors[0].shape[-1]} if family is Categorical else {}
-        require_one_span(family, _spans(tensors[0], len(columns[0])))
+        require_one_span(family, _by_last_axis(tensors[0], len(columns[0])))
         group = Group(len(columns[0]) // given.get("classes", 1), family, given)
         outputs = [
             Output(c, f, (at, k), slice(None))
@@ -197,7 +198,8 @@ class Reader:
             groups = [groups[0]._replace(given={"classes": tensor.shape[-1]} | groups[0].given)]
             require_classes_last(tensor.shape, groups[0].given["classes"])
         if len(groups) == 1:
-            require_one_span(groups[0].family, _spans(tensor, len(columns)))
+            require_one_span(groups[0].family, _by_last_axis(tensor, len(columns)))
+        spans = links.softmax_spans(self.sheet, columns)
         for group in covering(groups, int(d)):
             require_extras(group.family, group.given)
             cells = slice(cells.stop, cells.stop + group.columns * group.given.get("classes", 1))
@@ -207,20 +209,13 @@ class Reader:
                     + _LABELS * (group.family is Categorical)
                 )
             if group.family.location == "log-probabilities":
-                self._require_own_softmax(columns[cells], group.given.get("classes", group.columns))
+                classes = group.given.get("classes", group.columns)
+                _require_own_spans(spans, cells, classes)
             form = self._form(group.family, columns[cells])
             yield Term(group, [Output(columns[cells], form, (at, 0), cells)])
         if cells.stop != len(columns):
             raise ValueError(
                 f"the decoder gives {len(columns)} outputs, but `likelihood` takes {cells.stop}"
-            )
-
-    def _require_own_softmax(self, columns: Array, classes: int) -> None:
-        if np.ptp(links.softmax_spans(self.sheet, columns).reshape(-1, classes), axis=1).any():
-            raise ValueError(
-                f"`likelihood` takes {classes} neighbouring outputs as one set of classes, but the "
-                "decoder's last softmax spans others. List each span, as in [(3, 'multinomial'), "
-                "(5, 'multinomial')], or move the classes last, as with .movedim(1, -1)"
             )
 
     def _form(self, family: type[Family], columns: Array) -> Form:
@@ -230,7 +225,9 @@ class Reader:
         least = links.limits(self.sheet, columns)[0]
         if "" in ends and (least >= 0).any():
             ends |= {"clamp"}
-        if ends & marks and (least < 0).any():
+        if family.location == "logits" and links.softmax_spans(self.sheet, columns).any():
+            ends |= {"softmax"}
+        if ends & marks and (least < -_GUARD).any():
             ends |= {"a step that allows negative values"}
         if family.location == "means" or ends <= (
             {""} if family.location == "logits" else {"", "log"}
@@ -244,7 +241,19 @@ class Reader:
         )
 
 
-def _spans(tensor: Any, cells: int) -> tuple[int, int]:
+def _require_own_spans(spans: Array, cells: slice, classes: int) -> None:
+    """Each set of classes in these cells must be just one span of any softmax that gives it."""
+    sets = spans[cells].reshape(-1, classes)
+    named = sets[sets[:, 0] > 0, 0]
+    if np.ptp(sets, axis=1).any() or np.isin(spans, named).sum() != classes * len({*named}):
+        raise ValueError(
+            f"`likelihood` takes {classes} neighbouring outputs as one set of classes, but the "
+            "decoder's last softmax spans others. List each span, as in [(3, 'multinomial'), "
+            "(5, 'multinomial')], or move the classes last, as with .movedim(1, -1)"
+        )
+
+
+def _by_last_axis(tensor: Any, cells: int) -> tuple[int, int]:
     """The shape of a row's cells, by the tensor's last axis."""
     return cells // tensor.shape[-1], tensor.shape[-1]
 

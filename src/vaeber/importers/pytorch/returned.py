@@ -63,8 +63,11 @@ def returned_values(trace: Trace, returned: Any) -> list[Returned]:
     others = [
         leaf for leaf in leaves(returned) if not found[id(leaf)] and hasattr(leaf, "log_prob")
     ]
+    # Only x's size can show that the values that were read are all of the decoder's output.
+    has_x = any(value.op == "x" for value in trace.sheet.values)
+    settled = has_x and any(trace.is_decoded(each) for value in values for each in value.tensors)
     for other in others:
-        if not values or any(map(trace.is_decoded, _held(other))):
+        if not values or (not settled and any(map(trace.is_decoded, _held(other)))):
             kinds = ", ".join(_DISTRIBUTIONS)
             raise TypeError(f"it returns a {type(other).__name__}, and vaeber reads only {kinds}")
     return values

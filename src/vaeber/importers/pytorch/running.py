@@ -75,8 +75,8 @@ def prepared(torch: Any, module: Any) -> Iterator[None]:
 
 @contextmanager
 def one_pass(torch: Any, module: Any, training: bool) -> Iterator[None]:
-    """Restores the buffers, and counters that are parameters. A `training` pass is run only to see
-    z drawn, so torch's own layers still evaluate, and dropout is off."""
+    """Restores the buffers, counters that are parameters, and after `training` the weights. That
+    pass is run only to see z drawn, so torch's own layers still evaluate, and dropout is off."""
 
     def restore(part: Any, name: str, tensor: Any, saved: Any) -> None:
         setattr(part, name, tensor if tensor.equal(saved) else tensor.copy_(saved))
@@ -87,8 +87,9 @@ def one_pass(torch: Any, module: Any, training: bool) -> Iterator[None]:
 
     with ExitStack() as undo:
         for part in module.modules():
-            counters = [p for p in part.named_parameters("", False) if not p[1].is_floating_point()]
-            for name, tensor in (*part.named_buffers(recurse=False), *counters):
+            own = part.named_parameters(recurse=False)
+            edited = [each for each in own if training or not each[1].is_floating_point()]
+            for name, tensor in (*part.named_buffers(recurse=False), *edited):
                 if tensor.layout == torch.strided:
                     undo.callback(restore, part, name, tensor, tensor.clone())
             homes = {kind.__module__ for kind in type(part).__mro__}
