@@ -85,7 +85,8 @@ static void list_patches(update_job *job, const vb_network *net, const program *
     }
 }
 
-/* One tile of the gradient. With a list, only its steps of the sum are taken. */
+/* One tile of the gradient. With a list, only its steps of the sum are taken, and there is
+ * nothing to fetch ahead. */
 ALONE void sum_tile(int64_t rows, int64_t width, const product *sum, const step_list *list,
                     real *gradient) {
     const target to = overwrite(gradient, width);

@@ -159,9 +159,8 @@ def from_functions(
     if encode is not None:
         both = ("mu", latents), ("logvar", latents)
         encoder = _Network("encode", encode, shape, decoder.dtype, both)
-        encoder.probed(
-            random.integers(2, size=(len(z), d)), *covariates
-        )  # every family has 0 and 1
+        rows = random.integers(2, size=(len(z), d))  # every family has 0 and 1
+        encoder.probed(rows, *covariates)
         posterior = call(encoder, "x")
     nodes.append(Node("z", "latent", tuple(posterior), {"width": m}, (prior or STANDARD)._fields()))
     terms = terms_of(nodes, groups, call(decoder._replace(outputs=outputs), "z"))
