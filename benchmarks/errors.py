@@ -56,7 +56,10 @@ def coverage(data: Path, models: Path) -> Lines:
             for method, name in columns:
                 model, rows, wild = cases[name]
                 x = rows[:n].copy()
-                x[: n // 3 if "equal" in kind else 1] = wild if "wild" in kind else x[0]
+                if "equal" in kind:
+                    x[: n // 3] = x[0]
+                if "wild" in kind:
+                    x[0] = wild
                 slow = (n, method, name) == (1000, "log_likelihood", "MNIST")
                 line.append("not run" if slow else _held(partial(getattr(model, method), x), seeds))
             yield line
@@ -65,8 +68,8 @@ def coverage(data: Path, models: Path) -> Lines:
 def rules(data: Path, models: Path) -> Lines:
     """The RMS error of Sobol' points over that of cubature, at equal budgets."""
 
-    def error(model: vaeber.VAE, x: Array, passes: int, noise: str) -> float:
-        run = partial(model.elbo, x, passes, noise=noise, replicates=1, precision="full")
+    def error(model: vaeber.VAE, x: Array, budget: int, noise: str) -> float:
+        run = partial(model.elbo, x, budget, noise=noise, replicates=1, precision="full")
         return float(np.var([run(seed=s).elbo_per_point for s in range(4)], axis=0).mean() ** 0.5)
 
     yield ["Model", "Latents", *(f"{budget:,} passes" for budget in _BUDGETS)]
@@ -74,10 +77,8 @@ def rules(data: Path, models: Path) -> Lines:
     for label, model, x in *trained, *(("Digits", *_digits(m)) for m in (1, 2, 5)):
         line = [label, str(model.latent_dim)]
         for budget in _BUDGETS:
-            rows, passes = x[: max(16, 2**16 // budget)], model.elbo(x[:1], budget).n_samples
-            sobol, cubature = (
-                error(model, rows, *rule) for rule in ((budget, "sobol"), (passes, "cubature"))
-            )
+            rows = x[: max(16, 2**16 // budget)]
+            sobol, cubature = (error(model, rows, budget, rule) for rule in ("sobol", "cubature"))
             line.append(f"{sobol / cubature:.3g}")
         yield line
 
