@@ -569,6 +569,8 @@ def edit_through_a_view(x):
         (Net(after=lambda y: y.clamp(0.01, 0.99)), "ends in clamp"),
         (Net(after=functional.hardsigmoid), "ends in clamp"),
         (Net(after=lambda y: y.sigmoid().log()), "ends in log"),
+        (Net(after=lambda y: 255 * y.sigmoid()), "values above 1"),
+        (Net(after=lambda y: 1.001 * y.sigmoid()), "values above 1"),
         (
             Net(after=lambda y: distributions.LogNormal(y, 1), draw=lambda m, s: m),
             "nothing decoded",

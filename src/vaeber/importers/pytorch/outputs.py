@@ -46,14 +46,14 @@ class Reader:
 
     def __init__(self, trace: Trace, values: list[Returned], shape: tuple[int, ...] | None) -> None:
         self.trace, self.sheet, self.values, self.shape = trace, trace.sheet, values, shape
-        decoded = [at for at in range(len(values)) if {"z", "layer"} <= self._reads(at)]
-        self.picked = decoded
+        self.picked = [at for at, value in enumerate(values) if trace.is_decoded(*value.tensors)]
         for aside in "x", "sample":  # losses, and draws from the output
-            self.picked = [at for at in self.picked if aside not in self._reads(at)] or self.picked
+            kept = [at for at in self.picked if aside not in trace.reads(*values[at].tensors)]
+            self.picked = kept or self.picked
         if not self.picked:
             tensors = sorted((value.tensors[0] for value in values), key=lambda t: t.numel())
             if shape is None or trace.training:
-                require_supported(self._owners(tensors[-1]) if tensors else [])
+                require_supported(trace.owners(tensors[-1]) if tensors else [])
             if shape is None:
                 raise ValueError("the forward pass returns nothing decoded from its input")
             raise NoDrawError(
@@ -79,12 +79,12 @@ class Reader:
                     "`forward` that returns one, or a distribution such as Normal(mean, sigma)"
                 )
         tensors = [tensor for at in picked for tensor in self.values[at].tensors]
-        require_supported([value for tensor in tensors for value in self._owners(tensor)])
+        require_supported([value for tensor in tensors for value in self.trace.owners(tensor)])
         self.used = self.trace.parameters_of(*tensors)
         self.others = [
             self.trace.cells(value.tensors[0]).columns
             for at, value in enumerate(self.values)
-            if at not in picked and self._reads(at)
+            if at not in picked and self.trace.reads(*value.tensors)
         ]
         if len(picked) == 1 and not (groups and len(groups) > 1):
             self._require_shape(picked[0], groups)
@@ -104,13 +104,6 @@ class Reader:
         value, tensor = output.source
         entries = as_array(self.values[value].tensors[tensor]).reshape(self.counts[value], -1)
         return entries[self._rows(value), output.cells]
-
-    def _owners(self, tensor: Any) -> list[Value]:
-        return self.sheet.owners(self.trace.cells(tensor).columns)
-
-    def _reads(self, at: int) -> set[str]:
-        traced = filter(self.trace.is_traced, self.values[at].tensors)
-        return {read for tensor in traced for value in self._owners(tensor) for read in value.reads}
 
     def _size(self, at: int, groups: list[Group] | None) -> float:
         """The columns of x that a returned value would cover."""
@@ -222,13 +215,15 @@ class Reader:
         """A last sigmoid marks probabilities, and a last exp, softplus or softmax marks means."""
         ends = links.last_functions(self.sheet, columns)
         marks = {"sigmoid"} if family.location == "logits" else {"exp", "softplus"}
-        least = links.limits(self.sheet, columns)[0]
+        least, most = links.limits(self.sheet, columns)
         if "" in ends and (least >= 0).any():
             ends |= {"clamp"}
         if family.location == "logits" and links.softmax_spans(self.sheet, columns).any():
             ends |= {"softmax"}
         if ends & marks and (least < -_GUARD).any():
             ends |= {"a step that allows negative values"}
+        if ends & marks and family.location == "logits" and (most > 1 + _GUARD).any():
+            ends |= {"a step that allows values above 1"}
         if family.location == "means" or ends <= (
             {""} if family.location == "logits" else {"", "log"}
         ):

@@ -65,7 +65,7 @@ def returned_values(trace: Trace, returned: Any) -> list[Returned]:
     ]
     # Only x's size can show that the values that were read are all of the decoder's output.
     has_x = any(value.op == "x" for value in trace.sheet.values)
-    settled = has_x and any(trace.is_decoded(each) for value in values for each in value.tensors)
+    settled = has_x and any(trace.is_decoded(*value.tensors) for value in values)
     for other in others:
         if not values or (not settled and any(map(trace.is_decoded, _held(other)))):
             kinds = ", ".join(_DISTRIBUTIONS)

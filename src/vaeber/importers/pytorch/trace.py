@@ -74,9 +74,15 @@ class Trace:
         known = isinstance(value, self.torch.Tensor) and _memory(value) in self.shadows
         return known and bool(self._shadow(value).any())
 
-    def is_decoded(self, value: Any) -> bool:
-        owners = self._owners(value) if self.is_traced(value) else []
-        return any({"z", "layer"} <= owner.reads for owner in owners)
+    def owners(self, tensor: Any) -> list[Value]:
+        return self.sheet.owners(self.cells(tensor).columns)
+
+    def reads(self, *values: Any) -> set[str]:
+        traced = filter(self.is_traced, values)
+        return {read for tensor in traced for owner in self.owners(tensor) for read in owner.reads}
+
+    def is_decoded(self, *values: Any) -> bool:
+        return {"z", "layer"} <= self.reads(*values)
 
     def cells(self, value: Any) -> Cells:
         if not self.is_traced(value):
@@ -131,7 +137,7 @@ class Trace:
         self.failed_call, self.sheet.label = "", label
         outputs = [output for output in self._tensors(result) if output.numel()]
         if name == "local_scalar_dense" and any(
-            value.op == "covariates" for each in traced for value in self._owners(each)
+            value.op == "covariates" for each in traced for value in self.owners(each)
         ):
             raise ValueError("it reads a covariate as a Python number: use one_hot or the like")
         is_view = not schema.is_mutable and {*map(_memory, outputs)} <= {*map(_memory, inputs)}
@@ -168,7 +174,7 @@ class Trace:
             return self._moved(call, named)
         if not self.rules.knows(name):
             raise UnsupportedError("by computed places" * (name in _MOVES))
-        if any(value.refused for each in traced for value in self._owners(each)):
+        if any(value.refused for each in traced for value in self.owners(each)):
             return self._refused(traced, output, [], name in _NOISES)
         try:
             with np.errstate(all="ignore"):
@@ -203,16 +209,13 @@ class Trace:
         """Whatever has met noise counts as z, so that the decoder's calls get named too. An
         `other` output is one that an operator gives unasked, such as a norm's mean."""
         operands = [np.unique(self.cells(each).columns) for each in inputs]
-        noisy = any(value.op == "noise" for each in inputs for value in self._owners(each))
+        noisy = any(value.op == "noise" for each in inputs for value in self.owners(each))
         marks = {"z", "unsure"} if drawn or noisy else set()
         marks |= {"sample"} if sampled or (noisy and calls) else set()
         value = self.sheet.add(
             "refused", 1, operands, {"by-product": 1} if other else {}, calls=calls, marks=marks
         )
         return Cells(np.full(output.shape, value.first), np.full(output.shape, -1))
-
-    def _owners(self, tensor: Any) -> list[Value]:
-        return self.sheet.owners(self.cells(tensor).columns)
 
     def _tensors(self, value: Any) -> list[Any]:
         """Sparse ones count as constants, so the check finds any that is not."""
