@@ -193,7 +193,7 @@ def test_chains_that_did_not_mix_say_so_and_their_bar_reaches_the_truth(case):
     with pytest.warns(RuntimeWarning, match="rows did not mix") as caught:
         result = annealed_log_likelihood(model, x, 50, 4, start="prior")
     errors = np.abs(result.log_likelihood_per_point - exact)
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
     assert f"n_unmixed={result.unmixed_per_point.sum()}" in repr(result)
     assert 3 < errors.mean() < result.mc_error
     assert (errors < result.mc_error_per_point + 0.2).all()

@@ -1,10 +1,9 @@
 """What can be wrong with a row, and how the caller is warned."""
 
-import os
 import sys
 import warnings
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSIDE = ("vaeber.", "numpy.")  # np.errstate wraps some of our functions
 
 
 class Flag:
@@ -19,9 +18,9 @@ class Flag:
     UNSCORED = MISSING | OUTSIDE
 
 
-def warn(message: str) -> None:
-    """A RuntimeWarning that points at the first caller outside this package."""
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """A warning that points at the first caller outside this package."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_INSIDE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, RuntimeWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

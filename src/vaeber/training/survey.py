@@ -1,6 +1,5 @@
 """A first look at the training rows: what each column is, and which cells are wild."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vaeber.data import Array, Floats, Names, checks
+from vaeber.data.bad_rows import warn
 from vaeber.data.coding import Coding
 from vaeber.data.labels import name_key
 from vaeber.data.schema import Column, Schema
@@ -147,5 +147,5 @@ def left_out(schema: Schema | None, wild: Mapping[int, tuple[int, float]], names
     parts = [f"set aside the columns {listed(aside)}"] * bool(aside)
     parts += [f"left out wild values in the columns {listed(cells)}"] * bool(cells)
     if parts:
-        warnings.warn(f"fit {', and '.join(parts)}", LeftOutWarning, stacklevel=4)
+        warn(f"fit {', and '.join(parts)}", LeftOutWarning)
     return {name: count for name, (count, _) in labelled.items()}
