@@ -178,3 +178,24 @@ def test_an_encoder_with_live_dropout_is_refused_and_a_reused_buffer_is_not():
     assert build(1).decode([[1, 1]]) == pytest.approx(special.expit(2))
     with pytest.raises(ValueError, match="`encode` gave other values"):
         build(0.5)
+
+
+def test_dropout_with_a_fixed_key_is_refused():
+    def decode(z):
+        return np.tile(z, 4) * (np.random.default_rng(0).random((len(z), 8)) < 0.5)
+
+    with pytest.raises(ValueError, match="`decode` gave other values"):
+        VAE.from_functions(None, decode, likelihood="bernoulli", latent_dim=2)
+
+
+@pytest.mark.parametrize(("columns", "between"), [(1, np.asarray), (4, np.tanh)])
+def test_a_few_probabilities_are_told_from_logits_that_start_within_them(columns, between):
+    def build(last):
+        def decode(z):
+            return last(np.tile(between(z[:, :1]), columns))
+
+        return VAE.from_functions(None, decode, likelihood="bernoulli", latent_dim=2)
+
+    assert build(lambda u: 0.5 + 0.55 * u).decode([[0, 0]]) == pytest.approx(special.expit(0.5))
+    with pytest.raises(ValueError, match="look like probabilities"):
+        build(lambda u: special.expit(u) + 1e-6)

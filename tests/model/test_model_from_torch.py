@@ -219,6 +219,23 @@ def test_a_module_that_draws_only_in_training_mode():
         imported(DrawsInTraining(gain=3.0))
 
 
+def test_a_loss_with_its_own_noise_does_not_hide_a_draw_in_training():
+    class Matching(Net):
+        steps = 0
+
+        def forward(self, x):
+            self.steps += self.training
+            mu, logvar = self.encode(x)
+            z = halved(mu, logvar) if self.training else mu
+            gaps = torch.randn_like(z)[:, None] - z
+            return self.after(self.decoder(z)), gaps.square().sum(2).neg().exp().mean()
+
+    net = Matching(nn.Tanh())
+    model = imported(net)
+    assert net.steps == 0
+    assert_same(model, net)
+
+
 def test_a_module_that_adds_sigma_itself_in_eval_mode():
     net = Net(nn.Tanh())
     net.draw = lambda m, s: m + s.exp() * (torch.randn_like(m) if net.training else 1)
@@ -465,6 +482,8 @@ class Shifted(Normal):
         (lambda y: torch.stack([y] * 4, 1), Categorical(4), "along the last axis"),
         (lambda y: y.view(-1, 2, 3).softmax(2), "multinomial", "multinomial is one span"),
         (lambda y: y.clamp(min=1e-4), "poisson", "ends in clamp"),
+        (lambda y: y.softmax(1) @ torch.eye(6).softmax(1), "multinomial", "cannot be negative"),
+        (lambda y: 9 * (y.relu() @ torch.ones(6, 6)), "poisson", "cannot be negative"),
         (lambda y: y, None, "pass `likelihood`"),
     ],
 )

@@ -1,7 +1,7 @@
 """A model whose two networks are the caller's own functions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +27,9 @@ from vaeber.model.prior import STANDARD, Prior
 
 _BATCH_CELLS, _MOST_ROWS = 2**19, 2**12
 _PROBE_ROWS = 3
-_TELLING_CELLS = 16  # of a row: with fewer, logits may lie in [0, 1] by chance
+_TELLING_CELLS = 4  # of a row: with fewer, logits may stay in [0, 1] by chance
+_FAR_SCALES = (1, -1, 4, -4, 16, -16)
+_SATURATED = 1e-4  # this near to an end of [0, 1], on either side, counts as at it
 _SPOKEN = {
     "log-probabilities": "logits",
     "scale": "logvar",
@@ -60,14 +62,14 @@ class _Network(NamedTuple):
 
     @np.errstate(invalid="ignore")
     def probed(self, rows: Array, *covariates: Array) -> list[Array]:
-        """`arrays` of all rows but the last, which must not change when it replaces the first."""
+        """`arrays` of all rows but the last, which must not change in another batch or place."""
         first = [array.copy() for array in self.arrays(rows[:-1], *covariates)]
-        second = self.arrays(np.roll(rows[1:], 1, axis=0), *covariates)
+        second = self.arrays(rows[1:], *covariates)
         for one, other in zip(first, second, strict=False):
             if one.shape == other.shape and one.shape[:1] == (_PROBE_ROWS,):
                 # Dynamic quantisation moves a row by a small share of the spread between rows.
                 slack = np.ptp(np.concatenate([one, other]) * 1.0, axis=0).max(initial=0) / 30
-                if (np.abs(1.0 * one - other) > slack + 1e-5 * np.abs(one))[1:].any():
+                if (np.abs(1.0 * one[1:] - other[:-1]) > slack + 1e-5 * np.abs(one[1:])).any():
                     raise ValueError(
                         f"`{self.name}` gave other values for the same row in another batch: put "
                         "the module in eval mode, which turns dropout off and freezes batch-norm"
@@ -135,6 +137,8 @@ def from_functions(
     random, covariates = np.random.default_rng(0), [np.zeros((_PROBE_ROWS, c))] * bool(c)
     z = random.standard_normal((_PROBE_ROWS + 1, m))
     groups, outputs, shapes = _read(groups, decoder.probed(z, *covariates))
+    for index in (index for index, (name, _) in enumerate(outputs) if name.startswith("logit")):
+        _require_logits(decoder.arrays(far * z[1:], *covariates)[index] for far in _FAR_SCALES)
     d, width = sum(map(math.prod, shapes)), sum(math.prod(shape) for _, shape in outputs)
     batch = min(_MOST_ROWS, 1 << max(0, (_BATCH_CELLS // width).bit_length() - 1))
     batch = batch if batch_size is None else checks.count(batch_size, "batch_size", 1, _MOST_ROWS)
@@ -194,16 +198,24 @@ def _read(groups: list[Group], arrays: list[Array]) -> tuple[list[Group], Any, A
             raise ValueError(
                 f"`decode` must give {own[0]} for {wanted}, got shape {location.shape}"
             )
-        telling = own[0] == "logits" and location[0].size >= _TELLING_CELLS
-        if telling and 0 <= location.min() < location.max() <= 1:
-            raise ValueError(
-                "`decode` must give logits, and its values look like probabilities: "
-                "leave out its last sigmoid or softmax"
-            )
         found.append(Group(math.prod(cells), family, given))
         outputs += [(name, location.shape[1:]) for name in own]
         shapes.append(cells)
     return found, outputs, shapes
+
+
+def _require_logits(batches: Iterable[Array]) -> None:
+    """Raises if they stay in [0, 1] however far out z lies. A few must also reach an end."""
+    least, most = 1.0, 0.0
+    for batch in batches:
+        least, most = min(least, batch.min()), max(most, batch.max())
+        if least < -_SATURATED or most > 1 + _SATURATED:
+            return
+    if least < most and (batch[0].size >= _TELLING_CELLS or min(least, 1 - most) < _SATURATED):
+        raise ValueError(
+            "`decode` must give logits, and its values look like probabilities: "
+            "leave out its last sigmoid or softmax"
+        )
 
 
 def _require_count(function: str, arrays: list[Array], names: list[str]) -> None:

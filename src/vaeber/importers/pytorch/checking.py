@@ -72,10 +72,12 @@ def require_same_numbers(
                     )
     for name, found in errors.items():
         if not found <= tolerance:
+            cause = "the module does something that torch's operators do not show"
+            if name == "output in eval mode":
+                cause = "it draws or decodes otherwise there, so choose one way with `forward`"
             raise ValueError(
                 f"the imported model's {name} differs from the module's by {found:.3g} of its "
-                "size on the probe rows: the module does something that torch's operators do "
-                "not show"
+                f"size on the probe rows: {cause}"
             )
     values = [reading.reader.values[outputs[0].source[0]] for _, outputs in reading.terms]
 

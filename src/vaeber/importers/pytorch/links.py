@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vaeber.data import Array
-from vaeber.importers.pytorch.sheet import Cells, Sheet, within
+from vaeber.importers.pytorch.sheet import LAYERS, Cells, Sheet, Value, within
 from vaeber.model.ops.elementwise import ELEMENTWISE
 
 _CELLWISE = (*ELEMENTWISE, "affine", "prelu", "add", "multiply", "log_softmax")
@@ -157,7 +157,7 @@ def limits(sheet: Sheet, columns: Array) -> Array:
             found[:, inside] = np.fmax(least, low), np.fmin(most, high)
         elif op == "add":
             found[:, inside] = sum(limits(sheet, part) for part in inputs)
-        elif op in ("exp", "softplus", "sigmoid"):
+        elif op in ("exp", "softplus", "relu", "sigmoid"):
             found[:, inside] = [0], [1 if op == "sigmoid" else np.inf]
     return found
 
@@ -168,13 +168,23 @@ def _is_raw(sheet: Sheet, columns: Array) -> bool:
     return decoded and last_functions(sheet, columns) == {""}
 
 
+def _is_mixing(sheet: Sheet, value: Value) -> bool:
+    """Whether it is a layer with nothing negative in it or in its input, as in a topic model."""
+    if value.op not in LAYERS or not value.tensors["weight"].any():
+        return False
+    parts = value.tensors["weight"], value.tensors["bias"]
+    signed = any(part.min() < 0 for part in parts)
+    return not signed and bool((limits(sheet, value.operands[0])[0] >= 0).all())
+
+
 def last_functions(sheet: Sheet, columns: Array) -> set[str]:
     """Those that set the range of the columns' values, with "" for a layer, which sets none."""
     found = set[str]()
     for value in sheet.owners(columns):
         step = last_step(sheet, columns[within(value, columns)])
         if step.op not in ("affine", "clip", "multiply", "add", "sum", "sum_pool", "max_pool"):
-            found.add(step.op if step.op in (*ELEMENTWISE, "prelu") else "")
+            other = "a layer that cannot be negative" * _is_mixing(sheet, value)
+            found.add(step.op if step.op in (*ELEMENTWISE, "prelu") else other)
             continue
         ends = set[str]()
         for inputs in step.inputs or value.operands:  # a residual sum has its branch first

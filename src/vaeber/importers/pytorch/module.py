@@ -52,8 +52,7 @@ def from_torch(
 
     The layers, and the meaning of the scale head, are read from the operators that a forward pass
     runs. The model is then checked against a second pass, on other rows. If z is drawn only in
-    training mode, or with other noise, the draw is read there, and the model must also give the
-    eval mode's output.
+    training mode, the draw is read there, and the model must also give the eval mode's output.
 
     Args:
         module: Holds the weights. The model is float64 if they are, or if it must centre rows that

@@ -50,7 +50,10 @@ class Reader:
         for aside in "x", "sample":  # losses, and draws from the output
             kept = [at for at in self.picked if aside not in trace.reads(*values[at].tensors)]
             self.picked = kept or self.picked
-        if not self.picked:
+        # With no draw in eval mode, a loss's own noise may have passed for z. Live dropout must be
+        # named now, since the pass in training mode has none.
+        drawn = any(value.op == "z" or value.label == "bernoulli" for value in self.sheet.values)
+        if not (self.picked and (drawn or trace.training)):
             tensors = sorted((value.tensors[0] for value in values), key=lambda t: t.numel())
             if shape is None or trace.training:
                 require_supported(trace.owners(tensors[-1]) if tensors else [])

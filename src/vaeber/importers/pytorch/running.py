@@ -75,8 +75,9 @@ def prepared(torch: Any, module: Any) -> Iterator[None]:
 
 @contextmanager
 def one_pass(torch: Any, module: Any, training: bool) -> Iterator[None]:
-    """Restores the buffers, counters that are parameters, and after `training` the weights. That
-    pass is run only to see z drawn, so torch's own layers still evaluate, and dropout is off."""
+    """Restores the buffers, counters that are parameters, and after `training` the weights and the
+    attributes. That pass is run only to see z drawn, so torch's own layers still evaluate, and
+    dropout is off."""
 
     def restore(part: Any, name: str, tensor: Any, saved: Any) -> None:
         setattr(part, name, tensor if tensor.equal(saved) else tensor.copy_(saved))
@@ -95,7 +96,7 @@ def one_pass(torch: Any, module: Any, training: bool) -> Iterator[None]:
             homes = {kind.__module__ for kind in type(part).__mro__}
             layers = homes - {"torch.nn.modules.module", "torch.nn.modules.container"}
             if training and not any(home.startswith("torch.nn.") for home in layers):
-                undo.callback(setattr, part, "training", False)
+                undo.callback(vars(part).update, vars(part).copy())
                 part.training = True
         if training:
             base = torch.overrides.TorchFunctionMode
