@@ -43,7 +43,7 @@ class Experiment:
         """The steps to try. In Figure 2 a short start misleads: it favours 0.01 for wake-sleep,
         which can end tens of nats behind."""
         if self.name == "frey_z5_wake-sleep":
-            return (0.01,)  # at the usual step it never comes to use its latents
+            return (0.01,)  # at the usual step it is slow to start using its latents
         return RATES if self.figure == 3 else (_USUAL_RATE,)
 
     @property
