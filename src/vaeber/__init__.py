@@ -34,7 +34,7 @@ from vaeber.model.prior import Prior
 from vaeber.training import DivergenceError, Run, draw_model, fit
 from vaeber.vae import VAE, linear_vae, load
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 __all__ = [
     "VAE",
