@@ -207,21 +207,21 @@ class Reader:
             if group.family.location == "log-probabilities":
                 classes = group.given.get("classes", group.columns)
                 _require_own_spans(spans, cells, classes)
-            form = self._form(group.family, columns[cells])
+            form = self._form(group.family, columns[cells], spans[cells])
             yield Term(group, [Output(columns[cells], form, (at, 0), cells)])
         if cells.stop != len(columns):
             raise ValueError(
                 f"the decoder gives {len(columns)} outputs, but `likelihood` takes {cells.stop}"
             )
 
-    def _form(self, family: type[Family], columns: Array) -> Form:
+    def _form(self, family: type[Family], columns: Array, spans: Array) -> Form:
         """A last sigmoid marks probabilities, and a last exp, softplus or softmax marks means."""
         ends = links.last_functions(self.sheet, columns)
         marks = {"sigmoid"} if family.location == "logits" else {"exp", "softplus"}
         least, most = links.limits(self.sheet, columns)
         if "" in ends and (least >= 0).any():
             ends |= {"clamp"}
-        if family.location == "logits" and links.softmax_spans(self.sheet, columns).any():
+        if family.location == "logits" and spans.any():
             ends |= {"softmax"}
         if ends & marks and (least < -_GUARD).any():
             ends |= {"a step that allows negative values"}
